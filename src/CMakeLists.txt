@@ -1,0 +1,74 @@
+# Internal headers and what they include: for the library, its tools and its tests.
+add_library(shardkeep_internal INTERFACE)
+target_include_directories(shardkeep_internal INTERFACE . ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(shardkeep_internal SYSTEM INTERFACE
+                           ${PROJECT_BINARY_DIR}/format ${FLATBUFFERS_INCLUDE_DIR})
+target_link_libraries(shardkeep_internal INTERFACE fmt::fmt)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+     tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
+list(FILTER sources EXCLUDE REGEX "/cuda_[a-z]+\\.cc$")
+add_library(shardkeep ${sources} comm/single_process.cc)
+add_library(shardkeep::shardkeep ALIAS shardkeep)
+add_dependencies(shardkeep shardkeep_schemas)
+target_compile_features(shardkeep PUBLIC cxx_std_20)
+target_include_directories(shardkeep PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(shardkeep SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(shardkeep PRIVATE
+  $<BUILD_INTERFACE:shardkeep_internal> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+  fmt::fmt hwy::hwy ${XXHASH_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+set(libraries shardkeep)
+
+include(CheckLibraryExists)
+check_library_exists(${XXHASH_LIBRARY} XXH3_64bits_dispatch "" XXHASH_HAS_DISPATCH)
+if(XXHASH_HAS_DISPATCH AND EXISTS ${XXHASH_INCLUDE_DIR}/xxh_x86dispatch.h)
+  target_compile_definitions(shardkeep PRIVATE SHARDKEEP_XXHASH_DISPATCH)
+endif()
+
+if(SHARDKEEP_HAS_CUDA)
+  set(sources device/cuda_context.cc device/cuda_device.cc device/cuda_driver.cc)
+  target_sources(shardkeep PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-idirafter${CUDA_INCLUDE_DIR}")
+else()
+  target_sources(shardkeep PRIVATE device/cuda_absent.cc)
+endif()
+
+if(MPI_CXX_FOUND)
+  add_library(shardkeep_mpi comm/mpi_communicator.cc)
+  add_library(shardkeep::mpi ALIAS shardkeep_mpi)
+  set_target_properties(shardkeep_mpi PROPERTIES EXPORT_NAME mpi)
+  target_link_libraries(shardkeep_mpi PUBLIC shardkeep MPI::MPI_CXX
+                        PRIVATE $<BUILD_INTERFACE:shardkeep_internal> fmt::fmt)
+  list(APPEND libraries shardkeep_mpi)
+endif()
+
+if(SHARDKEEP_TOOLS)
+  find_package(CLI11 2 REQUIRED)
+  file(GLOB sources CONFIGURE_DEPENDS convert/*.cc)
+  add_library(shardkeep_convert STATIC ${sources})
+  target_link_libraries(shardkeep_convert PUBLIC shardkeep shardkeep_internal)
+
+  add_library(shardkeep_cli STATIC cli/command.cc cli/list.cc cli/sizes.cc)
+  target_compile_definitions(shardkeep_cli PRIVATE SHARDKEEP_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(shardkeep_cli PUBLIC shardkeep_convert CLI11::CLI11
+                        PRIVATE nlohmann_json::nlohmann_json)
+  foreach(tool convert inspect)
+    add_executable(ckpt-${tool} cli/ckpt_${tool}.cc)
+    target_link_libraries(ckpt-${tool} PRIVATE shardkeep_cli)
+    set_target_properties(ckpt-${tool} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON
+                          INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+    install(TARGETS ckpt-${tool})
+  endforeach()
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shardkeep)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ TYPE INCLUDE)
+foreach(library ${libraries})
+  install(TARGETS ${library} EXPORT ${library} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(EXPORT ${library} NAMESPACE shardkeep:: FILE ${library}-targets.cmake
+          DESTINATION ${package_dir})
+endforeach()
+write_basic_package_version_file(shardkeep-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES shardkeep-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/shardkeep-config-version.cmake
+        DESTINATION ${package_dir})

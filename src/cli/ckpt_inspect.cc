@@ -1,0 +1,76 @@
+#include <CLI/CLI.hpp>
+
+#include "cli/command.h"
+#include "cli/list.h"
+#include "cli/sizes.h"
+#include "convert/diff.h"
+#include "convert/verify.h"
+#include "storage/posix_storage.h"
+#include "tensor/errors.h"
+
+namespace shardkeep::cli {
+namespace {
+
+constexpr const char* kFooter =
+    R"(A path is a Shardkeep checkpoint, a safetensors file or a Hugging Face folder.
+The exit status is 0 if all is well, 1 for damage, a difference or a failure,
+and 2 for a wrong call.
+
+Examples:
+  ckpt-inspect list run/step-1000
+  ckpt-inspect verify run/step-1000
+  ckpt-inspect diff run/step-1000 exported/model.safetensors)";
+
+int run_verify(const Checkpoint& checkpoint) {
+  const Verdict verdict = verify(checkpoint);
+  for (const std::string& fault : verdict.faults) print(fault + "\n");
+  const std::string keys = count_of(std::ssize(checkpoint.entries), "key");
+  if (!verdict.faults.empty()) {
+    print(fmt::format("damaged: {} of {} cannot be loaded\n", verdict.damaged.size(), keys));
+    return kFailedOrDifferent;
+  }
+  print(fmt::format("ok: {}, {}; {}\n", keys, format_size(verdict.bytes),
+                    checkpoint.format == Format::kShardkeep
+                        ? "every checksum holds"
+                        : "well formed and readable, but safetensors has no checksums"));
+  return kDone;
+}
+
+int run_diff(const Checkpoint& first, const Checkpoint& second) {
+  const std::vector<std::string> lines = diff(first, second);
+  for (const std::string& line : lines) print(line + "\n");
+  print(lines.empty() ? "identical\n" : "different: " + count_of(std::ssize(lines), "key") + "\n");
+  return lines.empty() ? kDone : kFailedOrDifferent;
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Looks into checkpoints.", "ckpt-inspect");
+  app.require_subcommand(0, 1);
+  std::string path;
+  std::string other_path;
+  bool as_json = false;
+  auto* listing = app.add_subcommand("list", "Show the keys, without reading tensor data");
+  listing->add_option("PATH", path, "The checkpoint")->required();
+  listing->add_flag("--json", as_json, "Print JSON, with every piece");
+  auto* verifying = app.add_subcommand("verify", "Read every byte, and name what is damaged");
+  verifying->add_option("PATH", path, "The checkpoint")->required();
+  auto* diffing = app.add_subcommand("diff", "Compare bit for bit, across layouts and formats");
+  diffing->add_option("A", path, "The first checkpoint")->required();
+  diffing->add_option("B", other_path, "The second checkpoint")->required();
+  app.footer(kFooter);
+
+  return run_command(app, argc, argv, [&] {
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("One of list, verify and diff");
+    const auto storage = posix_storage();
+    const Checkpoint checkpoint = open_checkpoint(*storage, path);
+    if (verifying->parsed()) return run_verify(checkpoint);
+    if (diffing->parsed()) return run_diff(checkpoint, open_checkpoint(*storage, other_path));
+    print(as_json ? list_as_json(checkpoint) : list_as_table(checkpoint));
+    return kDone;
+  });
+}
+
+}  // namespace
+}  // namespace shardkeep::cli
+
+int main(int argc, char** argv) { return shardkeep::cli::run(argc, argv); }

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "codec/wire.h"
+#include "storage/backoff.h"
+
+namespace shardkeep {
+
+/// The seam between ranks. It carries host memory only.
+///
+/// All ranks make the same calls in the same order, from one thread at a time. A call that fails,
+/// or does not finish within `timeout`, throws kCommunication; none may be made after that.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  /// Replaces each number with the least that any rank has in that place.
+  virtual void minimum(std::span<std::uint64_t> numbers, Duration timeout) = 0;
+
+  /// Replaces `bytes` with those of `root`.
+  virtual void broadcast(Bytes& bytes, int root, Duration timeout) = 0;
+
+  /// Delivers at most one message to each peer, and returns those sent here by ascending sender.
+  /// A rank need not know who will write to it, and pays nothing for the ranks that do not.
+  virtual std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) = 0;
+};
+
+/// A job of one rank.
+std::shared_ptr<Communicator> single_process();
+
+}  // namespace shardkeep

@@ -1,0 +1,196 @@
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <mutex>
+
+#include "comm/communicator.h"
+#include "shardkeep/mpi.h"
+#include "tensor/errors.h"
+
+namespace shardkeep::mpi {
+namespace {
+
+void check(int status, const char* call) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  fail(ErrorCode::kCommunication, "{} failed: {}", call, std::string_view(text.data(), length));
+}
+
+int count_of(std::size_t size) {
+  if (size > static_cast<std::size_t>(std::numeric_limits<int>::max())) {
+    fail(ErrorCode::kCommunication, "a message of {} bytes is too long for MPI", size);
+  }
+  return static_cast<int>(size);
+}
+
+bool is_running() {
+  int initialized = 0;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  return initialized != 0 && finalized == 0;
+}
+
+bool all_done(std::vector<MPI_Request>& requests) {
+  int done = 0;
+  check(MPI_Testall(count_of(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+        "MPI_Testall");
+  return done != 0;
+}
+
+/// The buffers and requests of one call. Collectives cannot be cancelled, so after a failure MPI
+/// may still write to them at any time, and they have to stay for the life of the process.
+struct InFlight {
+  std::vector<std::uint64_t> numbers;
+  Bytes bytes;
+  std::vector<Message> outgoing;
+  std::vector<Message> incoming;
+  std::vector<MPI_Request> requests;
+  std::vector<MPI_Request> sends;
+};
+
+void keep_forever(std::unique_ptr<InFlight> call) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::unique_ptr<InFlight>>();
+  const std::lock_guard lock(mutex);
+  kept->push_back(std::move(call));
+}
+
+/// Only non-blocking calls are used: MPI's own waits spin on a core, and never time out.
+class MpiCommunicator final : public Communicator {
+ public:
+  explicit MpiCommunicator(MPI_Comm parent) {
+    if (!is_running() || parent == MPI_COMM_NULL) {
+      fail(ErrorCode::kInvalidArgument,
+           "shardkeep::mpi::communicator needs a communicator between MPI_Init and MPI_Finalize");
+    }
+    check(MPI_Comm_dup(parent, &comm_), "MPI_Comm_dup");
+    check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    check(MPI_Comm_rank(comm_, &rank_), "MPI_Comm_rank");
+    check(MPI_Comm_size(comm_, &size_), "MPI_Comm_size");
+  }
+  MpiCommunicator(const MpiCommunicator&) = delete;
+  MpiCommunicator& operator=(const MpiCommunicator&) = delete;
+
+  ~MpiCommunicator() override {
+    if (call_) {
+      keep_forever(std::move(call_));
+    } else if (is_running()) {
+      MPI_Comm_free(&comm_);
+    }
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void minimum(std::span<std::uint64_t> numbers, Duration timeout) override {
+    begin_call();
+    // Some MPI libraries order unsigned numbers as if they were signed. With the top bit flipped,
+    // the signed order is the one that is wanted, everywhere.
+    const auto flip = [](std::uint64_t number) { return number ^ (std::uint64_t{1} << 63); };
+    call_->numbers.resize(numbers.size());
+    std::ranges::transform(numbers, call_->numbers.begin(), flip);
+    check(MPI_Iallreduce(MPI_IN_PLACE, call_->numbers.data(), count_of(numbers.size()), MPI_INT64_T,
+                         MPI_MIN, comm_, new_request()),
+          "MPI_Iallreduce");
+    wait(timeout);
+    std::ranges::transform(call_->numbers, numbers.begin(), flip);
+    call_.reset();
+  }
+
+  void broadcast(Bytes& bytes, int root, Duration timeout) override {
+    begin_call();
+    call_->numbers = {bytes.size()};
+    check(MPI_Ibcast(call_->numbers.data(), 1, MPI_UINT64_T, root, comm_, new_request()),
+          "MPI_Ibcast");
+    wait(timeout);
+    call_->bytes = std::move(bytes);
+    call_->bytes.resize(call_->numbers[0]);
+    check(MPI_Ibcast(call_->bytes.data(), count_of(call_->bytes.size()), MPI_BYTE, root, comm_,
+                     new_request()),
+          "MPI_Ibcast");
+    wait(timeout);
+    bytes = std::move(call_->bytes);
+    call_.reset();
+  }
+
+  // A synchronous send finishes only when it is being received. Each rank joins a barrier once its
+  // own sends have, so when the barrier ends no message is still to be found.
+  std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) override {
+    begin_call();
+    tag_ = 1 - tag_;  // A quick rank may be one exchange ahead, but never two.
+    call_->outgoing = std::move(outgoing);
+    for (const Message& message : call_->outgoing) {
+      check(MPI_Issend(message.bytes.data(), count_of(message.bytes.size()), MPI_BYTE, message.peer,
+                       tag_, comm_, &call_->sends.emplace_back()),
+            "MPI_Issend");
+    }
+    bool in_barrier = false;
+    poll(timeout, [&] {
+      while (receive_one()) {
+      }
+      if (!in_barrier && all_done(call_->sends)) {
+        check(MPI_Ibarrier(comm_, new_request()), "MPI_Ibarrier");
+        in_barrier = true;
+      }
+      return in_barrier && all_done(call_->requests);
+    });
+    std::vector<Message> incoming = std::move(call_->incoming);
+    call_.reset();
+    std::ranges::sort(incoming, {}, &Message::peer);
+    return incoming;
+  }
+
+ private:
+  void begin_call() {
+    if (call_) fail(ErrorCode::kCommunication, "an earlier MPI call failed");
+    if (!is_running()) fail(ErrorCode::kCommunication, "MPI has been finalized");
+    call_ = std::make_unique<InFlight>();
+  }
+
+  MPI_Request* new_request() { return &call_->requests.emplace_back(); }
+
+  bool receive_one() {
+    int found = 0;
+    MPI_Message handle = MPI_MESSAGE_NULL;
+    MPI_Status status = {};
+    check(MPI_Improbe(MPI_ANY_SOURCE, tag_, comm_, &found, &handle, &status), "MPI_Improbe");
+    if (found == 0) return false;
+    int count = 0;
+    check(MPI_Get_count(&status, MPI_BYTE, &count), "MPI_Get_count");
+    call_->incoming.push_back({status.MPI_SOURCE, Bytes(count)});
+    check(MPI_Imrecv(call_->incoming.back().bytes.data(), count, MPI_BYTE, &handle, new_request()),
+          "MPI_Imrecv");
+    return true;
+  }
+
+  void wait(Duration timeout) {
+    poll(timeout, [&] { return all_done(call_->requests); });
+  }
+
+  template <typename Done>
+  static void poll(Duration timeout, const Done& done) {
+    for (const Backoff backoff(timeout); !done();) {
+      if (!backoff.pause()) {
+        fail(ErrorCode::kCommunication, "another rank has not answered in {:g} s",
+             seconds(timeout));
+      }
+    }
+  }
+
+  MPI_Comm comm_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  int size_ = 0;
+  int tag_ = 0;
+  std::unique_ptr<InFlight> call_;  ///< Set during a call, and for good after one that failed.
+};
+
+}  // namespace
+
+std::shared_ptr<Communicator> communicator(MPI_Comm comm) {
+  return std::make_shared<MpiCommunicator>(comm);
+}
+
+}  // namespace shardkeep::mpi

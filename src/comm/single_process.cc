@@ -1,0 +1,21 @@
+#include "comm/communicator.h"
+
+namespace shardkeep {
+namespace {
+
+class SingleProcess final : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  void minimum(std::span<std::uint64_t> /*numbers*/, Duration /*timeout*/) override {}
+  void broadcast(Bytes& /*bytes*/, int /*root*/, Duration /*timeout*/) override {}
+  std::vector<Message> exchange(std::vector<Message> outgoing, Duration /*timeout*/) override {
+    return outgoing;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Communicator> single_process() { return std::make_shared<SingleProcess>(); }
+
+}  // namespace shardkeep

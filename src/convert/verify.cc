@@ -1,0 +1,54 @@
+#include "convert/verify.h"
+
+#include <algorithm>
+
+#include "device/staging_pool.h"
+#include "engine/pipeline.h"
+#include "formats/checkpoint_source.h"
+
+namespace shardkeep {
+namespace {
+
+/// A scan checks what it yields, so it is enough to ask for everything and keep nothing.
+std::int64_t read_tensor(Reader& reader, const Entry& entry, Staging staging) {
+  std::vector<Fetch> fetches;
+  fetches.reserve(entry.pieces.size());
+  for (const Piece& piece : entry.pieces) {
+    fetches.push_back({&entry.key, entry.dtype, piece, {{piece.box, {}}}});
+  }
+  if (byte_size(entry.dtype, entry.shape) <= staging.batch_bytes) staging.threads = 1;
+  const std::unique_ptr<Scan> scan = reader.scan(fetches);
+  Sink nowhere;
+  Monitor monitor;
+  run_pipeline(*scan, *scan, nowhere, staging, monitor);
+  return monitor.bytes();
+}
+
+}  // namespace
+
+Verdict verify(const Checkpoint& checkpoint) {
+  StagingPool pool;
+  pool.reserve(8 << 20);
+  const Staging staging = {pool.memory(), choose_threads(0)};
+  Verdict verdict;
+  for (const Entry* entry : sorted_by_name(checkpoint.entries)) {
+    const auto error = error_from([&] {
+      if (entry->kind != EntryKind::kTensor) {
+        read_value(*checkpoint.reader, *entry);
+      } else {
+        const std::int64_t bytes = read_tensor(*checkpoint.reader, *entry, staging);
+        verdict.bytes += entry->tied_to ? 0 : bytes;
+      }
+    });
+    if (!error) continue;
+    verdict.damaged.push_back(entry->key);
+    verdict.faults.push_back(fmt::format("{}: {}", quote(entry->key), error->what()));
+  }
+  for (std::string& fault : checkpoint.reader->check_remainder()) {
+    const auto repeats = [&](const std::string& line) { return line.ends_with(fault); };
+    if (std::ranges::none_of(verdict.faults, repeats)) verdict.faults.push_back(std::move(fault));
+  }
+  return verdict;
+}
+
+}  // namespace shardkeep

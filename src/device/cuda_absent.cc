@@ -1,0 +1,21 @@
+// Takes the place of cuda_device.cc where there is no cuda.h.
+
+#include "device/cuda_device.h"
+#include "tensor/errors.h"
+
+namespace shardkeep {
+namespace {
+
+[[noreturn]] void refuse() {
+  fail(ErrorCode::kUnsupported,
+       "the view is in CUDA memory, but this Shardkeep was built without CUDA; build it again "
+       "with the CUDA toolkit installed and -DSHARDKEEP_CUDA=ON");
+}
+
+}  // namespace
+
+void check_cuda_view(const View& /*view*/) { refuse(); }
+
+std::shared_ptr<Device> open_cuda_device(int /*ordinal*/, Duration /*timeout*/) { refuse(); }
+
+}  // namespace shardkeep

@@ -1,0 +1,42 @@
+#include "device/devices.h"
+
+#include <algorithm>
+
+#include "device/cuda_device.h"
+#include "tensor/errors.h"
+
+namespace shardkeep {
+
+void wait_for(Fences& fences) {
+  for (const auto& fence : fences) fence->wait();
+  fences.clear();
+}
+
+void Devices::prepare(const Layout& layout) {
+  in_use_.clear();
+  const auto use = [&](const View& view) {
+    const Location& location = view.location;
+    check_cuda_view(view);
+    if (std::ranges::find(in_use_, location) != in_use_.end()) return;
+    if (!open_.contains(location.device)) {
+      open_.emplace(location.device, open_cuda_device(location.device, timeout_));
+    }
+    at(location).follow(location.stream);
+    in_use_.push_back(location);
+  };
+  for (const Holding& holding : layout.holdings()) {
+    for (const View& view : layout.views(holding)) {
+      if (!view.location.is_host()) about([&] { return quote(holding.key); }, [&] { use(view); });
+    }
+  }
+}
+
+std::shared_ptr<Device> Devices::any_in_use() const {
+  return in_use_.empty() ? nullptr : open_.at(in_use_[0].device);
+}
+
+void Devices::settle() const noexcept {
+  for (const Location& location : in_use_) open_.find(location.device)->second->settle();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "device/device.h"
+#include "plan/layout.h"
+
+namespace shardkeep {
+
+/// The devices that the caller's tensors have been on. No other is ever touched, and without any
+/// the driver is not even loaded.
+class Devices {
+ public:
+  explicit Devices(Duration timeout = {}) : timeout_(timeout) {}
+
+  /// Checks the device views of `layout`, opens their devices, and orders later copies after their
+  /// streams. Call it on the caller's thread, while no other thread uses this object.
+  void prepare(const Layout& layout);
+
+  /// One of the devices of the last layout, or null if that was all on the host.
+  std::shared_ptr<Device> any_in_use() const;
+
+  /// `location` must be one of those of the last layout.
+  Device& at(const Location& location) const { return *open_.at(location.device); }
+
+  /// See Device::settle.
+  void settle() const noexcept;
+
+ private:
+  Duration timeout_;
+  std::map<int, std::shared_ptr<Device>> open_;
+  std::vector<Location> in_use_;
+};
+
+}  // namespace shardkeep

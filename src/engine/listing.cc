@@ -1,0 +1,19 @@
+#include "shardkeep/listing.h"
+
+#include "formats/checkpoint.h"
+#include "storage/posix_storage.h"
+
+namespace shardkeep {
+
+std::vector<EntryInfo> list(const std::filesystem::path& path) {
+  const auto storage = posix_storage();
+  const Checkpoint checkpoint = open_checkpoint(*storage, path);
+  std::vector<EntryInfo> infos;
+  for (const Entry* entry : sorted_by_name(checkpoint.entries)) {
+    infos.push_back({entry->key, entry->kind, entry->dtype, entry->shape, std::ssize(entry->pieces),
+                     entry->tied_to});
+  }
+  return infos;
+}
+
+}  // namespace shardkeep

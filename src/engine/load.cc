@@ -1,0 +1,203 @@
+#include "engine/load.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "codec/value_codec.h"
+#include "device/transfer.h"
+#include "formats/checkpoint.h"
+#include "formats/native/data_reader.h"
+
+namespace shardkeep {
+namespace {
+
+std::string describe(const LoadOptions& options) {
+  std::string text;
+  if (!options.strict) text += ", not strictly";
+  if (!options.cast) text += ", with no casts";
+  if (options.per_rank == LoadOptions::PerRank::kOwnOrSkip) text += ", with per_rank kOwnOrSkip";
+  if (options.per_rank == LoadOptions::PerRank::kAll) text += ", with per_rank kAll";
+  return text;
+}
+
+}  // namespace
+
+LoadReport Load::run(State& state, const Path& path) {
+  Call call = describe_call("load", state, path);
+  call.options = describe(options_);
+  if (!call.error) call.error = error_from([&] { check_destinations(); });
+  if (!call.error) call.metadata_bytes = layout().fingerprint().size();
+  std::uint64_t metadata_bytes = team_.open(call).metadata_bytes;
+
+  team_.run("reading the manifest", step(&Load::read_manifest, is_coordinator()));
+  manifest_ = team_.broadcast(manifest_, 0);
+  for (const native::IndexPart& part : manifest_.index) metadata_bytes += part.length;
+  owners_ = Owners(ranks_, metadata_bytes);
+  team_.run("reading the index", step(&Load::read_index, owners_.owner_at(rank_).has_value()));
+  Findings findings = plan();
+  fetch_file_table();
+  team_.run("opening the data", step(&Load::check_files));
+
+  try {
+    team_.run("reading its data", step(&Load::read_data));
+  } catch (const Error& error) {
+    fail(error.code(), "{}; destinations were modified", error.what());
+  }
+  for (IncomingValue& incoming : values_) {
+    if (incoming.holding->kind == EntryKind::kValue) {
+      state.set(incoming.holding->key, std::move(incoming.value));
+    } else {
+      state.set_per_rank(incoming.holding->key, std::move(incoming.value));
+    }
+  }
+  return {{bytes_read_, warnings_},
+          std::move(findings.missing),
+          std::move(findings.unused),
+          std::move(findings.cast),
+          std::move(findings.padded)};
+}
+
+void Load::check_destinations() const {
+  for (const Holding& holding : layout().holdings()) {
+    for (const View& view : layout().views(holding)) {
+      if (!may_overlap_itself(view)) continue;
+      fail(ErrorCode::kInvalidArgument,
+           "{}: a view of shape {} with strides {} has elements that share memory, so nothing can "
+           "be loaded into it",
+           quote(holding.key), to_string(view.shape), to_string(view.strides));
+    }
+  }
+}
+
+void Load::read_manifest(Monitor& /*monitor*/) {
+  if (detect_format(storage(), folder_) != Format::kShardkeep) {
+    fail(ErrorCode::kUnsupported, "it is in the safetensors format; ckpt-convert can import it");
+  }
+  manifest_ = native::read_manifest(storage(), folder_);
+}
+
+void Load::read_index(Monitor& /*monitor*/) {
+  const int owner = owners_.owner_at(rank_).value_or(0);
+  catalog_ = native::read_catalog(storage(), folder_, manifest_, owners_, owner);
+}
+
+Findings Load::plan() {
+  const std::vector<Message> requests = team_.exchange(layout().requests(owners_));
+  LoadPlan owned;
+  team_.attempt([&] { owned = plan_load(catalog_.entries, requests, options_); });
+  catalog_.entries.clear();
+
+  const int collector = owners_.rank_of(0);
+  std::vector<Message> found;
+  if (owners_.owner_at(rank_)) found.push_back({collector, wire::encode(owned.findings)});
+  Findings findings;
+  wire::for_each<Findings>(team_.exchange(std::move(found)),
+                           [&](int /*owner*/, const Findings& part) { findings.add(part); });
+  team_.attempt([&] { findings.conclude(); }, Team::Blame::kNobody);
+
+  answers_ = wire::decode_all<Answer>(team_.exchange(std::move(owned.replies)));
+  std::ranges::sort(answers_, {}, &Answer::holding);
+  return team_.broadcast(findings, collector);
+}
+
+/// A rank gets only the rows of the files that it will read.
+void Load::fetch_file_table() {
+  std::set<std::uint64_t> wanted;
+  for (const Answer& answer : answers_) {
+    for (const Answer::Read& read : answer.reads) wanted.insert(read.piece.file);
+  }
+  wire::Outbox questions;
+  for (const std::uint64_t id : wanted) questions.send(owners_.rank_for(route_hash(id)), id);
+  wire::Outbox rows;
+  wire::for_each<std::uint64_t>(team_.exchange(questions.take()), [&](int peer, std::uint64_t id) {
+    const auto row = catalog_.files.find(id);
+    if (row != catalog_.files.end()) rows.send(peer, row->second);  // If not, the reader says so.
+  });
+  native::FileTable table;
+  wire::for_each<native::DataFile>(
+      team_.exchange(rows.take()),
+      [&](int /*owner*/, const native::DataFile& file) { table.emplace(file.id, file); });
+  reader_ = native::open_data(storage(), folder_, std::move(table));
+}
+
+void Load::add_tensor(const Answer& answer) {
+  const Holding& holding = layout().holdings()[answer.holding];
+  const auto window = [&](std::size_t shard) {
+    return Window{holding.boxes[shard], layout().views(holding)[shard]};
+  };
+  for (const Answer::Read& read : answer.reads) {
+    Fetch& fetch = fetches_.emplace_back(Fetch{&holding.key, answer.dtype, read.piece, {}});
+    for (const std::size_t shard : read.shards) fetch.targets.push_back(window(shard));
+  }
+  if (answer.shape == holding.shape) return;
+  for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
+    for (const Box& beyond : subtract(holding.boxes[shard], Box::whole(answer.shape))) {
+      padding_.push_back(window(shard).view_of(beyond));
+    }
+  }
+}
+
+void Load::add_value(const Answer& answer) {
+  const Holding& holding = layout().holdings()[answer.holding];
+  IncomingValue& incoming =
+      values_.emplace_back(IncomingValue{&holding, std::vector<Bytes>(answer.reads.size())});
+  for (const Answer::Read& read : answer.reads) {
+    const Piece stored = reader_->bytes_of_value(read.piece);
+    Bytes& bytes = incoming.pieces[answer.reads.size() > 1 ? read.piece.box.offset[0] : 0];
+    bytes.resize(stored.box.extent[0]);
+    fetches_.push_back({&holding.key, DType::kU8, stored, {window_on(bytes)}});
+  }
+}
+
+/// Finds missing, short and foreign files while the destinations are still as they were.
+void Load::check_files(Monitor& monitor) {
+  std::map<Key, const Answer*> filled_from;  // By the least of the keys that share the memory.
+  for (const Answer& answer : answers_) {
+    const Holding& holding = layout().holdings()[answer.holding];
+    const auto [first, is_first] =
+        filled_from.emplace(holding.tied_to.value_or(holding.key), &answer);
+    if (holding.kind != EntryKind::kTensor) {
+      add_value(answer);
+    } else if (is_first) {
+      add_tensor(answer);
+    } else if (first->second->reads != answer.reads) {
+      warnings_.push_back(fmt::format(
+          "{} and {} are the same memory here but were stored apart; the first was loaded",
+          quote(layout().holdings()[first->second->holding].key), quote(holding.key)));
+    }
+    monitor.advance();
+  }
+  answers_ = {};
+  for (const std::size_t i : storage_order(fetches_)) {
+    reader_->check(fetches_[i]);
+    monitor.advance();
+  }
+}
+
+void Load::read_data(Monitor& monitor) {
+  const Staging staging = workspace_->staging();
+  const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
+  MemorySink sink(fetches_, workspace_->devices(), loan_);
+  run_pipeline(*scan, *scan, sink, staging, monitor);
+  bytes_read_ = monitor.bytes();
+
+  for (IncomingValue& incoming : values_) {
+    about([&] { return "the value " + quote(incoming.holding->key); }, [&] { decode(incoming); });
+  }
+  const auto use = loan_.use();
+  Transfer transfer(workspace_->devices(), staging.memory.first(kMaxBlockBytes));
+  for (const View& view : padding_) transfer.clear(view);
+  Fences fences = transfer.finish();
+  wait_for(fences);
+}
+
+void Load::decode(IncomingValue& incoming) const {
+  Value::List all;
+  for (const Bytes& bytes : std::exchange(incoming.pieces, {})) all.push_back(decode_value(bytes));
+  const bool as_list = incoming.holding->kind == EntryKind::kPerRankValue &&
+                       options_.per_rank == LoadOptions::PerRank::kAll;
+  incoming.value = as_list ? Value(std::move(all)) : std::move(all.at(0));
+}
+
+}  // namespace shardkeep

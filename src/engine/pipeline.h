@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "engine/monitor.h"
+#include "formats/batch.h"
+
+namespace shardkeep {
+
+/// How a run of the pipeline uses the pool.
+struct Staging {
+  /// Page-aligned, with room for at least one thread's scratch space and one batch.
+  std::span<std::byte> memory;
+  /// Fewer are used if the memory does not have a batch for each.
+  int threads = 1;
+  /// By default a batch stays in a core's cache from its copy to its checksum and its write.
+  std::int64_t batch_bytes = 512 << 10;
+  std::int64_t scratch_bytes = 256 << 10;
+  /// Whether to keep all the memory busy. That pays when a disk or a GPU moves the bytes; when the
+  /// CPU does, running ahead only pushes them out of its cache.
+  bool deep = false;
+};
+
+/// The threads that suit this process, if `requested` is 0.
+int choose_threads(int requested);
+
+/// Moves all the batches of `batcher` from `source` to `sink`, with the stages of different batches
+/// overlapping. The calling thread is one of the workers. Throws the first error, after which
+/// device copies may still be in flight.
+void run_pipeline(Batcher& batcher, Source& source, Sink& sink, const Staging& staging,
+                  Monitor& monitor);
+
+}  // namespace shardkeep

@@ -1,0 +1,159 @@
+#include "engine/team.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <random>
+
+namespace shardkeep {
+namespace {
+
+constexpr std::uint64_t kNoRank = std::numeric_limits<std::uint64_t>::max();
+
+/// How long work gets to stop once it is cancelled, and how long tidying may stand still.
+constexpr Duration kGrace = std::chrono::seconds(10);
+
+struct SharedError {
+  static auto fields(auto& self) { return std::tie(self.code, self.message); }
+
+  ErrorCode code = ErrorCode::kInternal;
+  std::string message;
+};
+
+std::uint64_t random_number() {
+  std::random_device random;
+  return std::uniform_int_distribution<std::uint64_t>()(random);
+}
+
+}  // namespace
+
+Team::Team(std::shared_ptr<Communicator> communicator, Duration timeout)
+    : communicator_(std::move(communicator)),
+      timeout_(timeout),
+      heartbeat_(std::clamp<Duration>(timeout / 4, Duration(1), std::chrono::seconds(1))) {}
+
+Agreement Team::open(const Call& call) {
+  action_ = call.action;
+  error_is_shared_ = false;
+  if (broken_by_) {
+    error_is_shared_ = true;
+    fail(ErrorCode::kCommunication, "cannot {}: this Checkpointer is out of use since: {}", action_,
+         broken_by_->what());
+  }
+  const std::string description =
+      fmt::format("call {} is to {}{}", ++calls_, action_, call.options);
+  const std::uint64_t hash = checksum(bytes_of(description));
+  const auto from_rank_0 = [&] { return rank() == 0 ? random_number() : kNoRank; };
+  // The least complement is the complement of the greatest.
+  std::array<std::uint64_t, 7> numbers = {hash,
+                                          ~hash,
+                                          call.error ? rank() : kNoRank,
+                                          call.unchanged ? 1U : 0U,
+                                          ~call.metadata_bytes,
+                                          from_rank_0(),
+                                          from_rank_0()};
+  communicator_->minimum(numbers, reply_timeout());
+  const auto [least_hash, not_greatest_hash, failed_rank, unchanged, not_bytes, high, low] =
+      numbers;
+  if (least_hash != ~not_greatest_hash) refuse_different_calls(description);
+  if (failed_rank != kNoRank) throw share(call.error, failed_rank, Blame::kRank);
+  return {unchanged == 1, ~not_bytes * size(), fmt::format("{:016x}{:016x}", high, low)};
+}
+
+void Team::refuse_different_calls(const std::string& description) {
+  const std::string first = broadcast(description, 0);
+  std::array<std::uint64_t, 1> other = {description == first ? kNoRank : rank()};
+  communicator_->minimum(other, reply_timeout());
+  const std::string second = broadcast(description, static_cast<int>(other[0]));
+  error_is_shared_ = true;
+  fail(ErrorCode::kInvalidArgument,
+       "the ranks made different calls: on rank 0 {}, but on rank {} {}", first, other[0], second);
+}
+
+Error Team::share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame) {
+  SharedError error;
+  if (own) {
+    const bool named = blame == Blame::kRank && size() > 1;
+    error = {own->code(), fmt::format("cannot {}: {}{}", action_,
+                                      named ? fmt::format("rank {}: ", rank()) : "", own->what())};
+  }
+  error = broadcast(error, static_cast<int>(failed_rank));
+  error_is_shared_ = true;
+  return {error.code, error.message};
+}
+
+void Team::attempt(const std::function<void()>& work, Blame blame) {
+  const std::optional<Error> own = error_from(work);
+  std::array<std::uint64_t, 1> failed_rank = {own ? rank() : kNoRank};
+  communicator_->minimum(failed_rank, reply_timeout());
+  if (failed_rank[0] != kNoRank) throw share(own, failed_rank[0], blame);
+}
+
+void Team::supervise(const char* doing, Task& task, Duration patience) {
+  std::optional<Error> own;
+  std::optional<Error> outcome;
+  Clock::time_point give_up = Clock::time_point::max();
+  for (bool ended = false, all_ended = false; !all_ended;) {
+    if (!ended && task.wait_for(heartbeat_)) {
+      own = task.error();
+      ended = true;
+    } else if (!ended && task.monitor().idle_time() > patience) {
+      own = Error(ErrorCode::kTimeout,
+                  fmt::format("no progress for {:g} s while {}", seconds(patience), doing));
+      ended = true;
+    }
+    ended = ended || Clock::now() > give_up;
+    std::array<std::uint64_t, 2> numbers = {own ? rank() : kNoRank, ended ? 1U : 0U};
+    communicator_->minimum(numbers, reply_timeout());
+    all_ended = numbers[1] == 1;
+    if (numbers[0] != kNoRank && !outcome) {
+      task.monitor().cancel();
+      give_up = Clock::now() + kGrace;
+      outcome = share(own, numbers[0], Blame::kRank);
+    }
+  }
+  if (outcome) throw Error(*outcome);
+}
+
+void Team::run_with(const char* doing, Task::Work work, Duration patience) {
+  auto task = std::make_unique<Task>(std::move(work));
+  try {
+    supervise(doing, *task, patience);
+  } catch (...) {
+    task->monitor().cancel();
+    if (!task->wait_for(heartbeat_)) stragglers_.push_back(std::move(task));
+    throw;
+  }
+}
+
+void Team::run(const char* doing, Task::Work work) { run_with(doing, std::move(work), timeout_); }
+
+std::optional<Error> Team::tidy(const char* doing, Task::Work work) {
+  if (broken_by_) return broken_by_;
+  auto error = error_from([&] { run_with(doing, std::move(work), std::min(timeout_, kGrace)); });
+  if (error && error->code() == ErrorCode::kCommunication) broken_by_ = error;
+  return error;
+}
+
+std::vector<Message> Team::exchange(std::vector<Message> outgoing) {
+  return communicator_->exchange(std::move(outgoing), reply_timeout());
+}
+
+bool Team::has_straggler(Clock::duration patience) {
+  const Clock::time_point deadline = Clock::now() + patience;
+  std::erase_if(stragglers_,
+                [&](const auto& task) { return task->wait_for(deadline - Clock::now()); });
+  return !stragglers_.empty();
+}
+
+Error Team::account_for(const Error& error) {
+  const bool lost = error.code() == ErrorCode::kCommunication && !broken_by_;
+  if (error_is_shared_ && !lost) return error;
+  broken_by_ = error;
+  return {ErrorCode::kCommunication,
+          fmt::format("cannot {}: rank {} lost contact with the others, so the outcome is unknown "
+                      "and nothing was deleted: {}",
+                      action_, rank(), error.what())};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "engine/task.h"
+
+namespace shardkeep {
+
+/// What a rank brings to the start of a collective call.
+struct Call {
+  std::string action;   ///< Such as "save 'run/step-1'". It must be the same on all ranks,
+  std::string options;  ///< and so must this.
+  std::optional<Error> error = {};
+  bool unchanged = false;            ///< Whether this rank could reuse its plan.
+  std::uint64_t metadata_bytes = 0;  ///< What it would otherwise send to the owners.
+};
+
+struct Agreement {
+  bool unchanged = false;            ///< On all ranks.
+  std::uint64_t metadata_bytes = 0;  ///< An upper bound on the sum.
+  std::string id;                    ///< Random, and the same on all ranks.
+};
+
+/// The ranks of a job, taking the steps of a call together. Every step has one outcome: it returns
+/// on all ranks, or throws on all the error of the lowest rank that failed.
+class Team {
+ public:
+  /// Whether a message names the rank that raised it. An owner's findings name others instead.
+  enum class Blame : std::uint8_t { kRank, kNobody };
+
+  Team(std::shared_ptr<Communicator> communicator, Duration timeout);
+
+  int rank() const { return communicator_->rank(); }
+  int size() const { return communicator_->size(); }
+
+  /// The first step of a call: one reduction of a fixed size.
+  Agreement open(const Call& call);
+
+  /// A step of computing, on this thread.
+  void attempt(const std::function<void()>& work, Blame blame = Blame::kRank);
+
+  /// A step that may block. While it runs the ranks exchange heartbeats, so a slow rank is waited
+  /// for, a failure cancels the others, and a rank that is stuck `doing` it is named.
+  void run(const char* doing, Task::Work work);
+
+  /// As `run`, but for tidying up: it is less patient, and returns the error.
+  std::optional<Error> tidy(const char* doing, Task::Work work);
+
+  std::vector<Message> exchange(std::vector<Message> outgoing);
+
+  /// `item` as `root` has it.
+  template <typename T>
+  T broadcast(const T& item, int root) {
+    Bytes bytes = rank() == root ? wire::encode(item) : Bytes();
+    communicator_->broadcast(bytes, root, reply_timeout());
+    return wire::decode<T>(bytes);
+  }
+
+  /// Whether work that a step gave up on is still running after `patience`.
+  bool has_straggler(Clock::duration patience = {});
+
+  /// For the end of a call that threw `error`. If the other ranks may not have thrown it too, the
+  /// team is out of step for good, and the result says so.
+  Error account_for(const Error& error);
+
+ private:
+  /// A busy rank answers within a heartbeat, and a stuck one says so after the timeout.
+  Duration reply_timeout() const { return timeout_ + 4 * heartbeat_; }
+
+  void supervise(const char* doing, Task& task, Duration patience);
+  void run_with(const char* doing, Task::Work work, Duration patience);
+  void refuse_different_calls(const std::string& description);
+  Error share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame);
+
+  std::shared_ptr<Communicator> communicator_;
+  Duration timeout_;
+  Duration heartbeat_;
+  std::uint64_t calls_ = 0;
+  std::string action_;
+  bool error_is_shared_ = false;
+  std::optional<Error> broken_by_;
+  std::vector<std::unique_ptr<Task>> stragglers_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "storage/storage.h"
+#include "tensor/errors.h"
+
+namespace shardkeep {
+
+/// Runs `work`, which parses the file at `path`, so that whatever it rejects blames that file.
+template <typename Work>
+auto parsing(const Path& path, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kUnsupported) {
+      fail(ErrorCode::kUnsupported, "cannot read {}: {}", quote(path), error.what());
+    }
+    if (error.code() != ErrorCode::kCorrupt && error.code() != ErrorCode::kInvalidArgument) throw;
+    fail(ErrorCode::kCorrupt, "{} is damaged: {}", quote(path), error.what());
+  }
+}
+
+/// Opens a file that a checkpoint says it has, with the length that it says.
+std::unique_ptr<ReadableFile> open_member(Storage& storage, const Path& path, std::int64_t length);
+
+}  // namespace shardkeep

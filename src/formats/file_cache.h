@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+
+namespace shardkeep {
+
+/// How many files a reader keeps open, well under the usual limit on descriptors.
+inline constexpr std::int64_t kMaxOpenFiles = 64;
+
+/// Keeps something for each of the files that were used last, up to a total cost. Thread-safe.
+template <typename T>
+class FileCache {
+ public:
+  explicit FileCache(std::int64_t budget) : budget_(budget) {}
+
+  /// The kept item, or else that of `load()`, which runs without the lock.
+  template <typename Load>
+  std::shared_ptr<const T> get(std::uint64_t file, std::int64_t cost, const Load& load) {
+    std::unique_lock lock(mutex_);
+    if (const auto found = places_.find(file); found != places_.end()) {
+      recent_.splice(recent_.begin(), recent_, found->second);
+      return found->second->item;
+    }
+    lock.unlock();
+    std::shared_ptr<const T> item = load();
+    lock.lock();
+    if (places_.contains(file)) return item;
+    recent_.push_front({file, cost, item});
+    places_[file] = recent_.begin();
+    for (total_ += cost; total_ > budget_ && recent_.size() > 1; recent_.pop_back()) {
+      total_ -= recent_.back().cost;
+      places_.erase(recent_.back().file);
+    }
+    return item;
+  }
+
+ private:
+  struct Kept {
+    std::uint64_t file;
+    std::int64_t cost;
+    std::shared_ptr<const T> item;
+  };
+
+  const std::int64_t budget_;
+  std::mutex mutex_;  // Guards the rest.
+  std::int64_t total_ = 0;
+  std::list<Kept> recent_;
+  std::map<std::uint64_t, typename std::list<Kept>::iterator> places_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,64 @@
+#pragma once
+
+// The caller's memory as one end of the pipeline.
+
+#include <atomic>
+#include <shared_mutex>
+#include <vector>
+
+#include "device/devices.h"
+#include "formats/batch.h"
+#include "formats/reader.h"
+
+namespace shardkeep {
+
+/// The right to touch the caller's memory. A call that gives up on a thread that is stuck in I/O
+/// takes it back, so that the thread can do no harm when it wakes.
+class Loan {
+ public:
+  /// Throws if the loan has ended. It cannot end while the result lives.
+  std::shared_lock<std::shared_mutex> use();
+
+  /// Waits for the copies that threads are making now.
+  void end();
+
+ private:
+  std::shared_mutex mutex_;
+  std::atomic<bool> ended_ = false;
+};
+
+/// `bytes` as the whole of a tensor of U8, which is how a value travels.
+inline Window window_on(Bytes& bytes) {
+  const Dims shape = {std::ssize(bytes)};
+  return {Box::whole(shape), dense_view(bytes.data(), DType::kU8, shape)};
+}
+
+/// The arguments must outlive it. Block::item is a position in `windows`.
+class MemorySource final : public Source {
+ public:
+  MemorySource(const std::vector<Window>& windows, const Devices& devices, Loan& loan)
+      : windows_(windows), devices_(devices), loan_(loan) {}
+
+  Fences fill(Batch& batch, std::span<std::byte> scratch) override;
+
+ private:
+  const std::vector<Window>& windows_;
+  const Devices& devices_;
+  Loan& loan_;
+};
+
+/// The arguments must outlive it. Block::item is a position in `fetches`.
+class MemorySink final : public Sink {
+ public:
+  MemorySink(const std::vector<Fetch>& fetches, const Devices& devices, Loan& loan)
+      : fetches_(fetches), devices_(devices), loan_(loan) {}
+
+  Fences take(Batch& batch, std::span<std::byte> scratch) override;
+
+ private:
+  const std::vector<Fetch>& fetches_;
+  const Devices& devices_;
+  Loan& loan_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,26 @@
+#pragma once
+
+// The index as files: writing a part, and reading whichever parts an owner needs.
+
+#include "formats/native/index.h"
+#include "formats/native/manifest.h"
+#include "plan/owners.h"
+
+namespace shardkeep::native {
+
+/// The entries and files that route to one owner. Tied entries have their pieces filled in.
+struct Catalog {
+  Entries entries;
+  FileTable files;
+};
+
+/// The index may have more or fewer parts than there are owners.
+Catalog read_catalog(Storage& storage, const Path& folder, const Manifest& manifest,
+                     const Owners& owners, int owner);
+
+/// Writes and syncs a part. `entries` and `files` must be just those that route to it.
+IndexPart write_index_part(Storage& storage, const Path& folder, const std::string& save_id,
+                           int part, const std::vector<Entry>& entries,
+                           const std::vector<DataFile>& files);
+
+}  // namespace shardkeep::native

@@ -1,0 +1,214 @@
+#include "formats/native/data_reader.h"
+
+#include <algorithm>
+
+#include "formats/damage.h"
+#include "formats/file_cache.h"
+#include "formats/native/footer.h"
+#include "storage/files.h"
+#include "tensor/grid.h"
+
+namespace shardkeep::native {
+namespace {
+
+/// As stored. That covers 80 GiB or more of large tensors; beyond it footers are read again.
+constexpr std::int64_t kFooterCacheBytes = 8 << 20;
+
+class DataReader final : public Reader {
+ public:
+  DataReader(Storage& storage, Path folder, FileTable files)
+      : storage_(storage), folder_(std::move(folder)), files_(std::move(files)) {}
+
+  Piece bytes_of_value(const Piece& piece) override {
+    const auto contents = footer(piece.file);
+    return parsing(path(piece.file), [&] {
+      const Dims& extent = contents->find(piece.ordinal).extent;
+      if (extent.size() != 1 || extent[0] > record(piece.file).length) {
+        fail(ErrorCode::kCorrupt, "a value has the shape {}", to_string(extent));
+      }
+      return Piece{Box::whole(extent), piece.file, piece.ordinal};
+    });
+  }
+
+  std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override;
+
+  void check(const Fetch& fetch) override { locate(fetch, *footer(fetch.piece.file)); }
+
+  std::vector<std::string> check_remainder() override {
+    std::vector<std::string> faults;
+    for (const auto& row : files_) {
+      if (const auto error = error_from([&] { check_padding(row.second); })) {
+        faults.emplace_back(error->what());
+      }
+    }
+    return faults;
+  }
+
+  Path path(std::uint64_t id) const { return folder_ / record(id).name; }
+
+  std::shared_ptr<const ReadableFile> file(std::uint64_t id) {
+    return open_.get(id, 1, [&] { return open_member(storage_, path(id), record(id).length); });
+  }
+
+  std::shared_ptr<const Footer> footer(std::uint64_t id) {
+    const DataFile& row = record(id);
+    return footers_.get(id, row.footer_length, [&] {
+      const std::int64_t data_length = row.length - row.footer_length;
+      const Bytes bytes = read_bytes(*file(id), data_length, row.footer_length);
+      return parsing(path(id), [&] {
+        if (checksum(bytes) != row.footer_checksum) {
+          fail(ErrorCode::kCorrupt, "the checksum of its footer is wrong");
+        }
+        return std::make_shared<Footer>(decode_footer(bytes, data_length));
+      });
+    });
+  }
+
+  /// The footer's record of a piece, once it is known to agree with the index.
+  const ChunkedPiece& locate(const Fetch& fetch, const Footer& contents) const {
+    return parsing(path(fetch.piece.file),
+                   [&] {
+                     const ChunkedPiece& found = contents.find(fetch.piece.ordinal);
+                     if (found.extent != fetch.piece.box.extent) {
+                       fail(ErrorCode::kCorrupt, "its piece of {} has the wrong shape",
+                            quote(*fetch.key));
+                     }
+                     check_box(fetch.dtype, found.extent, Box::whole(found.chunk_shape));
+                     return std::cref(found);
+                   })
+        .get();
+  }
+
+ private:
+  const DataFile& record(std::uint64_t id) const {
+    const auto found = files_.find(id);
+    if (found == files_.end()) {
+      fail(ErrorCode::kCorrupt, "the index of {} is damaged: it has no file {}", quote(folder_),
+           id);
+    }
+    return found->second;
+  }
+
+  void check_padding(const DataFile& row) {
+    const auto contents = footer(row.id);
+    std::int64_t position = 0;
+    const auto check_up_to = [&](std::int64_t end) {
+      for (; position < end; position += kAlignment) {
+        const Bytes gap = read_bytes(*file(row.id), position, std::min(end - position, kAlignment));
+        if (gap != Bytes(gap.size())) {
+          fail(ErrorCode::kCorrupt, "{} is damaged: the padding at byte {} is not zero",
+               quote(path(row.id)), position);
+        }
+      }
+    };
+    for (const Chunk& chunk : contents->chunks) {
+      check_up_to(chunk.offset);
+      position = chunk.offset + chunk.length;
+    }
+    check_up_to(row.length - row.footer_length);
+  }
+
+  Storage& storage_;
+  const Path folder_;
+  const FileTable files_;
+  FileCache<ReadableFile> open_{kMaxOpenFiles};
+  FileCache<Footer> footers_{kFooterCacheBytes};
+};
+
+class ChunkScan final : public Scan {
+ public:
+  ChunkScan(DataReader& reader, const std::vector<Fetch>& fetches)
+      : reader_(reader), fetches_(fetches), order_(storage_order(fetches)) {}
+
+  // Chunks that are neighbours in a file keep their distance in the buffer, and are read as one.
+  Batch next(std::int64_t target_bytes) override {
+    Batch batch;
+    for (; has_chunk(); wanted_.pop_back()) {
+      Block block = describe(wanted_.back());
+      block.offset = batch.size;
+      if (!batch.blocks.empty() && file_of(batch.blocks.back()) == file_of(block)) {
+        const Block& last = batch.blocks.back();
+        const std::int64_t gap = block.file_offset - last.file_offset - last.size();
+        if (gap >= 0 && gap < kAlignment) block.offset += gap;
+      }
+      if (!batch.add(std::move(block), target_bytes)) break;
+    }
+    return batch;
+  }
+
+  Fences fill(Batch& batch, std::span<std::byte> /*scratch*/) override {
+    for (auto first = batch.blocks.begin(); first != batch.blocks.end();) {
+      const auto end = std::find_if(first, batch.blocks.end(), [&](const Block& block) {
+        return file_of(block) != file_of(*first) ||
+               block.file_offset - first->file_offset != block.offset - first->offset;
+      });
+      const std::int64_t length = end[-1].offset + end[-1].size() - first->offset;
+      reader_.file(file_of(*first))
+          ->read(first->file_offset, batch.buffer.subspan(first->offset, length));
+      for (; first != end; ++first) {
+        if (checksum(batch.bytes_of(*first)) != first->checksum) refuse(*first, "checksum");
+      }
+    }
+    return {};
+  }
+
+ private:
+  std::uint64_t file_of(const Block& block) const { return fetches_[block.item].piece.file; }
+
+  [[noreturn]] void refuse(const Block& block, std::string_view what) const {
+    fail(ErrorCode::kCorrupt,
+         "{} is damaged: the chunk at byte {}, which holds {} {}, has the wrong {}",
+         quote(reader_.path(file_of(block))), block.file_offset, quote(*fetches_[block.item].key),
+         to_string(block.box), what);
+  }
+
+  /// Moves on to the next piece if the current one has no chunks left.
+  bool has_chunk() {
+    while (wanted_.empty() && started_ < order_.size()) {
+      item_ = order_[started_++];
+      const Fetch& fetch = fetches_[item_];
+      footer_ = reader_.footer(fetch.piece.file);
+      const ChunkedPiece& piece = reader_.locate(fetch, *footer_);
+      first_chunk_ = piece.first_chunk;
+      grid_ = Grid(fetch.piece.box, piece.chunk_shape);
+      for (const Window& target : fetch.targets) {
+        for (const std::int64_t number : grid_.overlapping(target.box)) wanted_.push_back(number);
+      }
+      std::ranges::sort(wanted_, std::greater());
+      wanted_.erase(std::unique(wanted_.begin(), wanted_.end()), wanted_.end());
+    }
+    return !wanted_.empty();
+  }
+
+  Block describe(std::int64_t number) const {
+    const Chunk& chunk = footer_->chunks[first_chunk_ + number];
+    Block block = {item_, fetches_[item_].dtype, grid_.cell(number),
+                   0,     chunk.offset,          chunk.checksum};
+    if (block.size() != chunk.length) refuse(block, "length");
+    return block;
+  }
+
+  DataReader& reader_;
+  const std::vector<Fetch>& fetches_;
+  const std::vector<std::size_t> order_;
+  std::size_t started_ = 0;
+
+  // The current piece.
+  std::size_t item_ = 0;
+  std::shared_ptr<const Footer> footer_;
+  std::size_t first_chunk_ = 0;
+  Grid grid_ = {{}, {}};
+  std::vector<std::int64_t> wanted_;  ///< The numbers of its remaining chunks, last first.
+};
+
+std::unique_ptr<Scan> DataReader::scan(const std::vector<Fetch>& fetches) {
+  return std::make_unique<ChunkScan>(*this, fetches);
+}
+
+}  // namespace
+
+std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files) {
+  return std::make_unique<DataReader>(storage, std::move(folder), std::move(files));
+}
+
+}  // namespace shardkeep::native

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "formats/native/index.h"
+#include "formats/reader.h"
+#include "storage/storage.h"
+
+namespace shardkeep::native {
+
+/// Reads the data files in `files`, each only when it is first needed. Every chunk is checked
+/// before it leaves the scan. `storage` must outlive the result.
+std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files);
+
+}  // namespace shardkeep::native

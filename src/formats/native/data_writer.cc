@@ -1,0 +1,87 @@
+#include "formats/native/data_writer.h"
+
+#include <algorithm>
+
+#include "formats/native/chunking.h"
+#include "formats/native/filenames.h"
+#include "storage/files.h"
+#include "tensor/grid.h"
+
+namespace shardkeep::native {
+namespace {
+
+static_assert(kMaxChunkBytes <= kMaxBlockBytes);
+
+/// Chunks from this size up start on a page, so that they can be read with direct I/O.
+constexpr std::int64_t kLargeChunkBytes = 64 << 10;
+
+}  // namespace
+
+DataWriter::DataWriter(Storage& storage, const Path& folder, const std::string& save_id,
+                       std::uint64_t file_id, std::vector<NewPiece> pieces)
+    : pieces_(std::move(pieces)),
+      record_{.id = file_id, .name = data_name(save_id, file_id)},
+      file_(storage.create(folder / record_.name)) {
+  std::size_t chunks = 0;
+  footer_.pieces.reserve(pieces_.size());
+  for (const NewPiece& piece : pieces_) {
+    const Dims chunk_shape = choose_chunk_shape(piece.dtype, piece.box.extent);
+    footer_.pieces.push_back({piece.ordinal, piece.box.extent, chunk_shape, chunks});
+    chunks += Grid(piece.box, chunk_shape).size();
+  }
+  footer_.chunks.reserve(chunks);
+}
+
+Batch DataWriter::next(std::int64_t target_bytes) {
+  Batch batch;
+  while (next_piece_ < pieces_.size()) {
+    const NewPiece& piece = pieces_[next_piece_];
+    const Grid grid(piece.box, footer_.pieces[next_piece_].chunk_shape);
+    Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_), batch.size};
+    if (block.size() >= kLargeChunkBytes) block.offset = round_up(block.offset, kAlignment);
+    if (!batch.add(std::move(block), target_bytes)) break;
+    if (++next_chunk_ == grid.size()) {
+      ++next_piece_;
+      next_chunk_ = 0;
+    }
+  }
+  batch.size = round_up(batch.size, kAlignment);
+  return batch;
+}
+
+Fences DataWriter::take(Batch& batch, std::span<std::byte> /*scratch*/) {
+  auto padding = batch.buffer.begin();
+  for (Block& block : batch.blocks) {
+    block.checksum = checksum(batch.bytes_of(block));
+    padding = std::fill_n(padding, batch.buffer.begin() + block.offset - padding, std::byte{0});
+    padding += block.size();
+  }
+  std::fill(padding, batch.buffer.end(), std::byte{0});
+  return {};
+}
+
+void DataWriter::append(std::span<const Batch* const> batches) {
+  std::vector<ByteSpan> parts;
+  for (const Batch* batch : batches) {
+    for (const Block& block : batch->blocks) {
+      footer_.chunks.push_back({record_.length + block.offset, block.size(), block.checksum});
+    }
+    record_.length += batch->size;
+    parts.emplace_back(batch->buffer);
+  }
+  file_->append(parts);
+}
+
+DataFile DataWriter::finish() {
+  std::ranges::sort(footer_.pieces, {}, &ChunkedPiece::ordinal);
+  const Bytes footer = encode_footer(footer_);
+  append_bytes(*file_, footer);
+  file_->sync();
+  file_->close();
+  record_.footer_length = std::ssize(footer);
+  record_.footer_checksum = checksum(footer);
+  record_.length += record_.footer_length;
+  return record_;
+}
+
+}  // namespace shardkeep::native

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "formats/batch.h"
+#include "formats/native/footer.h"
+#include "formats/native/index.h"
+#include "storage/storage.h"
+
+namespace shardkeep::native {
+
+/// A piece to write. It is not empty.
+struct NewPiece {
+  std::uint64_t ordinal = 0;
+  DType dtype = DType::kU8;
+  Box box;
+};
+
+/// Writes one data file. A batch is an image of the next pages of the file, padding and all.
+class DataWriter final : public Batcher, public Sink {
+ public:
+  /// Creates the file. Block::item is a position in `pieces`, which are written in that order.
+  DataWriter(Storage& storage, const Path& folder, const std::string& save_id,
+             std::uint64_t file_id, std::vector<NewPiece> pieces);
+
+  bool is_direct() const { return file_->is_direct(); }
+
+  Batch next(std::int64_t target_bytes) override;
+  Fences take(Batch& batch, std::span<std::byte> scratch) override;
+  void append(std::span<const Batch* const> batches) override;
+
+  /// After the last batch: adds the footer, syncs and closes.
+  DataFile finish();
+
+ private:
+  std::vector<NewPiece> pieces_;
+  DataFile record_;
+  std::unique_ptr<WritableFile> file_;
+  Footer footer_;  ///< Its pieces are in the order of pieces_ until finish.
+  std::size_t next_piece_ = 0;
+  std::int64_t next_chunk_ = 0;
+};
+
+}  // namespace shardkeep::native

@@ -1,0 +1,44 @@
+#include "formats/native/filenames.h"
+
+#include <fmt/core.h>
+
+namespace shardkeep::native {
+namespace {
+
+constexpr std::size_t kIdLength = 32;
+
+bool consists_of(std::string_view text, std::string_view letters) {
+  return !text.empty() && text.find_first_not_of(letters) == std::string_view::npos;
+}
+
+}  // namespace
+
+std::string data_name(std::string_view save_id, std::uint64_t file_id) {
+  return fmt::format("data-{}-{}", save_id, file_id);
+}
+
+std::string index_name(std::string_view save_id, int part) {
+  return fmt::format("index-{}-{}", save_id, part);
+}
+
+std::string pending_manifest_name(std::string_view save_id) {
+  return fmt::format("pending-{}-0", save_id);
+}
+
+bool is_save_id(std::string_view text) {
+  return text.size() == kIdLength && consists_of(text, "0123456789abcdef");
+}
+
+std::optional<std::string> save_id_of(std::string_view name) {
+  for (const std::string_view prefix : {"data-", "index-", "pending-"}) {
+    if (!name.starts_with(prefix) || name.size() <= prefix.size() + kIdLength) continue;
+    const std::string_view id = name.substr(prefix.size(), kIdLength);
+    const std::string_view rest = name.substr(prefix.size() + kIdLength);
+    if (is_save_id(id) && rest[0] == '-' && consists_of(rest.substr(1), "0123456789")) {
+      return std::string(id);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace shardkeep::native

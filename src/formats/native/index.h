@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "codec/checksum.h"
+#include "plan/entry.h"
+#include "shardkeep/value.h"
+
+namespace shardkeep::native {
+
+/// A row of the file table.
+struct DataFile {
+  static auto fields(auto& self) {
+    return std::tie(self.id, self.name, self.length, self.footer_length, self.footer_checksum);
+  }
+
+  std::uint64_t id = 0;
+  std::string name;
+  std::int64_t length = 0;
+  std::int64_t footer_length = 0;
+  std::uint64_t footer_checksum = 0;
+};
+
+using FileTable = std::map<std::uint64_t, DataFile>;
+
+/// One part of the index. Tied entries have no pieces here.
+struct Index {
+  std::vector<Entry> entries;
+  std::vector<DataFile> files;
+};
+
+Bytes encode_index(const std::vector<Entry>& entries, const std::vector<DataFile>& files);
+
+/// Checks all that can be checked within one part, such as that pieces tile their tensor.
+Index decode_index(ByteSpan bytes);
+
+}  // namespace shardkeep::native

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "formats/batch.h"
+#include "plan/entry.h"
+
+namespace shardkeep {
+
+/// A stored piece, and the memory that wants parts of it. The piece of a value is read as a run of
+/// U8, with Reader::bytes_of_value in place of its box.
+struct Fetch {
+  const Key* key = nullptr;  ///< For error messages.
+  DType dtype = DType::kU8;  ///< As stored.
+  Piece piece;
+  std::vector<Window> targets;  ///< Each overlaps the piece, and may reach beyond it.
+};
+
+/// Yields blocks that cover all that a list of fetches wants, and checks them if the format can.
+/// Block::item is a position in the list.
+class Scan : public Batcher, public Source {};
+
+/// The data of an open checkpoint, in any format. Thread-safe.
+class Reader {
+ public:
+  virtual ~Reader() = default;
+
+  /// `piece`, which is that of a value, with a box that has one element for each byte.
+  virtual Piece bytes_of_value(const Piece& piece) = 0;
+
+  /// `fetches` must outlive the scan.
+  virtual std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) = 0;
+
+  /// Throws if `fetch` is bound to fail, as far as can be told without reading tensor data.
+  virtual void check(const Fetch& /*fetch*/) {}
+
+  /// Checks the stored bytes that belong to no piece, and returns what is wrong with them.
+  virtual std::vector<std::string> check_remainder() { return {}; }
+};
+
+/// The positions of `fetches` in the order in which their pieces lie in storage.
+std::vector<std::size_t> storage_order(const std::vector<Fetch>& fetches);
+
+}  // namespace shardkeep

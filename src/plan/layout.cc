@@ -1,0 +1,159 @@
+#include "plan/layout.h"
+
+#include <algorithm>
+#include <map>
+
+#include "tensor/errors.h"
+#include "tensor/packing.h"
+#include "tensor/views.h"
+
+namespace shardkeep {
+namespace {
+
+const Dims& global_shape_of(const State::Shard& shard) {
+  return shard.placement.global_shape.empty() ? shard.view.shape : shard.placement.global_shape;
+}
+
+/// `view` with leading axes of length 1 until it has `axes`.
+View with_axes(View view, std::size_t axes) {
+  if (view.shape.size() < axes) {
+    const std::size_t added = axes - view.shape.size();
+    view.strides = strides_of(view);
+    view.shape.insert(view.shape.begin(), added, 1);
+    view.strides.insert(view.strides.begin(), added, 0);
+  }
+  return view;
+}
+
+void cut_flat_view(const View& flat, const Box& box, std::int64_t start,
+                   std::vector<Window>& windows) {
+  if (flat.shape.size() != 1) {
+    fail(ErrorCode::kInvalidArgument, "a flat range needs a view with one axis, not shape {}",
+         to_string(flat.shape));
+  }
+  if (start < 0 || start > volume(box.extent) - flat.shape[0]) {
+    fail(ErrorCode::kInvalidArgument, "a flat range of {} from element {} does not fit in {}",
+         flat.shape[0], start, to_string(box));
+  }
+  const std::int64_t step = strides_of(flat)[0];
+  std::int64_t done = 0;
+  for (Box& part : cut_flat_range(box, start, start + flat.shape[0])) {
+    View view = flat;
+    view.data = advance(flat, done * step);
+    view.shape = part.extent;
+    view.strides = row_major_strides(part.extent);
+    for (std::int64_t& stride : view.strides) stride *= step;
+    done += volume(part.extent);
+    windows.push_back({std::move(part), std::move(view)});
+  }
+}
+
+void add_windows(const State::Shard& shard, std::vector<Window>& windows) {
+  const Placement& placement = shard.placement;
+  const Dims& shape = global_shape_of(shard);
+  check_view(shard.view);
+  check_tensor(shard.view.dtype, shape);
+  Box box = Box::whole(shape);
+  if (!placement.offset.empty()) box.offset = placement.offset;
+  const std::size_t first = windows.size();
+  if (placement.flat) {
+    if (!placement.flat->extent.empty()) box.extent = placement.flat->extent;
+    check_box(DType::kU8, shape, box);  // Only the run has to lie on byte boundaries.
+    cut_flat_view(shard.view, box, placement.flat->start, windows);
+  } else {
+    View view = with_axes(shard.view, shape.size());
+    box.extent = view.shape;
+    windows.push_back({std::move(box), std::move(view)});
+  }
+  for (std::size_t i = first; i < windows.size(); ++i) {
+    check_box(shard.view.dtype, shape, windows[i].box);
+  }
+}
+
+/// Fills `holding` from all the shards of its key, and returns their views.
+std::vector<View> hold_tensor(const std::vector<const State::Shard*>& shards, Holding& holding) {
+  holding.dtype = shards[0]->view.dtype;
+  holding.shape = global_shape_of(*shards[0]);
+  holding.padded = shards[0]->placement.padded;
+  std::vector<Window> windows;
+  for (const State::Shard* shard : shards) {
+    add_windows(*shard, windows);
+    if (shard->view.dtype != holding.dtype || global_shape_of(*shard) != holding.shape) {
+      fail(ErrorCode::kInvalidArgument, "one shard says {} and another {}",
+           describe(holding.kind, holding.dtype, holding.shape),
+           describe(holding.kind, shard->view.dtype, global_shape_of(*shard)));
+    }
+    if (shard->placement.padded != holding.padded) {
+      fail(ErrorCode::kInvalidArgument, "only some of its shards are marked as padded");
+    }
+  }
+  std::ranges::stable_sort(windows, {}, &Window::box);
+  std::vector<View> views;
+  for (Window& window : windows) {
+    if (window.box.empty()) continue;
+    holding.boxes.push_back(std::move(window.box));
+    views.push_back(std::move(window.view));
+  }
+  return views;
+}
+
+void hold_value(bool per_rank, int rank, int ranks, Holding& holding) {
+  holding.kind = per_rank ? EntryKind::kPerRankValue : EntryKind::kValue;
+  if (per_rank) holding.shape = {ranks};
+  holding.boxes = {per_rank ? Box{{rank}, {1}} : Box{}};
+}
+
+}  // namespace
+
+Layout::Layout(const State& state, int rank, int ranks) {
+  std::map<Key, std::vector<const State::Shard*>> shards_by_key;
+  for (const State::Shard& shard : state.shards()) shards_by_key[shard.key].push_back(&shard);
+  for (const auto& [key, item] : state.values()) {
+    if (!shards_by_key.try_emplace(key).second) {
+      fail(ErrorCode::kInvalidArgument, "{} is both a tensor and a value", quote(key));
+    }
+  }
+  if (shards_by_key.contains(Key())) fail(ErrorCode::kInvalidArgument, "a key has no steps");
+
+  holdings_.reserve(shards_by_key.size());
+  views_.resize(shards_by_key.size());
+  for (const auto& keyed : shards_by_key) {
+    Holding& holding = holdings_.emplace_back();
+    holding.key = keyed.first;
+    holding.number = holdings_.size() - 1;
+    if (keyed.second.empty()) {
+      hold_value(state.values().at(holding.key).per_rank, rank, ranks, holding);
+    } else {
+      views_[holding.number] = about([&] { return quote(holding.key); },
+                                     [&] { return hold_tensor(keyed.second, holding); });
+    }
+  }
+  find_ties();
+}
+
+void Layout::find_ties() {
+  std::map<const void*, std::vector<const Holding*>> untied_by_address;
+  for (Holding& holding : holdings_) {
+    if (views(holding).empty()) continue;
+    auto& candidates = untied_by_address[views(holding)[0].data];
+    const auto twin = std::ranges::find_if(candidates, [&](const Holding* other) {
+      return other->shape == holding.shape && other->boxes == holding.boxes &&
+             std::ranges::equal(views(*other), views(holding), same_elements);
+    });
+    if (twin == candidates.end()) {
+      candidates.push_back(&holding);
+    } else {
+      holding.tied_to = (*twin)->key;
+    }
+  }
+}
+
+std::vector<Message> Layout::requests(const Owners& owners) const {
+  wire::Outbox outbox;
+  for (const Holding& holding : holdings_) {
+    outbox.send(owners.rank_for(route_hash(holding.key)), holding);
+  }
+  return outbox.take();
+}
+
+}  // namespace shardkeep

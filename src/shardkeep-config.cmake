@@ -1,0 +1,25 @@
+# Defines shardkeep::shardkeep, and shardkeep::mpi (the component "mpi") where there is MPI.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(fmt)
+find_dependency(hwy)
+include(${CMAKE_CURRENT_LIST_DIR}/shardkeep-targets.cmake)
+
+if(EXISTS ${CMAKE_CURRENT_LIST_DIR}/shardkeep_mpi-targets.cmake)
+  if(NOT DEFINED MPI_CXX_SKIP_MPICXX)
+    set(MPI_CXX_SKIP_MPICXX ON)
+  endif()
+  find_package(MPI QUIET COMPONENTS CXX)
+  if(MPI_CXX_FOUND)
+    include(${CMAKE_CURRENT_LIST_DIR}/shardkeep_mpi-targets.cmake)
+    set(shardkeep_mpi_FOUND TRUE)
+  endif()
+endif()
+
+foreach(shardkeep_component ${shardkeep_FIND_COMPONENTS})
+  if(shardkeep_FIND_REQUIRED_${shardkeep_component} AND NOT shardkeep_${shardkeep_component}_FOUND)
+    set(shardkeep_FOUND FALSE)
+    set(shardkeep_NOT_FOUND_MESSAGE
+        "the component '${shardkeep_component}' was not built, or what it needs was not found")
+  endif()
+endforeach()

@@ -1,0 +1,66 @@
+#include "storage/files.h"
+
+#include <algorithm>
+#include <random>
+
+#include "tensor/errors.h"
+
+namespace shardkeep {
+
+Bytes read_bytes(const ReadableFile& file, std::int64_t offset, std::int64_t length) {
+  Bytes bytes(length);
+  file.read(offset, bytes);
+  return bytes;
+}
+
+Bytes read_file(Storage& storage, const Path& path, std::int64_t max_bytes) {
+  const auto file = storage.open(path);
+  if (file->size() > max_bytes) {
+    fail(ErrorCode::kUnsupported, "{} has {} bytes, and the limit for such a file is {}",
+         quote(path), file->size(), max_bytes);
+  }
+  return read_bytes(*file, 0, file->size());
+}
+
+void append_bytes(WritableFile& file, ByteSpan bytes) { file.append({&bytes, 1}); }
+
+void write_file(Storage& storage, const Path& path, ByteSpan bytes) {
+  const auto file = storage.create(path);
+  append_bytes(*file, bytes);
+  file->sync();
+  file->close();
+}
+
+Path parent_of(const Path& path) {
+  const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
+  return parent.empty() ? "." : parent;
+}
+
+std::vector<Path> make_folders(Storage& storage, const Path& folder) {
+  if (const auto status = storage.status(folder)) {
+    if (status->is_folder) return {};
+    fail(ErrorCode::kAlreadyExists, "{} exists and is not a folder", quote(folder));
+  }
+  const Path parent = parent_of(folder);
+  std::vector<Path> made = parent == folder ? std::vector<Path>() : make_folders(storage, parent);
+  if (storage.make_folder(folder)) made.insert(made.begin(), folder);
+  storage.sync_folder(parent);
+  return made;
+}
+
+void remove_quietly(Storage& storage, const std::vector<Path>& paths) {
+  for (const Path& path : paths) error_from([&] { storage.remove(path); });
+}
+
+bool stays_in_folder(std::string_view name) {
+  const Path path = name;
+  return !name.empty() && name.find('\0') == std::string_view::npos && path.is_relative() &&
+         std::none_of(path.begin(), path.end(), [](const Path& part) { return part == ".."; });
+}
+
+std::string random_id() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+}
+
+}  // namespace shardkeep

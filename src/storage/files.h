@@ -1,0 +1,40 @@
+#pragma once
+
+// Everyday tasks on any Storage.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardkeep/value.h"
+#include "storage/storage.h"
+
+namespace shardkeep {
+
+Bytes read_bytes(const ReadableFile& file, std::int64_t offset, std::int64_t length);
+
+/// Throws kUnsupported, without reading, if the file is longer than `max_bytes`.
+Bytes read_file(Storage& storage, const Path& path, std::int64_t max_bytes);
+
+void append_bytes(WritableFile& file, ByteSpan bytes);
+
+/// Creates, writes, syncs and closes.
+void write_file(Storage& storage, const Path& path, ByteSpan bytes);
+
+/// The folder that has `path` in it; "." for a bare name.
+Path parent_of(const Path& path);
+
+/// Durably makes `folder` and any missing parents. Returns those it made, innermost first.
+std::vector<Path> make_folders(Storage& storage, const Path& folder);
+
+/// For cleaning up after an error, which must not be replaced by another.
+void remove_quietly(Storage& storage, const std::vector<Path>& paths);
+
+/// Whether a name that was read from a file stays below the folder it is joined to.
+bool stays_in_folder(std::string_view name);
+
+/// 128 random bits as 32 hexadecimal digits.
+std::string random_id();
+
+}  // namespace shardkeep

@@ -1,0 +1,209 @@
+#include "storage/posix_file.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <system_error>
+#include <utility>
+
+#include "tensor/errors.h"
+
+namespace shardkeep {
+namespace {
+
+/// Buffered writes are sent to the device in steps of kFlushStep, and waited for once they are
+/// kFlushLag behind. That bounds dirty data, and leaves the final sync little to do.
+constexpr std::int64_t kFlushStep = 8 << 20;
+constexpr std::int64_t kFlushLag = 64 << 20;
+
+template <typename Call>
+auto retry_interrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+bool not_supported() {
+  return errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP || errno == ESPIPE;
+}
+
+class Descriptor {
+ public:
+  Descriptor(const Path& path, int flags, std::string_view action)
+      : number_(retry_interrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
+    if (number_ < 0) fail_with_errno(action, path);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { close(); }
+
+  int get() const { return number_; }
+
+  /// Linux frees the descriptor even when interrupted, so there is no retry.
+  bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0 || errno == EINTR; }
+
+ private:
+  int number_;
+};
+
+bool is_aligned(const iovec& part) {
+  return (reinterpret_cast<std::uintptr_t>(part.iov_base) | part.iov_len) % kAlignment == 0;
+}
+
+class PosixWritableFile final : public WritableFile {
+ public:
+  PosixWritableFile(Path path, WriteMode mode)
+      : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL, "create") {
+    struct statfs system = {};
+    const bool in_memory = ::fstatfs(file_.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+    can_flush_ = !in_memory;
+    can_go_direct_ = mode == WriteMode::kDirect && !in_memory && set_direct(true);
+  }
+
+  void append(std::span<const ByteSpan> parts) override {
+    std::vector<iovec> vectors;
+    for (const ByteSpan part : parts) {
+      if (!part.empty()) vectors.push_back({const_cast<std::byte*>(part.data()), part.size()});
+    }
+    for (std::span rest(vectors); !rest.empty();) {
+      std::size_t written = write_some(rest.first(std::min<std::size_t>(rest.size(), IOV_MAX)));
+      for (; !rest.empty() && written >= rest[0].iov_len; rest = rest.subspan(1)) {
+        written -= rest[0].iov_len;
+      }
+      if (written > 0) {
+        rest[0] = {static_cast<std::byte*>(rest[0].iov_base) + written, rest[0].iov_len - written};
+      }
+    }
+  }
+
+  bool is_direct() const override { return can_go_direct_; }
+
+  void sync() override {
+    if (retry_interrupted([&] { return ::fsync(file_.get()); }) != 0)
+      fail_with_errno("sync", path_);
+  }
+
+  void close() override {
+    if (!file_.close()) fail_with_errno("close", path_);
+  }
+
+ private:
+  bool set_direct(bool direct) {
+    if (direct != direct_ && ::fcntl(file_.get(), F_SETFL, direct ? O_DIRECT : 0) == 0) {
+      direct_ = direct;
+    }
+    return direct_ == direct;
+  }
+
+  std::size_t write_some(std::span<const iovec> vectors) {
+    set_direct(can_go_direct_ && size_ % kAlignment == 0 &&
+               std::ranges::all_of(vectors, is_aligned));
+    const ssize_t written = retry_interrupted([&] {
+      return ::pwritev(file_.get(), vectors.data(), static_cast<int>(vectors.size()), size_);
+    });
+    // Some file systems take the flag and refuse the write, and some memory cannot be used for it.
+    if (written < 0 && (errno == EINVAL || errno == EFAULT) && direct_ && can_go_direct_) {
+      can_go_direct_ = false;
+      return 0;
+    }
+    if (written == 0) errno = ENOSPC;
+    if (written <= 0) fail_with_errno("write", path_);
+    size_ += written;
+    if (direct_) flushed_ = size_;
+    flush_behind();
+    return written;
+  }
+
+  void flush_behind() {
+    for (; can_flush_ && flushed_ + kFlushStep <= size_; flushed_ += kFlushStep) {
+      flush(flushed_, SYNC_FILE_RANGE_WRITE);
+      if (flushed_ >= kFlushLag) {
+        flush(flushed_ - kFlushLag,
+              SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+      }
+    }
+  }
+
+  /// An error that is reported here is not reported again by fsync, so it must not be dropped.
+  void flush(std::int64_t offset, unsigned flags) {
+    const auto call = [&] { return ::sync_file_range(file_.get(), offset, kFlushStep, flags); };
+    if (retry_interrupted(call) == 0) return;
+    if (!not_supported()) fail_with_errno("write", path_);
+    can_flush_ = false;
+  }
+
+  Path path_;
+  Descriptor file_;
+  std::int64_t size_ = 0;
+  std::int64_t flushed_ = 0;
+  bool direct_ = false;
+  bool can_go_direct_ = false;
+  bool can_flush_ = false;
+};
+
+class PosixReadableFile final : public ReadableFile {
+ public:
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  explicit PosixReadableFile(Path path)
+      : path_(std::move(path)), file_(path_, O_RDONLY | O_NONBLOCK, "open") {
+    struct stat status = {};
+    if (::fstat(file_.get(), &status) != 0) fail_with_errno("examine", path_);
+    if (!S_ISREG(status.st_mode)) fail(ErrorCode::kStorage, "{} is not a file", quote(path_));
+    if (::fcntl(file_.get(), F_SETFL, 0) != 0) fail_with_errno("open", path_);
+    size_ = status.st_size;
+  }
+
+  std::int64_t size() const override { return size_; }
+
+  void read(std::int64_t offset, std::span<std::byte> buffer) const override {
+    while (!buffer.empty()) {
+      const iovec rest = {buffer.data(), buffer.size()};
+      const ssize_t got =
+          retry_interrupted([&] { return ::preadv(file_.get(), &rest, 1, offset); });
+      if (got < 0) fail_with_errno("read", path_);
+      if (got == 0) fail(ErrorCode::kCorrupt, "{} is cut short at byte {}", quote(path_), offset);
+      buffer = buffer.subspan(got);
+      offset += got;
+    }
+  }
+
+ private:
+  Path path_;
+  Descriptor file_;
+  std::int64_t size_ = 0;
+};
+
+}  // namespace
+
+void fail_with_errno(std::string_view action, const Path& path) {
+  const int cause = errno;
+  ErrorCode code = ErrorCode::kStorage;
+  if (cause == ENOENT) code = ErrorCode::kNotFound;
+  if (cause == EEXIST) code = ErrorCode::kAlreadyExists;
+  fail(code, "cannot {} {}: {}", action, quote(path), std::generic_category().message(cause));
+}
+
+std::unique_ptr<WritableFile> create_posix_file(const Path& path, WriteMode mode) {
+  return std::make_unique<PosixWritableFile>(path, mode);
+}
+
+std::unique_ptr<ReadableFile> open_posix_file(const Path& path) {
+  return std::make_unique<PosixReadableFile>(path);
+}
+
+void sync_posix_folder(const Path& folder) {
+  const Descriptor opened(folder, O_RDONLY | O_DIRECTORY, "open the folder");
+  // File systems that cannot sync a folder, such as many network ones, make its changes at once.
+  if (retry_interrupted([&] { return ::fsync(opened.get()); }) != 0 && !not_supported()) {
+    fail_with_errno("sync the folder", folder);
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "storage/posix_storage.h"
+
+namespace shardkeep {
+
+/// Throws "cannot `action` 'path': cause" for the current errno.
+[[noreturn]] void fail_with_errno(std::string_view action, const Path& path);
+
+std::unique_ptr<WritableFile> create_posix_file(const Path& path, WriteMode mode);
+std::unique_ptr<ReadableFile> open_posix_file(const Path& path);
+void sync_posix_folder(const Path& folder);
+
+}  // namespace shardkeep

@@ -1,0 +1,102 @@
+#include "storage/posix_storage.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+
+#include <linux/fs.h>
+
+#include "storage/posix_file.h"
+#include "tensor/errors.h"
+
+namespace shardkeep {
+namespace {
+
+class PosixStorage final : public Storage {
+ public:
+  explicit PosixStorage(WriteMode mode) : mode_(mode) {}
+
+  std::unique_ptr<WritableFile> create(const Path& path) override {
+    return create_posix_file(path, mode_);
+  }
+
+  std::unique_ptr<ReadableFile> open(const Path& path) override { return open_posix_file(path); }
+
+  std::optional<FileStatus> status(const Path& path) override {
+    struct stat found = {};
+    if (::stat(path.c_str(), &found) == 0) return FileStatus{S_ISDIR(found.st_mode), found.st_size};
+    if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
+    fail_with_errno("examine", path);
+  }
+
+  std::vector<std::string> list(const Path& folder) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename());
+    }
+    if (error) {
+      errno = error.value();
+      fail_with_errno("list", folder);
+    }
+    std::ranges::sort(names);
+    return names;
+  }
+
+  bool make_folder(const Path& folder) override {
+    if (::mkdir(folder.c_str(), 0777) == 0) return true;
+    if (errno != EEXIST) fail_with_errno("make the folder", folder);
+    return false;
+  }
+
+  void sync_folder(const Path& folder) override { sync_posix_folder(folder); }
+
+  void rename(const Path& from, const Path& to, bool replace) override {
+    if (!replace) {
+      if (::syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(),
+                    RENAME_NOREPLACE) == 0) {
+        return;
+      }
+      if (errno != EINVAL && errno != ENOSYS && errno != EPERM) fail_with_errno("create", to);
+      // NFS lacks that flag, but a link is just as exclusive. Without links, checking has to do.
+      if (link(from, to)) {
+        ::unlink(from.c_str());
+        return;
+      }
+      if (status(to)) fail(ErrorCode::kAlreadyExists, "{} exists", quote(to));
+    }
+    if (std::rename(from.c_str(), to.c_str()) != 0) fail_with_errno("create", to);
+  }
+
+  bool link(const Path& from, const Path& to) override {
+    if (::link(from.c_str(), to.c_str()) == 0) return true;
+    if (errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP || errno == EXDEV) return false;
+    // NFS repeats a request whose reply was lost, and then finds the link that it made itself.
+    const int cause = errno;
+    std::error_code ignored;
+    if (cause == EEXIST && std::filesystem::equivalent(from, to, ignored)) return true;
+    errno = cause;
+    fail_with_errno("create", to);
+  }
+
+  void remove(const Path& path) override {
+    if (std::remove(path.c_str()) != 0 && errno != ENOENT) fail_with_errno("remove", path);
+  }
+
+ private:
+  WriteMode mode_;
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> posix_storage(WriteMode mode) {
+  return std::make_shared<PosixStorage>(mode);
+}
+
+}  // namespace shardkeep

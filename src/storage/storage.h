@@ -1,0 +1,86 @@
+#pragma once
+
+// The seam to the file system. Failures throw an Error that names the path and the cause: kNotFound
+// or kAlreadyExists where those apply, and otherwise kStorage.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "codec/checksum.h"
+
+namespace shardkeep {
+
+using Path = std::filesystem::path;
+
+/// Direct I/O needs addresses, offsets and lengths to be multiples of this.
+inline constexpr std::int64_t kAlignment = 4096;
+
+/// Written once, front to back, by one thread at a time.
+class WritableFile {
+ public:
+  /// Closes the file if need be, ignoring errors.
+  virtual ~WritableFile() = default;
+
+  /// Appends all of `parts`. The page cache is left with a bounded amount of dirty data.
+  virtual void append(std::span<const ByteSpan> parts) = 0;
+
+  /// Whether appends go straight to the device, and so are worth making long.
+  virtual bool is_direct() const = 0;
+
+  /// Makes the contents durable. The name is not, until its folder is synced.
+  virtual void sync() = 0;
+  virtual void close() = 0;
+};
+
+/// Thread-safe.
+class ReadableFile {
+ public:
+  virtual ~ReadableFile() = default;
+
+  virtual std::int64_t size() const = 0;
+
+  /// Fills `buffer`. Throws kCorrupt if the file ends first.
+  virtual void read(std::int64_t offset, std::span<std::byte> buffer) const = 0;
+};
+
+struct FileStatus {
+  bool is_folder = false;
+  std::int64_t size = 0;
+};
+
+/// Thread-safe.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  /// The path must be free, so nothing is ever written through a link.
+  virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;
+  virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;
+
+  /// Follows links. Nothing if there is no such file.
+  virtual std::optional<FileStatus> status(const Path& path) = 0;
+
+  /// The names in a folder, sorted.
+  virtual std::vector<std::string> list(const Path& folder) = 0;
+
+  /// False if it was there already.
+  virtual bool make_folder(const Path& folder) = 0;
+  virtual void sync_folder(const Path& folder) = 0;
+
+  /// Atomic. Unless `replace` is set, throws kAlreadyExists if `to` is taken.
+  virtual void rename(const Path& from, const Path& to, bool replace) = 0;
+
+  /// Gives a file a second name. False if this file system cannot.
+  virtual bool link(const Path& from, const Path& to) = 0;
+
+  /// Removes a file or an empty folder. It is no error if there is none.
+  virtual void remove(const Path& path) = 0;
+};
+
+}  // namespace shardkeep

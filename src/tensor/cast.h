@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "shardkeep/dtype.h"
+
+namespace shardkeep {
+
+/// True for F16, BF16, F32 and F64. Narrower floats mean nothing without their scales.
+constexpr bool can_cast(DType dtype) {
+  return dtype == DType::kF16 || dtype == DType::kBF16 || dtype == DType::kF32 ||
+         dtype == DType::kF64;
+}
+
+/// Converts `count` elements between two different dtypes, rounding once, to nearest even. What is
+/// too large becomes infinite, and a NaN stays a NaN. The pointers need no alignment.
+void cast(DType to_dtype, std::byte* to, DType from_dtype, const std::byte* from,
+          std::int64_t count);
+
+}  // namespace shardkeep

@@ -1,0 +1,119 @@
+#include "tensor/copy.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <cstring>
+
+#include "tensor/cast.h"
+#include "tensor/copy_kernels.h"
+#include "tensor/packing.h"
+#include "tensor/views.h"
+
+namespace shardkeep {
+namespace {
+
+void copy_same_dtype(CopyPlan plan, DType dtype) {
+  const std::int64_t bytes = plan.run * bit_width(dtype) / 8;
+  const Loop inner = plan.take_inner_loop();
+
+  // If each side is contiguous along another axis, a plain loop would miss the cache at every turn.
+  const auto across = std::ranges::find(plan.loops, bytes, &Loop::from_step);
+  if (across != plan.loops.end() && inner.to_step == bytes && can_transpose(bytes)) {
+    const Loop outer = *across;
+    plan.loops.erase(across);
+    plan.for_each(
+        [&](std::byte* to, const std::byte* from) { transpose(to, from, bytes, outer, inner); });
+    return;
+  }
+  plan.for_each([&](std::byte* to, const std::byte* from) { copy_runs(to, from, bytes, inner); });
+}
+
+void copy_with_cast(CopyPlan plan, DType to_dtype, DType from_dtype) {
+  if (plan.run > 1) {
+    plan.for_each([&](std::byte* to, const std::byte* from) {
+      cast(to_dtype, to, from_dtype, from, plan.run);
+    });
+    return;
+  }
+  // Nothing is contiguous on both sides: gather a few elements, cast them, and scatter them.
+  constexpr std::int64_t kGroup = 256;
+  std::array<std::byte, kGroup * sizeof(double)> gathered;
+  std::array<std::byte, kGroup * sizeof(double)> converted;
+  const std::int64_t to_size = bit_width(to_dtype) / 8;
+  const std::int64_t from_size = bit_width(from_dtype) / 8;
+  const Loop inner = plan.take_inner_loop();
+  plan.for_each([&](std::byte* to, const std::byte* from) {
+    for (std::int64_t done = 0; done < inner.count; done += kGroup) {
+      const std::int64_t count = std::min(kGroup, inner.count - done);
+      copy_runs(gathered.data(), from + done * inner.from_step, from_size,
+                {count, from_size, inner.from_step});
+      cast(to_dtype, converted.data(), from_dtype, gathered.data(), count);
+      copy_runs(to + done * inner.to_step, converted.data(), to_size,
+                {count, inner.to_step, to_size});
+    }
+  });
+}
+
+}  // namespace
+
+CopyPlan::CopyPlan(const View& to_view, const View& from_view)
+    : to(static_cast<std::byte*>(to_view.data)), from(static_cast<std::byte*>(from_view.data)) {
+  const Dims to_strides = strides_of(to_view);
+  const Dims from_strides = strides_of(from_view);
+  const int to_bits = bit_width(to_view.dtype);
+  const int from_bits = bit_width(from_view.dtype);
+
+  std::vector<Loop> axes;  // With steps in elements for now, since a packed one is under a byte.
+  for (std::size_t axis = 0; axis < to_view.shape.size(); ++axis) {
+    Loop loop = {to_view.shape[axis], to_strides[axis], from_strides[axis]};
+    if (loop.count == 1) continue;
+    if (loop.to_step < 0) {  // Start at the far end, to write forwards.
+      to += (loop.count - 1) * loop.to_step * to_bits / 8;
+      from += (loop.count - 1) * loop.from_step * from_bits / 8;
+      loop = {loop.count, -loop.to_step, -loop.from_step};
+    }
+    axes.push_back(loop);
+  }
+  std::ranges::sort(axes, std::greater(), &Loop::to_step);
+  for (const Loop& loop : axes) {
+    if (!loops.empty() && loops.back().to_step == loop.count * loop.to_step &&
+        loops.back().from_step == loop.count * loop.from_step) {
+      loops.back() = {loops.back().count * loop.count, loop.to_step, loop.from_step};
+    } else {
+      loops.push_back(loop);
+    }
+  }
+  if (!loops.empty() && loops.back().to_step == 1 && loops.back().from_step == 1) {
+    run = take_inner_loop().count;
+  }
+  for (Loop& loop : loops) {
+    loop.to_step = loop.to_step * to_bits / 8;
+    loop.from_step = loop.from_step * from_bits / 8;
+  }
+}
+
+Loop CopyPlan::take_inner_loop() {
+  if (loops.empty()) return {};
+  const Loop inner = loops.back();
+  loops.pop_back();
+  return inner;
+}
+
+void copy_elements(const View& to, const View& from) {
+  if (volume(to.shape) == 0) return;
+  if (to.dtype == from.dtype) {
+    copy_same_dtype({to, from}, to.dtype);
+  } else {
+    copy_with_cast({to, from}, to.dtype, from.dtype);
+  }
+}
+
+void fill_with_zeros(const View& view) {
+  if (volume(view.shape) == 0) return;
+  const CopyPlan plan(view, view);
+  const std::int64_t bytes = plan.run * bit_width(view.dtype) / 8;
+  plan.for_each([&](std::byte* to, const std::byte* /*from*/) { std::memset(to, 0, bytes); });
+}
+
+}  // namespace shardkeep

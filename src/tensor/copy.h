@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "shardkeep/view.h"
+
+namespace shardkeep {
+
+/// One level of a nested loop over two arrays. The steps are in bytes.
+struct Loop {
+  std::int64_t count = 1;
+  std::int64_t to_step = 0;
+  std::int64_t from_step = 0;
+};
+
+/// A copy between two views, reduced to the fewest loops around the longest run of elements that
+/// is contiguous in both.
+struct CopyPlan {
+  /// The views must have one shape, which is not empty.
+  CopyPlan(const View& to_view, const View& from_view);
+
+  /// Removes and returns the innermost loop, or a loop of one turn if there is none.
+  Loop take_inner_loop();
+
+  /// Calls `visit(to, from)` once for each turn of the loops.
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    walk(0, to, from, visit);
+  }
+
+  std::byte* to;
+  const std::byte* from;
+  std::int64_t run = 1;     ///< In elements.
+  std::vector<Loop> loops;  ///< Outermost first, in the order of the destination's memory.
+
+ private:
+  template <typename Visit>
+  void walk(std::size_t level, std::byte* target, const std::byte* source,
+            const Visit& visit) const {
+    if (level == loops.size()) {
+      visit(target, source);
+      return;
+    }
+    const Loop& loop = loops[level];
+    for (std::int64_t i = 0; i < loop.count; ++i) {
+      walk(level + 1, target + i * loop.to_step, source + i * loop.from_step, visit);
+    }
+  }
+};
+
+/// Copies between two host views of one shape. If their dtypes differ, can_cast must hold.
+void copy_elements(const View& to, const View& from);
+
+/// Clears every bit of every element of a host view.
+void fill_with_zeros(const View& view);
+
+}  // namespace shardkeep

@@ -1,0 +1,87 @@
+#include "shardkeep/key.h"
+
+#include <bit>
+#include <cstring>
+
+#include "tensor/errors.h"
+
+namespace shardkeep {
+namespace {
+
+static_assert(std::endian::native == std::endian::little,
+              "Keys and tensor bytes are stored as they lie in memory");
+
+template <typename T>
+void append(std::string& bytes, T number) {
+  bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+std::string_view take_bytes(std::string_view& rest, std::size_t count) {
+  if (rest.size() < count) fail(ErrorCode::kCorrupt, "a key is cut short");
+  const std::string_view taken = rest.substr(0, count);
+  rest.remove_prefix(count);
+  return taken;
+}
+
+template <typename T>
+T take(std::string_view& rest) {
+  T number{};
+  std::memcpy(&number, take_bytes(rest, sizeof number).data(), sizeof number);
+  return number;
+}
+
+}  // namespace
+
+Key::Key(std::string_view text) {
+  append(encoded_, Step::Kind::kText);
+  append(encoded_, static_cast<std::uint32_t>(text.size()));
+  encoded_ += text;
+}
+
+Key Key::child(std::string_view text) const {
+  Key key = *this;
+  key.encoded_ += Key(text).encoded_;
+  return key;
+}
+
+Key Key::child(std::int64_t number, Step::Kind kind) const {
+  if (kind == Step::Kind::kText) return child(std::to_string(number));
+  Key key = *this;
+  append(key.encoded_, kind);
+  append(key.encoded_, number);
+  return key;
+}
+
+std::vector<Key::Step> Key::steps() const {
+  std::vector<Step> steps;
+  for (std::string_view rest = encoded_; !rest.empty();) {
+    Step& step = steps.emplace_back(Step{.kind = take<Step::Kind>(rest)});
+    if (step.kind > Step::Kind::kTupleIndex) fail(ErrorCode::kCorrupt, "a key has an unknown step");
+    if (step.kind == Step::Kind::kText) {
+      const auto length = take<std::uint32_t>(rest);
+      step.text = take_bytes(rest, length);
+    } else {
+      step.number = take<std::int64_t>(rest);
+    }
+  }
+  return steps;
+}
+
+std::string Key::to_string() const {
+  std::string text;
+  const char* separator = "";
+  for (const Step& step : steps()) {
+    text += std::exchange(separator, ".");
+    text += step.kind == Step::Kind::kText ? step.text : std::to_string(step.number);
+  }
+  return text;
+}
+
+Key Key::decode(std::string_view bytes) {
+  Key key;
+  key.encoded_ = bytes;
+  key.steps();  // Throws if malformed.
+  return key;
+}
+
+}  // namespace shardkeep
