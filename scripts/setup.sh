@@ -1,0 +1,109 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. `install_for build|test|lint` installs what is missing for that and
+# the stages before it, and puts it on the path.
+#
+# It uses apt as root or with sudo, and otherwise conda-forge, into build/conda. Set
+# SHARDKEEP_PACKAGES to apt or conda to choose, or to none to install no system package.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+declare -A apt_packages=(
+  [build]="g++ cmake ninja-build ccache flatbuffers-compiler libflatbuffers-dev libfmt-dev libhwy-dev
+           libxxhash-dev libcli11-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin"
+  [test]="libgtest-dev librapidcheck-dev python3-venv ca-certificates time"
+  [lint]="clang-format-19 clang-tidy-19 shellcheck git"
+)
+declare -A conda_packages=(
+  [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
+           nlohmann_json openmpi"
+  [test]="gtest rapidcheck python time"
+  [lint]="clang-format=19 clang-tools=19 shellcheck git"
+)
+
+die() {
+  echo "$0: $*" >&2
+  exit 1
+}
+
+missing_from_apt() {
+  local package
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      echo "$package"
+  done
+}
+
+install_with_apt() {
+  local missing sudo=()
+  mapfile -t missing < <(missing_from_apt "$@")
+  ((${#missing[@]} > 0)) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing with apt: ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_with_conda() {
+  local prefix=$PWD/build/conda client package verb=install missing=()
+  for package in "$@"; do
+    compgen -G "$prefix/conda-meta/${package%=*}-[0-9]*.json" >/dev/null || missing+=("$package")
+  done
+  if ((${#missing[@]} > 0)); then
+    client=$(type -P micromamba mamba conda | head -n 1) || true
+    [[ $client ]] || die "without root, one of micromamba, mamba and conda must be on the path"
+    [[ -d $prefix/conda-meta ]] || verb=create
+    echo "Installing from conda-forge: ${missing[*]}"
+    "$client" "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}"
+  fi
+  export PATH=$prefix/bin:$PATH CMAKE_PREFIX_PATH=$prefix CC=$prefix/bin/cc CXX=$prefix/bin/c++
+}
+
+choose_packages() {
+  if [[ -d build/conda ]] || ! command -v apt-get >/dev/null; then
+    echo conda
+  elif ((EUID == 0)) || [[ -z $(missing_from_apt "$@") ]] || sudo -v 2>/dev/null; then
+    echo apt
+  else
+    echo conda
+  fi
+}
+
+install_python_packages() {
+  local python=python3
+  [[ $1 != apt ]] || python=/usr/bin/python3
+  if ! cmp -s tests/requirements.txt build/venv/requirements.txt; then
+    "$python" -m venv build/venv
+    build/venv/bin/pip install -q --disable-pip-version-check -r tests/requirements.txt
+    cp tests/requirements.txt build/venv/
+  fi
+  export PATH=$PWD/build/venv/bin:$PATH
+  if [[ ! -f ${CUDAToolkit_ROOT:-${CUDA_HOME:-/usr/local/cuda}}/include/cuda.h ]]; then
+    CUDAToolkit_ROOT=$(echo "$PWD"/build/venv/lib/python*/site-packages/nvidia/cuda_runtime)
+    export CUDAToolkit_ROOT
+  fi
+}
+
+install_for() {
+  local stage from_apt=() from_conda=() packages
+  for stage in build test lint; do
+    read -rd '' -a from_apt <<<"${from_apt[*]} ${apt_packages[$stage]}" || true
+    read -rd '' -a from_conda <<<"${from_conda[*]} ${conda_packages[$stage]}" || true
+    [[ $stage != "$1" ]] || break
+  done
+  packages=${SHARDKEEP_PACKAGES:-$(choose_packages "${from_apt[@]}")}
+  case $packages in
+    apt) install_with_apt "${from_apt[@]}" ;;
+    conda) install_with_conda "${from_conda[@]}" ;;
+    none) ;;
+    *) die "SHARDKEEP_PACKAGES must be apt, conda or none" ;;
+  esac
+  [[ $1 == build ]] || install_python_packages "$packages"
+  export CCACHE_BASEDIR=$PWD
+}
+
+# Configures and builds a preset of CMakePresets.json, into build/PRESET.
+build_preset() {
+  cmake --preset "$1" --log-level=WARNING >/dev/null
+  cmake --build "build/$1" --parallel "$(nproc)"
+}
