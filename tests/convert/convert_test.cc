@@ -1,0 +1,113 @@
+#include "convert/convert.h"
+
+#include <atomic>
+
+#include "convert/diff.h"
+#include "convert/verify.h"
+#include "storage/posix_storage.h"
+#include "support/checks.h"
+#include "support/faulty_storage.h"
+#include "support/random.h"
+
+namespace shardkeep::test {
+namespace {
+
+using Target = ConvertOptions::Target;
+
+class Convert : public testing::Test {
+ protected:
+  Conversion run(const char* from, const char* to, const ConvertOptions& options) {
+    Monitor monitor;
+    return convert(*storage_, folder_ / from, folder_ / to, options, monitor);
+  }
+  Checkpoint open(const char* name) { return open_checkpoint(*posix_, folder_ / name); }
+  void save(const State& state, const char* name) {
+    checkpointer_.save(state, folder_ / name, {.overwrite = true});
+  }
+
+  TempFolder folder_;
+  std::shared_ptr<Storage> posix_ = posix_storage();
+  std::shared_ptr<Storage> storage_ = posix_;
+  Checkpointer checkpointer_;
+};
+
+TEST_F(Convert, RandomTensorsSurviveExportImportAndResharding) {
+  EXPECT_TRUE(for_random_cases(25, [&] {
+    const std::vector tensors = {random_tensor("a"), random_tensor("b"), random_tensor("c"),
+                                 Tensor{"d", DType::kF4, {pick(1, 900), 2 * pick(1, 3000)}}};
+    save(Memory::filled(random_layout(tensors, 1)[0]).state, "saved");
+    run("saved", "hub",
+        {.target = Target::kSafetensorsFolder, .max_file_bytes = pick(1, 5000), .overwrite = true});
+    for (const auto& [from, to] : {std::pair("hub", "first"), {"first", "second"}}) {
+      run(from, to,
+          {.ranks = static_cast<int>(pick(1, 5)),
+           .rules = {{"*", static_cast<int>(pick(-2, 1))}},
+           .memory = kLeastConvertMemory,
+           .overwrite = true});
+    }
+    Memory loaded = Memory::blank(random_layout(tensors, 1)[0]);
+    checkpointer_.load(loaded.state, folder_ / "second");
+    return loaded.is_exact() && diff(open("hub"), open("second")).empty() &&
+           verify(open("second")).faults.empty();
+  }));
+}
+
+TEST_F(Convert, TiesAndValuesAreKeptByAReshardAndExplainedByAnExport) {
+  Memory memory = Memory::filled({whole({"embed", DType::kF32, {6, 2}})});
+  memory.state.add("head", memory.state.shards()[0].view);
+  memory.state.set("step", 3);
+  memory.state.set_per_rank("rng", "state");
+  save(memory.state, "saved");
+  run("saved", "resharded", {.ranks = 2, .rules = {{"embed", 0}}});
+  EXPECT_TRUE(diff(open("saved"), open("resharded")).empty());
+  const Entries entries = open("resharded").entries;
+  EXPECT_TRUE(entries.at("head").tied_to || entries.at("embed").tied_to);
+  EXPECT_EQ(entries.at("embed").pieces.size(), 2) << "a rule for either name cuts both";
+
+  const Conversion exported =
+      run("resharded", "m.safetensors", {.target = Target::kSafetensorsFile});
+  EXPECT_EQ(exported.bytes, 2 * 48);
+  ASSERT_EQ(exported.notes.size(), 1);
+  EXPECT_EQ(diff(open("saved"), open("m.safetensors")),
+            (std::vector<std::string>{"rng: only in the first", "step: only in the first"}));
+}
+
+TEST_F(Convert, KeysThatJoinToOneNameAreNotExported) {
+  std::array<int, 2> numbers = {};
+  State state;
+  state.add("a.b", {numbers.data(), DType::kI32, {}});
+  state.add(Key("a").child("b"), {&numbers[1], DType::kI32, {}});
+  save(state, "saved");
+  EXPECT_TRUE(fails([&] { run("saved", "out", {.target = Target::kSafetensorsFolder}); },
+                    ErrorCode::kUnsupported, {"'a.b'"}));
+  EXPECT_FALSE(std::filesystem::exists(folder_ / "out"));
+}
+
+TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
+  for (const std::uint64_t seed : {1, 2}) {
+    save(Memory::filled({whole({"a", DType::kU8, {9}, seed}), whole({"b", DType::kU8, {9}, seed})})
+             .state,
+         seed == 1 ? "old" : "new");
+  }
+  for (const Target target :
+       {Target::kShardkeep, Target::kSafetensorsFolder, Target::kSafetensorsFile}) {
+    const ConvertOptions options = {.target = target, .max_file_bytes = 10, .overwrite = true};
+    for (int failing = 0;; ++failing) {
+      std::filesystem::remove_all(folder_ / "out");
+      storage_ = posix_;
+      run("old", "out", options);
+      std::atomic<int> steps = 0;
+      storage_ =
+          faulty_storage([&](auto /*operation*/, const Path& /*path*/, std::int64_t /*bytes*/) {
+            if (steps++ == failing) fail(ErrorCode::kStorage, "injected");
+          });
+      const auto error = error_from([&] { run("new", "out", options); });
+      const bool is_new = diff(open("out"), open("new")).empty();
+      ASSERT_TRUE(is_new || (error && diff(open("out"), open("old")).empty())) << failing;
+      if (steps <= failing) break;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardkeep::test

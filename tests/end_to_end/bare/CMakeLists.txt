@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.25)
+project(bare LANGUAGES CXX)
+find_package(shardkeep REQUIRED)
+add_executable(device_view device_view.cc)
+target_link_libraries(device_view PRIVATE shardkeep::shardkeep)

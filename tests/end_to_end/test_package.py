@@ -1,0 +1,44 @@
+"""The demo, and Shardkeep as an installed package."""
+
+import os
+
+from tools import BIN, BUILD, ROOT, mpirun, run
+
+
+def build(source, folder, *options):
+    run("cmake", "-S", source, "-B", folder, "-GNinja", *options)
+    run("cmake", "--build", folder, "--parallel", os.cpu_count())
+
+
+def test_the_demo_resumes_bit_identically():
+    shown = run(ROOT / "scripts/demo", env=os.environ | {"SHARDKEEP_BIN": str(BIN)}).stdout
+    losses = [float(line.split()[4]) for line in shown.splitlines() if "  loss " in line]
+    assert "bit-identical" in shown
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < losses[0] / 3
+
+
+def test_an_outside_project_finds_the_package_and_its_mpi_component(tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
+    build(ROOT / "docs/examples", tmp_path / "user", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix")
+    shown = run(tmp_path / "user/example-quickstart", tmp_path / "a").stdout
+    assert shown == "step 1000, rows 2 and 3: 4 5 6 7\n"
+    mpirun(2, tmp_path / "user/example-reshard", tmp_path / "a", tmp_path / "b")
+    run(tmp_path / "prefix/bin/ckpt-inspect", "diff", tmp_path / "a", tmp_path / "b")
+
+
+def test_a_build_without_cuda_or_mpi_works_and_says_what_it_lacks(tmp_path):
+    off = [f"-DSHARDKEEP_{part}=OFF" for part in ["CUDA", "MPI", "TOOLS", "EXAMPLES", "TESTS"]]
+    build(ROOT, BUILD.parent / "bare", "--preset=release", *off)
+    run("cmake", "--install", BUILD.parent / "bare", "--prefix", tmp_path / "prefix")
+    build(
+        ROOT / "tests/end_to_end/bare", tmp_path / "user", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix"
+    )
+    shown = run(tmp_path / "user/device_view", tmp_path / "checkpoint").stdout
+    assert "'w'" in shown
+    assert "built without CUDA" in shown
+
+
+def test_the_benchmarks_run(tmp_path):
+    assert "x the limit" in mpirun(2, BIN / "bench-speed", "/dev/shm", "0.01").stdout
+    assert "extra resident memory" in mpirun(2, BIN / "bench-memory", tmp_path, "0.01").stdout
