@@ -114,7 +114,7 @@ void Transfer::stage(const View& staged, const View& from) {
 
 void Transfer::deliver(const View& to, const View& staged) {
   if (to.location.is_host()) {
-    copy_elements(to, staged);
+    copy_elements(to, staged, Reuse::kNotSoon);
   } else if (is_plain_rows(to, staged)) {
     enqueue(Direction::kToDevice, to, staged);
   } else {

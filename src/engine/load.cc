@@ -176,7 +176,7 @@ void Load::check_files(Monitor& monitor) {
 }
 
 void Load::read_data(Monitor& monitor) {
-  const Staging staging = workspace_->staging();
+  const Staging staging = workspace_->staging(false);
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
   MemorySink sink(fetches_, workspace_->devices(), loan_);
   run_pipeline(*scan, *scan, sink, staging, monitor);

@@ -129,12 +129,7 @@ void Save::write_data(Monitor& monitor) {
   await_visible(folder_, std::nullopt, 0, monitor);
   native::DataWriter writer(storage(), folder_, id_, rank_, std::move(pieces_));
   MemorySource source(windows_, workspace_->devices(), loan_);
-  Staging staging = workspace_->staging();
-  if (writer.is_direct()) {
-    staging.batch_bytes = kMaxBlockBytes;
-    staging.deep = true;
-  }
-  run_pipeline(writer, source, writer, staging, monitor);
+  run_pipeline(writer, source, writer, workspace_->staging(writer.is_direct()), monitor);
   own_file_ = writer.finish();
   bytes_written_ = monitor.bytes();
 }

@@ -9,6 +9,9 @@ constexpr std::size_t kSmallestPool = 4 << 20;
 constexpr std::size_t kDefaultPool = 32 << 20;
 constexpr std::size_t kLargestPool = std::size_t{1} << 48;
 
+/// Disks and copy engines like long requests, and gain little beyond this.
+constexpr std::int64_t kLargestBatch = 4 << 20;
+
 /// As good as never, and still safe to add to a time point.
 constexpr Duration kLongestTimeout = std::chrono::years(100);
 
@@ -41,10 +44,11 @@ std::vector<std::string> Workspace::prepare(const Layout& layout) {
   return {};
 }
 
-Staging Workspace::staging() const {
+Staging Workspace::staging(bool direct_io) const {
   Staging staging = {pool_.memory(), choose_threads(options_.threads)};
-  if (devices_.any_in_use()) {
-    staging.batch_bytes = kMaxBlockBytes;
+  if (direct_io || devices_.any_in_use()) {
+    const std::int64_t eighth = std::ssize(staging.memory) / 8 / kAlignment * kAlignment;
+    staging.batch_bytes = std::clamp(eighth, kMaxBlockBytes, kLargestBatch);
     staging.deep = true;
   }
   return staging;

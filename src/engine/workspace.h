@@ -26,7 +26,7 @@ class Workspace {
   /// on the caller's thread.
   std::vector<std::string> prepare(const Layout& layout);
 
-  Staging staging() const;
+  Staging staging(bool direct_io) const;
 
  private:
   std::shared_ptr<Storage> storage_;

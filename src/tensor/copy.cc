@@ -13,7 +13,11 @@
 namespace shardkeep {
 namespace {
 
-void copy_same_dtype(CopyPlan plan, DType dtype) {
+/// Below these, the edges of runs and the fence at the end cost more than streaming saves.
+constexpr std::int64_t kShortestStreamedRun = 512;
+constexpr std::int64_t kSmallestStream = 16 << 10;
+
+void copy_same_dtype(CopyPlan plan, DType dtype, Reuse reuse) {
   const std::int64_t bytes = plan.run * bit_width(dtype) / 8;
   const Loop inner = plan.take_inner_loop();
 
@@ -26,7 +30,10 @@ void copy_same_dtype(CopyPlan plan, DType dtype) {
         [&](std::byte* to, const std::byte* from) { transpose(to, from, bytes, outer, inner); });
     return;
   }
-  plan.for_each([&](std::byte* to, const std::byte* from) { copy_runs(to, from, bytes, inner); });
+  const bool streams = reuse == Reuse::kNotSoon && bytes >= kShortestStreamedRun &&
+                       bytes * inner.count >= kSmallestStream;
+  const auto copy = streams ? stream_runs : copy_runs;
+  plan.for_each([&](std::byte* to, const std::byte* from) { copy(to, from, bytes, inner); });
 }
 
 void copy_with_cast(CopyPlan plan, DType to_dtype, DType from_dtype) {
@@ -100,10 +107,10 @@ Loop CopyPlan::take_inner_loop() {
   return inner;
 }
 
-void copy_elements(const View& to, const View& from) {
+void copy_elements(const View& to, const View& from, Reuse reuse) {
   if (volume(to.shape) == 0) return;
   if (to.dtype == from.dtype) {
-    copy_same_dtype({to, from}, to.dtype);
+    copy_same_dtype({to, from}, to.dtype, reuse);
   } else {
     copy_with_cast({to, from}, to.dtype, from.dtype);
   }

@@ -50,8 +50,11 @@ struct CopyPlan {
   }
 };
 
+/// Whether the destination of a copy is about to be read, and so should stay in the cache.
+enum class Reuse : std::uint8_t { kSoon, kNotSoon };
+
 /// Copies between two host views of one shape. If their dtypes differ, can_cast must hold.
-void copy_elements(const View& to, const View& from);
+void copy_elements(const View& to, const View& from, Reuse reuse = Reuse::kSoon);
 
 /// Clears every bit of every element of a host view.
 void fill_with_zeros(const View& view);

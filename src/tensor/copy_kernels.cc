@@ -9,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "tensor/copy_kernels.cc"
 #include <hwy/foreach_target.h>  // Must come before highway.h.
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -16,6 +17,8 @@ namespace shardkeep::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr std::int64_t kLine = 64;
 
 template <std::size_t kBytes>
 void copy_small_runs(std::byte* to, const std::byte* from, const Loop loop) {
@@ -28,7 +31,6 @@ void copy_small_runs(std::byte* to, const std::byte* from, const Loop loop) {
 void copy_long_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop loop) {
   const hn::ScalableTag<std::uint8_t> tag;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
-  constexpr std::int64_t kLine = 64;
   const std::int64_t ahead = 1 + 2048 / bytes;
   for (std::int64_t i = 0; i < loop.count; ++i) {
     auto* target = reinterpret_cast<std::uint8_t*>(to + i * loop.to_step);
@@ -121,6 +123,32 @@ void copy_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, 
   }
 }
 
+void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes,
+                        const Loop& loop) {
+#if HWY_TARGET == HWY_SCALAR
+  copy_runs_kernel(to, from, bytes, loop);
+#else
+  const hn::CappedTag<std::uint32_t, kLine / 4> tag;
+  const hn::Repartition<std::uint8_t, decltype(tag)> byte_tag;
+  const auto vector_bytes = static_cast<std::int64_t>(4 * hn::Lanes(tag));
+  for (std::int64_t i = 0; i < loop.count; ++i) {
+    std::byte* target = to + i * loop.to_step;
+    const std::byte* source = from + i * loop.from_step;
+    // Only whole lines are streamed: a part of one costs far more than a plain store.
+    const auto head =
+        std::min<std::int64_t>(-reinterpret_cast<std::uintptr_t>(target) % kLine, bytes);
+    const std::int64_t tail = head + (bytes - head) / kLine * kLine;
+    if (head > 0) std::memcpy(target, source, head);
+    for (std::int64_t at = head; at < tail; at += vector_bytes) {
+      const auto vector = hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(source + at));
+      hn::Stream(hn::BitCast(tag, vector), tag, reinterpret_cast<std::uint32_t*>(target + at));
+    }
+    if (tail < bytes) std::memcpy(target + tail, source + tail, bytes - tail);
+  }
+  hwy::FlushStream();
+#endif
+}
+
 void transpose_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& outer,
                       const Loop& inner) {
   if (bytes == 1) transpose_as<std::uint8_t>(to, from, outer, inner);
@@ -136,10 +164,15 @@ HWY_AFTER_NAMESPACE();
 namespace shardkeep {
 
 HWY_EXPORT(copy_runs_kernel);
+HWY_EXPORT(stream_runs_kernel);
 HWY_EXPORT(transpose_kernel);
 
 void copy_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop) {
   HWY_DYNAMIC_DISPATCH(copy_runs_kernel)(to, from, bytes, loop);
+}
+
+void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop) {
+  HWY_DYNAMIC_DISPATCH(stream_runs_kernel)(to, from, bytes, loop);
 }
 
 void transpose(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& outer,

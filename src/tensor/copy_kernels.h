@@ -12,6 +12,9 @@ namespace shardkeep {
 /// Copies a run of `bytes` at each turn of `loop`.
 void copy_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop);
 
+/// The same, but past the cache, which saves reading the destination before it is overwritten.
+void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop);
+
 constexpr bool can_transpose(std::int64_t bytes) {
   return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8;
 }

@@ -29,6 +29,18 @@ TEST(Copy, AnyArrangementCopiesIntoAnyOtherAndLeavesTheGaps) {
   });
 }
 
+TEST(Copy, StreamingIsExactAtAnyAlignment) {
+  for_each_instruction_set([] {
+    EXPECT_TRUE(for_random_cases(30, [] {
+      const Tensor tensor = {"t", DType::kU8, {pick(35, 40), pick(512, 1100)}};
+      const Memory to =
+          Memory::blank({{tensor, Box::whole(tensor.shape), {.steps = {pick(1, 2), 1}}}});
+      copy_elements(view_in(to), view_in(Memory::filled({whole(tensor)})), Reuse::kNotSoon);
+      return to.is_exact();
+    }));
+  });
+}
+
 TEST(Copy, AStridedCastGivesWhatADenseOneDoes) {
   EXPECT_TRUE(for_random_cases(100, [] {
     const Tensor wide = random_matrices(DType::kF32);
