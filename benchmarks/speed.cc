@@ -13,7 +13,7 @@
 namespace shardkeep::bench {
 namespace {
 
-constexpr int kRounds = 7;
+constexpr int kRounds = 15;
 
 struct Contender {
   double median() {

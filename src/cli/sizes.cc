@@ -30,8 +30,9 @@ double bytes_in(std::string unit) {
 
 std::int64_t parse_size(std::string_view text) {
   double number = 0;
-  const char* end = text.data() + text.size();
-  const char* unit = std::from_chars(text.data(), end, number, std::chars_format::fixed).ptr;
+  const char* begin = std::to_address(text.begin());
+  const char* end = begin + text.size();
+  const char* unit = std::from_chars(begin, end, number, std::chars_format::fixed).ptr;
   const double bytes = number * bytes_in(std::string(unit, end));
   if (bytes >= 1 && bytes < 0x1p62) return std::llround(bytes);
   fail(ErrorCode::kInvalidArgument, "{} is not a size such as 512MiB or 5GB",

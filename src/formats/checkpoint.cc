@@ -61,10 +61,10 @@ Format detect_folder(Storage& storage, const Path& folder) {
   if (has_suffix(".bin") || has_suffix(".pt") || has_suffix(".pth")) {
     refuse(folder, "a folder of torch.save files");
   }
-  for (auto name = names.rbegin(); name != names.rend(); ++name) {
-    if (storage.status(folder / *name / native::kManifestName)) {
+  for (const std::string& name : std::vector(names.rbegin(), names.rend())) {
+    if (storage.status(folder / name / native::kManifestName)) {
       fail(ErrorCode::kNotFound, "{} is not a checkpoint, but has some in it, such as {}",
-           quote(folder), quote(*name));
+           quote(folder), quote(name));
     }
   }
   fail(ErrorCode::kNotFound, "{} holds no checkpoint", quote(folder));

@@ -60,7 +60,8 @@ void for_each_index(const Dims& shape, const Visit& visit) {
   Dims index(shape.size(), 0);
   for (std::int64_t left = volume(shape); left > 0; --left) {
     visit(index);
-    for (std::size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];) {
+    for (std::size_t axis = shape.size(); axis-- > 0;) {
+      if (++index[axis] < shape[axis]) break;
       index[axis] = 0;
     }
   }

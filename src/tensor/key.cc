@@ -1,7 +1,7 @@
 #include "shardkeep/key.h"
 
 #include <bit>
-#include <cstring>
+#include <utility>
 
 #include "tensor/errors.h"
 
@@ -26,7 +26,7 @@ std::string_view take_bytes(std::string_view& rest, std::size_t count) {
 template <typename T>
 T take(std::string_view& rest) {
   T number{};
-  std::memcpy(&number, take_bytes(rest, sizeof number).data(), sizeof number);
+  take_bytes(rest, sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
   return number;
 }
 

@@ -113,8 +113,8 @@ void Publisher::remove(const std::vector<std::string>& names,
 // are committed under other names first, and take the usual ones once those are free.
 void Publisher::publish_shards(const std::vector<std::string>& old) {
   const std::size_t count = tensors_by_file_.size();
-  std::vector<std::string> usual;
-  for (std::size_t file = 0; file < count; ++file) usual.push_back(shard_name(file, count));
+  std::vector<std::string> usual(count);
+  for (std::size_t file = 0; file < count; ++file) usual[file] = shard_name(file, count);
   const bool taken = std::ranges::find_first_of(usual, old) != usual.end();
   std::vector<std::string> names = usual;
   for (std::size_t file = 0; file < count; ++file) {

@@ -26,7 +26,9 @@ CUresult Machine::call(const std::string& function, const std::function<void()>&
   ++log.calls;
   const bool aimed_at = failing_function_.empty() ? !serves_cleanup(function)
                                                   : function.starts_with(failing_function_);
-  if (aimed_at && failing_after_ >= 0 && failing_after_-- == 0) return failure_;
+  if (aimed_at && failing_after_ >= 0) {
+    if (--failing_after_ < 0) return failure_;
+  }
   try {
     if (!initialized && function != "cuInit") refuse(CUDA_ERROR_NOT_INITIALIZED, "before cuInit");
     body();
