@@ -38,11 +38,13 @@ elseif(SHARDKEEP_MPI)
   find_package(MPI REQUIRED COMPONENTS CXX)
 endif()
 
-# Only the header is needed. The driver is loaded at run time.
+# Only headers are needed. The driver is loaded at run time.
 if(SHARDKEEP_CUDA)
   find_path(CUDA_INCLUDE_DIR cuda.h PATH_SUFFIXES include
             HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
             PATHS /usr/local/cuda /opt/cuda)
+  find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h  # The second is where NVIDIA's wheels have it.
+            HINTS ${CUDA_INCLUDE_DIR} ${CUDA_INCLUDE_DIR}/../../nvtx/include)
   if(CUDA_INCLUDE_DIR)
     set(SHARDKEEP_HAS_CUDA ON)
   elseif(NOT SHARDKEEP_CUDA STREQUAL AUTO)

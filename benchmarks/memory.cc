@@ -42,13 +42,11 @@ void measure(const Run& run) {
     checkpointer.load(workload.state, run.folder / "checkpoint");
   }));
   const double most_dirty = worst_mebibytes(dirty);
+  workload.describe(run);
   if (run.rank != 0) return;
-  fmt::print(
-      "{:.2f} GiB in {} tensors on {} ranks, with a pool of {} MiB\n"
-      "extra resident memory, worst rank: {:.1f} MiB\n"
-      "dirty page cache, whole machine:   {:.1f} MiB\n",
-      static_cast<double>(workload.job_bytes) / kGiB, workload.state.shards().size(), run.ranks,
-      kPoolBytes >> 20, extra, most_dirty);
+  fmt::print("extra resident memory, worst rank: {:.1f} MiB, with a pool of {} MiB\n", extra,
+             kPoolBytes >> 20);
+  fmt::print("dirty page cache, whole machine:   {:.1f} MiB\n", most_dirty);
 }
 
 }  // namespace

@@ -7,13 +7,18 @@
 
 namespace shardkeep {
 
-/// A figure of /proc/self/status or /proc/meminfo.
-inline std::int64_t kernel_bytes(const char* file, const std::string& name) {
+/// The number after "`name`:" in a file of /proc.
+inline std::int64_t kernel_figure(const char* file, const std::string& name) {
   std::ifstream lines(file);
   for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with(name + ":")) return std::stoll(line.substr(name.size() + 1)) * 1024;
+    if (line.starts_with(name + ":")) return std::stoll(line.substr(name.size() + 1));
   }
   throw std::runtime_error(name + " is not in " + file);
+}
+
+/// For the figures that are in kB.
+inline std::int64_t kernel_bytes(const char* file, const std::string& name) {
+  return 1024 * kernel_figure(file, name);
 }
 
 /// By how much the process's resident memory, at its peak during `work`, exceeded that before.

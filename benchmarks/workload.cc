@@ -78,6 +78,12 @@ Workload::Workload(double gibibytes, int rank, int ranks) {
   }
 }
 
+void Workload::describe(const Run& run) const {
+  if (run.rank != 0) return;
+  fmt::print("{:.2f} GiB in {} tensors on {} ranks\n", static_cast<double>(job_bytes) / kGiB,
+             state.shards().size(), run.ranks);
+}
+
 double greatest(double number) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallreduce(MPI_IN_PLACE, &number, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD, &request);

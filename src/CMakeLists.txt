@@ -8,7 +8,7 @@ target_link_libraries(shardkeep_internal INTERFACE fmt::fmt)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
 list(FILTER sources EXCLUDE REGEX "/cuda_[a-z]+\\.cc$")
-add_library(shardkeep ${sources} comm/single_process.cc)
+add_library(shardkeep ${sources} comm/relay.cc comm/single_process.cc)
 add_library(shardkeep::shardkeep ALIAS shardkeep)
 add_dependencies(shardkeep shardkeep_schemas)
 target_compile_features(shardkeep PUBLIC cxx_std_20)
@@ -29,8 +29,20 @@ if(SHARDKEEP_HAS_CUDA)
   set(sources device/cuda_context.cc device/cuda_device.cc device/cuda_driver.cc)
   target_sources(shardkeep PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-idirafter${CUDA_INCLUDE_DIR}")
+
+  add_library(shardkeep_nccl comm/nccl_transport.cc)
+  add_library(shardkeep::nccl ALIAS shardkeep_nccl)
+  set_target_properties(shardkeep_nccl PROPERTIES EXPORT_NAME nccl)
+  target_link_libraries(shardkeep_nccl PUBLIC shardkeep
+                        PRIVATE $<BUILD_INTERFACE:shardkeep_internal> fmt::fmt ${CMAKE_DL_LIBS})
+  list(APPEND libraries shardkeep_nccl)
 else()
   target_sources(shardkeep PRIVATE device/cuda_absent.cc)
+endif()
+
+if(NVTX_INCLUDE_DIR)
+  set_source_files_properties(device/nvtx.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_NVTX
+                              COMPILE_OPTIONS "-idirafter${NVTX_INCLUDE_DIR}")
 endif()
 
 if(MPI_CXX_FOUND)

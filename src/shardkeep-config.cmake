@@ -1,9 +1,14 @@
-# Defines shardkeep::shardkeep, and shardkeep::mpi (the component "mpi") where there is MPI.
+# Defines shardkeep::shardkeep, and the components shardkeep::mpi and shardkeep::nccl if built.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 find_dependency(fmt)
 find_dependency(hwy)
 include(${CMAKE_CURRENT_LIST_DIR}/shardkeep-targets.cmake)
+
+if(EXISTS ${CMAKE_CURRENT_LIST_DIR}/shardkeep_nccl-targets.cmake)
+  include(${CMAKE_CURRENT_LIST_DIR}/shardkeep_nccl-targets.cmake)
+  set(shardkeep_nccl_FOUND TRUE)
+endif()
 
 if(EXISTS ${CMAKE_CURRENT_LIST_DIR}/shardkeep_mpi-targets.cmake)
   if(NOT DEFINED MPI_CXX_SKIP_MPICXX)

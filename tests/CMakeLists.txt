@@ -1,5 +1,5 @@
-if(NOT (MPI_CXX_FOUND AND SHARDKEEP_HAS_CUDA AND SHARDKEEP_TOOLS))
-  message(FATAL_ERROR "The tests need MPI, cuda.h and the tools; scripts/test installs them")
+if(NOT (MPI_CXX_FOUND AND SHARDKEEP_HAS_CUDA AND NVTX_INCLUDE_DIR AND SHARDKEEP_TOOLS))
+  message(FATAL_ERROR "The tests need MPI, cuda.h, NVTX and the tools; scripts/test installs them")
 endif()
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
@@ -20,7 +20,9 @@ endfunction()
 add_test_program(unit_tests
   tensor/box_test.cc tensor/cast_test.cc tensor/copy_test.cc tensor/merge_test.cc
   codec/value_test.cc plan/plan_test.cc formats/native_test.cc
+  device/host_memory_test.cc engine/async_test.cc engine/observer_test.cc
   engine/pipeline_test.cc engine/single_process_test.cc convert/convert_test.cc)
+target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
 
@@ -29,22 +31,39 @@ add_test_program(posix_tests storage/posix_test.cc)
 target_link_libraries(posix_tests PRIVATE GTest::gtest_main)
 add_test(NAME posix COMMAND posix_tests)
 
-add_test_program(mpi_tests support/job.cc comm/mpi_test.cc
-  engine/bad_input_test.cc engine/fault_test.cc engine/reshard_test.cc)
-target_link_libraries(mpi_tests PRIVATE shardkeep::mpi)
-add_test(NAME mpi COMMAND ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)
-# Open MPI leaks by design, and its own threads are not instrumented.
-set_tests_properties(mpi PROPERTIES ENVIRONMENT
-  "ASAN_OPTIONS=detect_leaks=0;TSAN_OPTIONS=ignore_noninstrumented_modules=1 detect_deadlocks=0")
-
 add_library(simulated_cuda SHARED device/simulator/api.cc device/simulator/machine.cc)
 target_include_directories(simulated_cuda PUBLIC .)
 target_include_directories(simulated_cuda SYSTEM PUBLIC ${CUDA_INCLUDE_DIR})
 set_target_properties(simulated_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/simulator)
-add_test_program(cuda_tests device/gpu.cc device/cuda_test.cc device/simulated_cuda_test.cc)
-target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
-target_link_libraries(cuda_tests PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS})
+add_library(simulated_nccl SHARED device/simulator/nccl.cc)
+target_link_libraries(simulated_nccl PUBLIC simulated_cuda)
+set_target_properties(simulated_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/simulator)
+
+add_library(test_gpu STATIC device/gpu.cc)
+target_include_directories(test_gpu SYSTEM PUBLIC ${CUDA_INCLUDE_DIR})
+target_link_libraries(test_gpu PUBLIC test_support ${CMAKE_DL_LIBS})
+
+add_test_program(mpi_tests support/job.cc comm/mpi_test.cc comm/nccl_test.cc
+  engine/async_job_test.cc engine/bad_input_test.cc engine/fault_test.cc engine/gather_test.cc
+  engine/read_once_test.cc engine/reshard_test.cc)
+target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl simulated_nccl test_gpu)
+set(on_ranks ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)
+add_test(NAME mpi COMMAND ${on_ranks})
+add_test(NAME mpi_thread_multiple COMMAND ${on_ranks} --thread-multiple --gtest_filter=AsyncJob.*)
+# Open MPI leaks by design, and its own threads are not instrumented.
+set_tests_properties(mpi mpi_thread_multiple PROPERTIES ENVIRONMENT
+  "ASAN_OPTIONS=detect_leaks=0;TSAN_OPTIONS=ignore_noninstrumented_modules=1 detect_deadlocks=0")
+
+if(SHARDKEEP_EXAMPLES)
+  set(examples ${PROJECT_SOURCE_DIR}/docs/examples)
+  add_executable(train_on_simulator ${examples}/train.cc ${examples}/model.cc ${examples}/on_gpu.cc)
+  target_link_libraries(train_on_simulator PRIVATE shardkeep::mpi simulated_cuda)
+endif()
+
+add_test_program(cuda_tests device/cuda_test.cc device/simulated_cuda_test.cc)
+target_link_libraries(cuda_tests PRIVATE test_gpu GTest::gtest_main)
 add_dependencies(cuda_tests simulated_cuda)
 add_test(NAME cuda_simulated COMMAND cuda_tests)
 set_tests_properties(cuda_simulated PROPERTIES ENVIRONMENT_MODIFICATION

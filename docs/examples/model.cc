@@ -129,7 +129,7 @@ float Model::predict(std::size_t position, std::vector<float>& gradient) const {
   return loss;
 }
 
-void Model::train_step() {
+std::vector<float> Model::gradient() const {
   std::vector<float> gradient(weights.size());
   for (std::int64_t sample = data_rank_; sample < kBatch; sample += data_ranks_) {
     predict(mix(mix(step, 1), sample) >> 40, gradient);
@@ -137,7 +137,10 @@ void Model::train_step() {
   // Every rank has the embedding, so its gradient is summed over all, and its replicas stay equal.
   sum_over(MPI_COMM_WORLD, std::span(gradient).first(blocks[0].size()));
   sum_over(data_group_, std::span(gradient).subspan(blocks[0].size()));
+  return gradient;
+}
 
+void Model::update(const std::vector<float>& gradient) {
   const auto steps = static_cast<float>(++step);
   std::vector<float> change(weights.size());
   for (std::size_t i = 0; i < mean.size(); ++i) {

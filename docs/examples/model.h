@@ -29,7 +29,11 @@ class Model {
   /// The job's size must be a multiple of `tensor_parallel`.
   explicit Model(int tensor_parallel);
 
-  void train_step();
+  /// The forward and backward pass, which only reads the weights.
+  std::vector<float> gradient() const;
+
+  /// The optimizer's step.
+  void update(const std::vector<float>& gradient);
 
   /// The mean loss over the whole text.
   float loss();

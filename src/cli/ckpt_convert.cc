@@ -49,7 +49,8 @@ void declare(CLI::App& app, Arguments& arguments) {
                  "wins, and a tensor that none matches stays whole")
       ->type_name("GLOB=AXIS")
       ->allow_extra_args(false);
-  app.add_option("--memory", arguments.memory, "The most to use for tensor data (default 256MiB)")
+  app.add_option("--memory", arguments.memory,
+                 "The most to use, beyond a fixed 32MiB (default 256MiB)")
       ->type_name("SIZE");
   app.add_option("--max-file-size", arguments.max_file_size,
                  "Of the tensors in each file of a Hugging Face folder (default 5GB)")

@@ -21,6 +21,9 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  /// How many ranks share this one's memory, itself included.
+  virtual int ranks_on_host() const = 0;
+
   /// Replaces each number with the least that any rank has in that place.
   virtual void minimum(std::span<std::uint64_t> numbers, Duration timeout) = 0;
 
@@ -30,6 +33,22 @@ class Communicator {
   /// Delivers at most one message to each peer, and returns those sent here by ascending sender.
   /// A rank need not know who will write to it, and pays nothing for the ranks that do not.
   virtual std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) = 0;
+
+  /// Sends `sent` to the rank `to` while it receives `received` from `from`, with no copy of its
+  /// own. An empty one is left out. Only the ranks concerned call it, and they agree on the sizes.
+  /// After a failure the buffers may be written at any time, and must never be freed.
+  virtual void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
+                        Duration timeout) = 0;
+
+  /// Says that until further notice the calls above come from a background thread, while the
+  /// caller's goes about its own communication.
+  virtual void set_background(bool /*background*/) {}
+
+  /// Whether those calls get anywhere only while the caller's thread is in `serve`.
+  virtual bool needs_serving() const { return false; }
+
+  /// Never blocks. Returns whether a call got any further.
+  virtual bool serve() { return false; }
 };
 
 /// A job of one rank.

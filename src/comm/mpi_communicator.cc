@@ -1,9 +1,12 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <mutex>
 
 #include "comm/communicator.h"
+#include "comm/relay.h"
 #include "shardkeep/mpi.h"
 #include "tensor/errors.h"
 
@@ -70,6 +73,12 @@ class MpiCommunicator final : public Communicator {
     check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     check(MPI_Comm_rank(comm_, &rank_), "MPI_Comm_rank");
     check(MPI_Comm_size(comm_, &size_), "MPI_Comm_size");
+    MPI_Comm host = MPI_COMM_NULL;
+    check(MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host),
+          "MPI_Comm_split_type");
+    check(MPI_Comm_size(host, &ranks_on_host_), "MPI_Comm_size");
+    check(MPI_Comm_free(&host), "MPI_Comm_free");
+    check(MPI_Query_thread(&thread_level_), "MPI_Query_thread");
   }
   MpiCommunicator(const MpiCommunicator&) = delete;
   MpiCommunicator& operator=(const MpiCommunicator&) = delete;
@@ -77,13 +86,15 @@ class MpiCommunicator final : public Communicator {
   ~MpiCommunicator() override {
     if (call_) {
       keep_forever(std::move(call_));
-    } else if (is_running()) {
+    } else if (is_running() && ::getpid() == process_) {
       MPI_Comm_free(&comm_);
     }
   }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
+
+  int ranks_on_host() const override { return ranks_on_host_; }
 
   void minimum(std::span<std::uint64_t> numbers, Duration timeout) override {
     begin_call();
@@ -92,26 +103,27 @@ class MpiCommunicator final : public Communicator {
     const auto flip = [](std::uint64_t number) { return number ^ (std::uint64_t{1} << 63); };
     call_->numbers.resize(numbers.size());
     std::ranges::transform(numbers, call_->numbers.begin(), flip);
-    check(MPI_Iallreduce(MPI_IN_PLACE, call_->numbers.data(), count_of(numbers.size()), MPI_INT64_T,
-                         MPI_MIN, comm_, new_request()),
-          "MPI_Iallreduce");
-    wait(timeout);
+    complete(timeout, [&] {
+      check(MPI_Iallreduce(MPI_IN_PLACE, call_->numbers.data(), count_of(numbers.size()),
+                           MPI_INT64_T, MPI_MIN, comm_, new_request()),
+            "MPI_Iallreduce");
+    });
     std::ranges::transform(call_->numbers, numbers.begin(), flip);
     call_.reset();
   }
 
   void broadcast(Bytes& bytes, int root, Duration timeout) override {
+    const auto broadcast_raw = [&](void* data, std::size_t size) {
+      complete(timeout, [&] {
+        check(MPI_Ibcast(data, count_of(size), MPI_BYTE, root, comm_, new_request()), "MPI_Ibcast");
+      });
+    };
     begin_call();
     call_->numbers = {bytes.size()};
-    check(MPI_Ibcast(call_->numbers.data(), 1, MPI_UINT64_T, root, comm_, new_request()),
-          "MPI_Ibcast");
-    wait(timeout);
+    broadcast_raw(call_->numbers.data(), sizeof(std::uint64_t));
     call_->bytes = std::move(bytes);
     call_->bytes.resize(call_->numbers[0]);
-    check(MPI_Ibcast(call_->bytes.data(), count_of(call_->bytes.size()), MPI_BYTE, root, comm_,
-                     new_request()),
-          "MPI_Ibcast");
-    wait(timeout);
+    broadcast_raw(call_->bytes.data(), call_->bytes.size());
     bytes = std::move(call_->bytes);
     call_.reset();
   }
@@ -122,13 +134,15 @@ class MpiCommunicator final : public Communicator {
     begin_call();
     tag_ = 1 - tag_;  // A quick rank may be one exchange ahead, but never two.
     call_->outgoing = std::move(outgoing);
-    for (const Message& message : call_->outgoing) {
-      check(MPI_Issend(message.bytes.data(), count_of(message.bytes.size()), MPI_BYTE, message.peer,
-                       tag_, comm_, &call_->sends.emplace_back()),
-            "MPI_Issend");
-    }
+    const auto send_all = [&] {
+      for (const Message& message : call_->outgoing) {
+        check(MPI_Issend(message.bytes.data(), count_of(message.bytes.size()), MPI_BYTE,
+                         message.peer, tag_, comm_, &call_->sends.emplace_back()),
+              "MPI_Issend");
+      }
+    };
     bool in_barrier = false;
-    poll(timeout, [&] {
+    poll(timeout, kLongestPause, send_all, [&] {
       while (receive_one()) {
       }
       if (!in_barrier && all_done(call_->sends)) {
@@ -143,10 +157,32 @@ class MpiCommunicator final : public Communicator {
     return incoming;
   }
 
+  // MPI may move a long message a fragment at each poll, and the peers are known to be ready, so
+  // this wait yields but does not sleep.
+  void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
+                Duration timeout) override {
+    begin_call();
+    const auto start = [&] {
+      check(MPI_Irecv(received.data(), count_of(received.size()), MPI_BYTE,
+                      received.empty() ? MPI_PROC_NULL : from, kTransferTag, comm_, new_request()),
+            "MPI_Irecv");
+      check(MPI_Isend(sent.data(), count_of(sent.size()), MPI_BYTE,
+                      sent.empty() ? MPI_PROC_NULL : to, kTransferTag, comm_, new_request()),
+            "MPI_Isend");
+    };
+    poll(timeout, {}, start, [&] { return all_done(call_->requests); });
+    call_.reset();
+  }
+
+  void set_background(bool background) override {
+    relaying_ = background && thread_level_ < MPI_THREAD_MULTIPLE;
+  }
+  bool needs_serving() const override { return relaying_; }
+  bool serve() override { return relay_.serve(); }
+
  private:
   void begin_call() {
     if (call_) fail(ErrorCode::kCommunication, "an earlier MPI call failed");
-    if (!is_running()) fail(ErrorCode::kCommunication, "MPI has been finalized");
     call_ = std::make_unique<InFlight>();
   }
 
@@ -166,24 +202,38 @@ class MpiCommunicator final : public Communicator {
     return true;
   }
 
-  void wait(Duration timeout) {
-    poll(timeout, [&] { return all_done(call_->requests); });
+  void complete(Duration timeout, const std::function<void()>& start) {
+    poll(timeout, kLongestPause, start, [&] { return all_done(call_->requests); });
   }
 
-  template <typename Done>
-  static void poll(Duration timeout, const Done& done) {
-    for (const Backoff backoff(timeout); !done();) {
-      if (!backoff.pause()) {
-        fail(ErrorCode::kCommunication, "another rank has not answered in {:g} s",
-             seconds(timeout));
-      }
+  /// All use of MPI during a call is within `start` and `done`, so they can run on another thread.
+  void poll(Duration timeout, Clock::duration longest_pause, const std::function<void()>& start,
+            const std::function<bool()>& done) {
+    const std::function<bool()> step = [&, started = false]() mutable {
+      if (!is_running()) fail(ErrorCode::kCommunication, "MPI has been finalized");
+      if (!std::exchange(started, true)) start();
+      return done();
+    };
+    bool in_time = !relaying_ || relay_.run(step, timeout);
+    for (const Backoff backoff(timeout, longest_pause); in_time && !relaying_ && !step();)
+      in_time = backoff.pause();
+    if (!in_time) {
+      fail(ErrorCode::kCommunication, "another rank has not answered in {:g} s", seconds(timeout));
     }
   }
 
+  static constexpr int kTransferTag = 2;  ///< Exchanges use 0 and 1.
+  static constexpr Clock::duration kLongestPause = std::chrono::milliseconds(1);
+
+  const pid_t process_ = ::getpid();
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
+  int ranks_on_host_ = 1;
+  int thread_level_ = MPI_THREAD_SINGLE;
   int tag_ = 0;
+  bool relaying_ = false;
+  Relay relay_;
   std::unique_ptr<InFlight> call_;  ///< Set during a call, and for good after one that failed.
 };
 

@@ -99,9 +99,7 @@ Conversion write_safetensors(const ConvertJob& job) {
                                    is_folder ? Target::kFolder : Target::kFile,
                                    job.options.overwrite);
   for (const Group& file : files) write_file(job, file, metadata, publisher);
-  publisher.publish();
-
-  Conversion result = {.files = std::ssize(files)};
+  Conversion result = {.files = std::ssize(files), .notes = publisher.publish()};
   if (!dropped.empty()) {
     result.notes.push_back(
         fmt::format("safetensors holds only tensors, so values were left out: {}, such as {}",

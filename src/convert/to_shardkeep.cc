@@ -77,7 +77,7 @@ Conversion write_shardkeep(const ConvertJob& job) {
   native::Commit commit(job.storage, job.destination, save_id, job.options.overwrite);
   bool publishing = false;
   try {
-    commit.prepare();
+    for (std::string& warning : commit.prepare()) sharding.notes.push_back(std::move(warning));
     const auto files = write_data(job, save_id, sharding.entries);
     commit.stage({save_id, job.options.ranks,
                   write_index(job, save_id, std::move(sharding.entries), files)});

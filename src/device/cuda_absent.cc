@@ -8,13 +8,15 @@ namespace {
 
 [[noreturn]] void refuse() {
   fail(ErrorCode::kUnsupported,
-       "the view is in CUDA memory, but this Shardkeep was built without CUDA; build it again "
+       "CUDA memory was named, but this Shardkeep was built without CUDA; build it again "
        "with the CUDA toolkit installed and -DSHARDKEEP_CUDA=ON");
 }
 
 }  // namespace
 
 void check_cuda_view(const View& /*view*/) { refuse(); }
+
+MemoryInfo cuda_memory(int /*ordinal*/) { refuse(); }
 
 std::shared_ptr<Device> open_cuda_device(int /*ordinal*/, Duration /*timeout*/) { refuse(); }
 

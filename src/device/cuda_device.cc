@@ -83,6 +83,12 @@ class CudaDevice final : public Device {
     SHARDKEEP_CUDA_CALL(cuStreamWaitEvent, stream_, event.handle(), 0);
   }
 
+  void lead(void* stream) override {
+    const Scope scope(context_);
+    const Event event(context_, stream_, timeout_);
+    SHARDKEEP_CUDA_CALL(cuStreamWaitEvent, checked(stream), event.handle(), 0);
+  }
+
   void copy(Direction direction, std::byte* to, const std::byte* from, std::int64_t bytes,
             const Loop& rows) override {
     const Scope scope(context_);
@@ -106,8 +112,20 @@ class CudaDevice final : public Device {
     return std::make_unique<Event>(context_, stream_, timeout_);
   }
 
-  void settle() noexcept override {
-    error_from([&] {
+  void use_queue(const std::function<void(void*)>& enqueue) override {
+    const Scope scope(context_);
+    enqueue(stream_);
+  }
+
+  bool is_idle() override {
+    const Scope scope(context_);
+    const CUresult result = cuda_driver().cuStreamQuery(stream_);
+    if (result != CUDA_ERROR_NOT_READY) check_cuda(result, "cuStreamQuery");
+    return result == CUDA_SUCCESS;
+  }
+
+  bool settle() noexcept override {
+    return !error_from([&] {
       wait_until_ready(context_, timeout_, [&] { return cuda_driver().cuStreamQuery(stream_); });
     });
   }
@@ -192,6 +210,15 @@ void check_cuda_view(const View& view) {
          "the view names CUDA device {}, but its memory is on device {}", view.location.device,
          ordinal);
   }
+}
+
+MemoryInfo cuda_memory(int ordinal) {
+  const CudaContext context(ordinal);
+  const Scope scope(context);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  SHARDKEEP_CUDA_CALL(cuMemGetInfo, &free, &total);
+  return {static_cast<std::int64_t>(free), static_cast<std::int64_t>(total)};
 }
 
 std::shared_ptr<Device> open_cuda_device(int ordinal, Duration timeout) {

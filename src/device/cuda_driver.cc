@@ -28,7 +28,7 @@ CudaDriver load_driver() {
   void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
-    fail(ErrorCode::kDevice, "the view is in CUDA memory, but there is no driver: {}", ::dlerror());
+    fail(ErrorCode::kDevice, "CUDA memory was named, but there is no driver: {}", ::dlerror());
   }
   CudaDriver driver;
 #define SHARDKEEP_RESOLVE(function) \

@@ -19,6 +19,7 @@
   X(cuCtxPopCurrent)                   \
   X(cuThreadExchangeStreamCaptureMode) \
   X(cuPointerGetAttribute)             \
+  X(cuMemGetInfo)                      \
   X(cuMemHostRegister)                 \
   X(cuMemHostUnregister)               \
   X(cuStreamCreate)                    \

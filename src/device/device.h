@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -37,14 +38,23 @@ class Device {
   /// caller's thread, since a stream handle can mean "this thread's".
   virtual void follow(void* stream) = 0;
 
+  /// Makes the later work in the caller's `stream` wait for the copies so far. As for `follow`.
+  virtual void lead(void* stream) = 0;
+
   /// Enqueues a copy of `bytes` for each turn of `rows`.
   virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::int64_t bytes,
                     const Loop& rows) = 0;
 
   virtual std::unique_ptr<Fence> fence() = 0;
 
-  /// Waits, as best it can, until no copy is in flight. For the way out after an error.
-  virtual void settle() noexcept = 0;
+  /// Lets `enqueue` add work of another library to the queue, whose stream it is given.
+  virtual void use_queue(const std::function<void(void*)>& enqueue) = 0;
+
+  /// Whether nothing is in flight. Throws kDevice if something has failed.
+  virtual bool is_idle() = 0;
+
+  /// Waits until nothing is in flight. False after a failure or the timeout.
+  virtual bool settle() noexcept = 0;
 
   /// Page-locks host memory for every device of this kind. Throws kDevice if that is refused.
   virtual void pin(std::span<std::byte> memory) = 0;

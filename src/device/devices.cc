@@ -35,8 +35,16 @@ std::shared_ptr<Device> Devices::any_in_use() const {
   return in_use_.empty() ? nullptr : open_.at(in_use_[0].device);
 }
 
-void Devices::settle() const noexcept {
-  for (const Location& location : in_use_) open_.find(location.device)->second->settle();
+void Devices::lead() const {
+  for (const Location& location : in_use_) at(location).lead(location.stream);
+}
+
+bool Devices::settle() const noexcept {
+  bool settled = true;
+  for (const Location& location : in_use_) {
+    settled = open_.find(location.device)->second->settle() && settled;
+  }
+  return settled;
 }
 
 }  // namespace shardkeep

@@ -25,8 +25,11 @@ class Devices {
   /// `location` must be one of those of the last layout.
   Device& at(const Location& location) const { return *open_.at(location.device); }
 
+  /// Device::lead, for every stream of the last layout.
+  void lead() const;
+
   /// See Device::settle.
-  void settle() const noexcept;
+  bool settle() const noexcept;
 
  private:
   Duration timeout_;

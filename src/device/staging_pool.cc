@@ -31,6 +31,10 @@ std::optional<Error> StagingPool::pin(const std::shared_ptr<Device>& device) {
 void StagingPool::release() noexcept {
   if (pinned_by_) pinned_by_->unpin(memory_);
   if (!memory_.empty()) ::munmap(memory_.data(), memory_.size());
+  abandon();
+}
+
+void StagingPool::abandon() noexcept {
   memory_ = {};
   pinned_by_.reset();
   refusal_.reset();

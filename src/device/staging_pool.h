@@ -31,6 +31,9 @@ class StagingPool {
 
   void release() noexcept;
 
+  /// Forgets the memory without freeing it, for when something may still write to it.
+  void abandon() noexcept;
+
  private:
   std::span<std::byte> memory_;
   std::shared_ptr<Device> pinned_by_;

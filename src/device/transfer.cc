@@ -97,9 +97,9 @@ void Transfer::for_each_mirror(const View& view, const Box& box, Direction direc
   for_each_mirror(view, half, direction, visit);
 }
 
-void Transfer::stage(const View& staged, const View& from) {
+void Transfer::stage(const View& staged, const View& from, Reuse reuse) {
   if (from.location.is_host()) {
-    copy_elements(staged, from);
+    copy_elements(staged, from, reuse);
   } else if (is_plain_rows(staged, from)) {
     enqueue(Direction::kToHost, staged, from);
   } else {

@@ -6,8 +6,11 @@
 namespace shardkeep {
 namespace {
 
-Engine& alive(const std::unique_ptr<Engine>& engine) {
+Engine& usable(const std::unique_ptr<Engine>& engine) {
   if (!engine) fail(ErrorCode::kInvalidArgument, "this Checkpointer has been moved from");
+  if (engine->is_orphan()) {
+    fail(ErrorCode::kInvalidArgument, "this Checkpointer belongs to the parent process");
+  }
   return *engine;
 }
 
@@ -15,21 +18,44 @@ Engine& alive(const std::unique_ptr<Engine>& engine) {
 
 Checkpointer::Checkpointer(const Options& options) : Checkpointer(single_process(), options) {}
 
-Checkpointer::Checkpointer(std::shared_ptr<Communicator> communicator, const Options& options) {
+Checkpointer::Checkpointer(const std::shared_ptr<Communicator>& communicator,
+                           const Options& options) {
   if (!communicator) fail(ErrorCode::kInvalidArgument, "the communicator is null");
-  engine_ = std::make_unique<Engine>(std::move(communicator), posix_storage(), options);
+  engine_ = std::make_unique<Engine>(communicator, posix_storage(), options);
 }
 
 Checkpointer::Checkpointer(Checkpointer&& other) noexcept = default;
-Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept = default;
-Checkpointer::~Checkpointer() = default;
+
+Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept {
+  Checkpointer dropped(std::move(other));
+  engine_.swap(dropped.engine_);
+  return *this;
+}
+
+Checkpointer::~Checkpointer() {
+  if (engine_ && engine_->is_orphan()) abandon(std::move(engine_));
+}
 
 Report Checkpointer::save(const State& state, const Path& path, const SaveOptions& options) {
-  return alive(engine_).save(state, path, options);
+  return usable(engine_).save(state, path, options);
+}
+
+Saving Checkpointer::save_async(const State& state, const Path& path, const SaveOptions& options) {
+  return usable(engine_).save_async(state, path, options);
 }
 
 LoadReport Checkpointer::load(State& state, const Path& path, const LoadOptions& options) {
-  return alive(engine_).load(state, path, options);
+  return usable(engine_).load(state, path, options);
 }
+
+GatheredTensors Checkpointer::gather(const State& state, const GatherOptions& options) {
+  return usable(engine_).gather(state, options);
+}
+
+GatheredBatches Checkpointer::gather_batches(const View& batch, const GatherOptions& options) {
+  return usable(engine_).gather_batches(batch, options);
+}
+
+void Checkpointer::release() { usable(engine_).release(); }
 
 }  // namespace shardkeep

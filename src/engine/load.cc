@@ -18,6 +18,8 @@ std::string describe(const LoadOptions& options) {
   if (!options.cast) text += ", with no casts";
   if (options.per_rank == LoadOptions::PerRank::kOwnOrSkip) text += ", with per_rank kOwnOrSkip";
   if (options.per_rank == LoadOptions::PerRank::kAll) text += ", with per_rank kAll";
+  if (options.replicas == LoadOptions::Replicas::kReadOnce) text += ", reading once";
+  if (options.transport) text += ", with a transport";
   return text;
 }
 
@@ -25,9 +27,16 @@ std::string describe(const LoadOptions& options) {
 
 LoadReport Load::run(State& state, const Path& path) {
   Call call = describe_call("load", state, path);
+  choose_replicas();
   call.options = describe(options_);
-  if (!call.error) call.error = error_from([&] { check_destinations(); });
-  if (!call.error) call.metadata_bytes = layout().fingerprint().size();
+  if (!call.error) {
+    call.error = error_from([&] {
+      check_destinations();
+      handovers_ = std::make_unique<Handovers>(rank_, ranks_, options_.transport, layout());
+      provide_pool();
+      call.metadata_bytes = layout().fingerprint().size();
+    });
+  }
   std::uint64_t metadata_bytes = team_.open(call).metadata_bytes;
 
   team_.run("reading the manifest", step(&Load::read_manifest, is_coordinator()));
@@ -39,8 +48,10 @@ LoadReport Load::run(State& state, const Path& path) {
   fetch_file_table();
   team_.run("opening the data", step(&Load::check_files));
 
+  for (const std::string& warning : tie_warnings_) recorder_.warn(warning);
+
   try {
-    team_.run("reading its data", step(&Load::read_data));
+    fill_destinations();
   } catch (const Error& error) {
     fail(error.code(), "{}; destinations were modified", error.what());
   }
@@ -51,11 +62,46 @@ LoadReport Load::run(State& state, const Path& path) {
       state.set_per_rank(incoming.holding->key, std::move(incoming.value));
     }
   }
-  return {{bytes_read_, warnings_},
-          std::move(findings.missing),
-          std::move(findings.unused),
-          std::move(findings.cast),
-          std::move(findings.padded)};
+  return {recorder_.finish(), std::move(findings.missing), std::move(findings.unused),
+          std::move(findings.cast), std::move(findings.padded)};
+}
+
+// On one host the page cache already reads each byte once, and hands it on faster than we can.
+void Load::choose_replicas() {
+  using Replicas = LoadOptions::Replicas;
+  if (options_.replicas != Replicas::kAuto) return;
+  const bool once = options_.transport || team_.communicator().ranks_on_host() < ranks_;
+  options_.replicas = once ? Replicas::kReadOnce : Replicas::kReadEach;
+}
+
+void Load::fill_destinations() {
+  const Team::Outcome read =
+      run_phase("read", bytes_to_read_, "reading its data", step(&Load::read_data));
+  recorder_.report.bytes = read.bytes;
+  recorder_.report.slowest_rank = read.slowest_rank;
+  recorder_.report.pool_peak = pool_peak_;
+  if (options_.replicas != LoadOptions::Replicas::kReadOnce) return;
+
+  recorder_.enter("pass on", handovers_->flows().bytes());
+  move_flows(handovers_->flows(), team_, *workspace_, recorder_);
+  if (!options_.transport) return;
+  broadcasting_ = true;
+  try {
+    run_phase("broadcast", handovers_->broadcast_bytes(), "broadcasting",
+              step(&Load::broadcast_data));
+  } catch (const Error& error) {
+    fail(error.code(), "{}; abort the NCCL communicator before using or freeing the tensors",
+         error.what());
+  }
+}
+
+// A broadcast that has lost a member never ends until its communicator is aborted.
+void Load::let_go() noexcept {
+  if (!broadcasting_) Operation::let_go();
+}
+
+void Load::broadcast_data(Monitor& monitor) {
+  handovers_->broadcast(workspace_->devices(), monitor);
 }
 
 void Load::check_destinations() const {
@@ -85,7 +131,9 @@ void Load::read_index(Monitor& /*monitor*/) {
 Findings Load::plan() {
   const std::vector<Message> requests = team_.exchange(layout().requests(owners_));
   LoadPlan owned;
-  team_.attempt([&] { owned = plan_load(catalog_.entries, requests, options_); });
+  team_.attempt([&] {
+    owned = plan_load(catalog_.entries, requests, options_, owners_.owner_at(rank_).value_or(0));
+  });
   catalog_.entries.clear();
 
   const int collector = owners_.rank_of(0);
@@ -121,19 +169,21 @@ void Load::fetch_file_table() {
   reader_ = native::open_data(storage(), folder_, std::move(table));
 }
 
-void Load::add_tensor(const Answer& answer) {
+void Load::add_tensor(Answer& answer) {
   const Holding& holding = layout().holdings()[answer.holding];
-  const auto window = [&](std::size_t shard) {
-    return Window{holding.boxes[shard], layout().views(holding)[shard]};
-  };
   for (const Answer::Read& read : answer.reads) {
     Fetch& fetch = fetches_.emplace_back(Fetch{&holding.key, answer.dtype, read.piece, {}});
-    for (const std::size_t shard : read.shards) fetch.targets.push_back(window(shard));
+    for (const std::size_t target : read.targets) {
+      const auto& [shard, box] = answer.targets[target];
+      fetch.targets.push_back({box, layout().window(holding, shard).view_of(box)});
+      bytes_to_read_ += byte_size(answer.dtype, intersect(box, read.piece.box)->extent);
+    }
   }
+  handovers_->add(layout(), answer);
   if (answer.shape == holding.shape) return;
   for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
     for (const Box& beyond : subtract(holding.boxes[shard], Box::whole(answer.shape))) {
-      padding_.push_back(window(shard).view_of(beyond));
+      padding_.push_back(layout().window(holding, shard).view_of(beyond));
     }
   }
 }
@@ -146,14 +196,18 @@ void Load::add_value(const Answer& answer) {
     const Piece stored = reader_->bytes_of_value(read.piece);
     Bytes& bytes = incoming.pieces[answer.reads.size() > 1 ? read.piece.box.offset[0] : 0];
     bytes.resize(stored.box.extent[0]);
+    bytes_to_read_ += std::ssize(bytes);
     fetches_.push_back({&holding.key, DType::kU8, stored, {window_on(bytes)}});
   }
 }
 
 /// Finds missing, short and foreign files while the destinations are still as they were.
 void Load::check_files(Monitor& monitor) {
+  const auto origin = [&](const Answer& answer) {
+    return answer.tied_to.value_or(layout().holdings()[answer.holding].key);
+  };
   std::map<Key, const Answer*> filled_from;  // By the least of the keys that share the memory.
-  for (const Answer& answer : answers_) {
+  for (Answer& answer : answers_) {
     const Holding& holding = layout().holdings()[answer.holding];
     const auto [first, is_first] =
         filled_from.emplace(holding.tied_to.value_or(holding.key), &answer);
@@ -161,8 +215,8 @@ void Load::check_files(Monitor& monitor) {
       add_value(answer);
     } else if (is_first) {
       add_tensor(answer);
-    } else if (first->second->reads != answer.reads) {
-      warnings_.push_back(fmt::format(
+    } else if (origin(*first->second) != origin(answer)) {
+      tie_warnings_.push_back(fmt::format(
           "{} and {} are the same memory here but were stored apart; the first was loaded",
           quote(layout().holdings()[first->second->holding].key), quote(holding.key)));
     }
@@ -179,8 +233,7 @@ void Load::read_data(Monitor& monitor) {
   const Staging staging = workspace_->staging(false);
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
   MemorySink sink(fetches_, workspace_->devices(), loan_);
-  run_pipeline(*scan, *scan, sink, staging, monitor);
-  bytes_read_ = monitor.bytes();
+  pool_peak_ = run_pipeline(*scan, *scan, sink, staging, monitor);
 
   for (IncomingValue& incoming : values_) {
     about([&] { return "the value " + quote(incoming.holding->key); }, [&] { decode(incoming); });

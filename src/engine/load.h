@@ -4,9 +4,11 @@
 #include <memory>
 #include <vector>
 
+#include "engine/handover.h"
 #include "engine/operation.h"
 #include "formats/native/catalog.h"
 #include "plan/load_plan.h"
+#include "shardkeep/checkpointer.h"
 
 namespace shardkeep {
 
@@ -14,7 +16,7 @@ namespace shardkeep {
 class Load final : public Operation {
  public:
   Load(Team& team, std::shared_ptr<Workspace> workspace, const LoadOptions& options)
-      : Operation(team, std::move(workspace)), options_(options) {}
+      : Operation("load", team, std::move(workspace), options.observer), options_(options) {}
 
   LoadReport run(State& state, const Path& path);
 
@@ -28,9 +30,12 @@ class Load final : public Operation {
   // These are collective.
   Findings plan();
   void fetch_file_table();
+  void fill_destinations();
 
+  void let_go() noexcept override;
+  void choose_replicas();
   void check_destinations() const;
-  void add_tensor(const Answer& answer);
+  void add_tensor(Answer& answer);
   void add_value(const Answer& answer);
   void decode(IncomingValue& incoming) const;
 
@@ -39,8 +44,9 @@ class Load final : public Operation {
   void read_index(Monitor& monitor);
   void check_files(Monitor& monitor);
   void read_data(Monitor& monitor);
+  void broadcast_data(Monitor& monitor);
 
-  const LoadOptions options_;
+  LoadOptions options_;
   native::Manifest manifest_;
   Owners owners_ = {1, 0};
   native::Catalog catalog_;  ///< If this rank is an owner.
@@ -49,7 +55,11 @@ class Load final : public Operation {
   std::vector<Fetch> fetches_;
   std::vector<View> padding_;  ///< The parts of destinations that lie beyond what is stored.
   std::deque<IncomingValue> values_;
-  std::int64_t bytes_read_ = 0;
+  std::unique_ptr<Handovers> handovers_;
+  std::vector<std::string> tie_warnings_;
+  std::int64_t bytes_to_read_ = 0;
+  std::int64_t pool_peak_ = 0;
+  bool broadcasting_ = false;
 };
 
 }  // namespace shardkeep

@@ -16,6 +16,11 @@ class Monitor {
   void advance(std::int64_t bytes = 0) {
     bytes_ += bytes;
     last_advance_ = Clock::now();
+    check();
+  }
+
+  /// Throws once cancelled.
+  void check() const {
     if (cancelled_) fail(ErrorCode::kInternal, "interrupted");
   }
 

@@ -11,25 +11,48 @@ Path normal_form(const Path& path) {
 
 }  // namespace
 
+void Operation::take_in(const State& state) {
+  if (team_.has_straggler(workspace_->timeout() / 2)) {
+    fail(ErrorCode::kTimeout, "a thread of an earlier call is still stuck in I/O");
+  }
+  layout_ = std::make_unique<Layout>(state, rank_, ranks_);
+  workspace_->prepare(*layout_);
+}
+
+void Operation::provide_pool(std::int64_t bytes_to_hold) {
+  for (const std::string& warning : workspace_->provide_pool(bytes_to_hold))
+    recorder_.warn(warning);
+}
+
 Call Operation::describe_call(const char* verb, const State& state, const Path& path) {
   Call call = {fmt::format("{} {}", verb, quote(normal_form(path))), ""};
   call.error = error_from([&] {
     if (path.empty() || path.native().find('\0') != std::string::npos) {
       fail(ErrorCode::kInvalidArgument, "the path is empty, or has a NUL in it");
     }
-    if (team_.has_straggler(workspace_->timeout() / 2)) {
-      fail(ErrorCode::kTimeout, "a thread of an earlier call is still stuck in I/O");
-    }
     folder_ = std::filesystem::absolute(path);  // Another thread may change the directory.
-    layout_ = std::make_unique<Layout>(state, rank_, ranks_);
-    warnings_ = workspace_->prepare(*layout_);
+    take_in(state);
   });
   return call;
+}
+
+Team::Outcome Operation::run_phase(const char* phase, std::int64_t bytes, const char* doing,
+                                   Task::Work work) {
+  recorder_.enter(phase, bytes);
+  return team_.run(doing, std::move(work), [&](std::int64_t moved) { recorder_.progress(moved); });
 }
 
 void Operation::let_go() noexcept {
   loan_.end();
   if (layout_) workspace_->devices().settle();
+}
+
+Error Operation::give_up(const Error& cause) {
+  let_go();
+  Error error = team_.account_for(cause);
+  recorder_.finish();
+  recorder_.log(LogLevel::kError, error.what());
+  return error;
 }
 
 }  // namespace shardkeep

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
-#include <vector>
 
+#include "engine/recorder.h"
 #include "engine/team.h"
 #include "engine/workspace.h"
 #include "formats/memory/memory.h"
@@ -12,25 +11,47 @@
 
 namespace shardkeep {
 
-/// What a save and a load share: one rank's part in one collective call. It must be held by a
-/// shared_ptr, because a step that is stuck in I/O keeps it alive after the call has returned.
+/// What saves, loads and gathers share: one rank's part in one collective call. It must be held by
+/// a shared_ptr, because a step that is stuck in I/O keeps it alive after the call has returned.
 class Operation : public std::enable_shared_from_this<Operation> {
  public:
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
 
-  /// After an error: returns once neither a thread nor a device will touch the caller's memory.
-  void let_go() noexcept;
+  /// Runs `steps` of this operation. If they throw, the caller's memory is let go first.
+  template <typename Steps>
+  auto guard(const Steps& steps) {
+    try {
+      return steps();
+    } catch (...) {
+      throw give_up(current_error());
+    }
+  }
+
+  bool has_log() const { return recorder_.has_log(); }
 
  protected:
-  /// Only the calling thread may use `team`; the work of a step may not.
-  Operation(Team& team, std::shared_ptr<Workspace> workspace)
-      : team_(team), rank_(team.rank()), ranks_(team.size()), workspace_(std::move(workspace)) {}
+  /// The work of a step may use neither `team` nor the recorder.
+  Operation(const char* verb, Team& team, std::shared_ptr<Workspace> workspace,
+            const Observer& observer)
+      : team_(team),
+        rank_(team.rank()),
+        ranks_(team.size()),
+        workspace_(std::move(workspace)),
+        recorder_(verb, observer) {}
 
-  /// Checks this rank's own input, and sets the folder and the layout. An error is left in the
-  /// result, for Team::open to share.
+  /// Checks this rank's own input, sets the layout, and readies its devices.
+  void take_in(const State& state);
+
+  /// Readies the pool; see Workspace::provide_pool.
+  void provide_pool(std::int64_t bytes_to_hold = 0);
+
+  /// Sets the folder, and does `take_in`. An error is left in the result, for Team::open to share.
   Call describe_call(const char* verb, const State& state, const Path& path);
+
+  /// Returns once neither a thread nor a device will touch the caller's memory. Thread-safe.
+  virtual void let_go() noexcept;
 
   /// A member function of the derived class as the work of a step, or no work unless `wanted`.
   template <typename Derived>
@@ -40,19 +61,25 @@ class Operation : public std::enable_shared_from_this<Operation> {
             member](Monitor& monitor) { ((*self).*member)(monitor); };
   }
 
+  /// A step that is a phase of its own, in which this rank moves about `bytes`.
+  Team::Outcome run_phase(const char* phase, std::int64_t bytes, const char* doing,
+                          Task::Work work);
+
   Storage& storage() const { return workspace_->storage(); }
-  const Layout& layout() const { return *layout_; }
+  Layout& layout() const { return *layout_; }
   bool is_coordinator() const { return rank_ == 0; }
 
   Team& team_;
   const int rank_;
   const int ranks_;
   const std::shared_ptr<Workspace> workspace_;
+  Recorder recorder_;
   Path folder_;
   Loan loan_;
-  std::vector<std::string> warnings_;
 
  private:
+  Error give_up(const Error& cause);
+
   std::unique_ptr<Layout> layout_;
 };
 

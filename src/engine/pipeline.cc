@@ -26,7 +26,8 @@ class Pipeline {
     threads_ =
         std::clamp<std::int64_t>(room / (buffer_bytes + staging.scratch_bytes), 1, staging.threads);
     const std::span buffers = staging.memory.subspan(threads_ * staging.scratch_bytes);
-    const std::int64_t count = staging.deep ? std::ssize(buffers) / buffer_bytes : threads_;
+    const std::int64_t count =
+        staging.pace == Staging::Pace::kCached ? threads_ : std::ssize(buffers) / buffer_bytes;
     for (std::int64_t i = count; i-- > 0;) {
       free_.push_back(buffers.subspan(i * buffer_bytes, buffer_bytes));
     }
@@ -34,7 +35,7 @@ class Pipeline {
     max_append_ = std::clamp<std::int64_t>(kMaxAppendBytes / buffer_bytes, 1, divide_up(count, 2));
   }
 
-  void run() {
+  std::int64_t run() {
     {
       std::vector<std::jthread> helpers;
       // If the system has no more threads, those that did start do all the work.
@@ -44,6 +45,7 @@ class Pipeline {
       work(0);
     }
     if (error_) throw Error(*error_);
+    return threads_ * staging_.scratch_bytes + peak_bytes_;
   }
 
  private:
@@ -63,7 +65,9 @@ class Pipeline {
     auto error = error_from([&] {
       Lock lock(mutex_);
       while (!error_ && !(exhausted_ && slots_.empty())) {
-        if (try_append(lock) || try_fill(lock, scratch) || try_take(lock, scratch)) {
+        const bool only_fill = fill_first() && !exhausted_ && !free_.empty();
+        if (only_fill ? try_fill(lock, scratch)
+                      : try_append(lock) || try_fill(lock, scratch) || try_take(lock, scratch)) {
           changed_.notify_all();
         } else {
           changed_.wait(lock);
@@ -74,6 +78,8 @@ class Pipeline {
     if (!error_) error_ = std::move(error);
     changed_.notify_all();
   }
+
+  bool fill_first() const { return staging_.pace == Staging::Pace::kFillFirst; }
 
   // Each of these is called and returns with the lock held, and does its work without.
 
@@ -91,12 +97,15 @@ class Pipeline {
       slots_.pop_back();
       return true;
     }
+    peak_bytes_ = std::max(peak_bytes_, bytes_in_use_ += slot.batch.size);
     changed_.notify_one();
     lock.unlock();
+    if (slot.batch.size > std::ssize(slot.buffer))
+      fail(ErrorCode::kInternal, "a batch exceeds its buffer");
     slot.batch.buffer = slot.buffer.first(slot.batch.size);
     slot.fences = source_.fill(slot.batch, scratch);
     monitor_.advance();
-    const bool ready = slot.fences.empty();
+    const bool ready = slot.fences.empty() && !fill_first();
     if (ready) slot.fences = sink_.take(slot.batch, scratch);
     lock.lock();
     slot.to_append = ready;
@@ -130,13 +139,14 @@ class Pipeline {
     for (Slot* slot : run) {
       wait_for(slot->fences);
       batches.push_back(&slot->batch);
-      for (const Block& block : slot->batch.blocks) bytes += block.size();
+      bytes += slot->batch.payload();
     }
     sink_.append(batches);
     monitor_.advance(bytes);
     lock.lock();
     for (std::size_t i = 0; i < run.size(); ++i, slots_.pop_front()) {
       free_.push_back(slots_.front().buffer);
+      bytes_in_use_ -= slots_.front().batch.size;
     }
     return true;
   }
@@ -154,6 +164,8 @@ class Pipeline {
   std::vector<std::span<std::byte>> free_;  ///< The last one was used last, and may be in cache.
   std::deque<Slot> slots_;                  ///< In the order of the batcher.
   std::deque<Slot*> filled_;
+  std::int64_t bytes_in_use_ = 0;
+  std::int64_t peak_bytes_ = 0;
   bool batching_ = false;
   bool exhausted_ = false;
   std::optional<Error> error_;
@@ -169,9 +181,9 @@ int choose_threads(int requested) {
                     4);
 }
 
-void run_pipeline(Batcher& batcher, Source& source, Sink& sink, const Staging& staging,
-                  Monitor& monitor) {
-  Pipeline(batcher, source, sink, staging, monitor).run();
+std::int64_t run_pipeline(Batcher& batcher, Source& source, Sink& sink, const Staging& staging,
+                          Monitor& monitor) {
+  return Pipeline(batcher, source, sink, staging, monitor).run();
 }
 
 }  // namespace shardkeep

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "codec/value_codec.h"
 #include "formats/native/catalog.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
@@ -16,10 +15,12 @@ constexpr Duration kLongestLag = std::chrono::seconds(90);
 
 }  // namespace
 
-Report Save::run(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan) {
+void Save::begin(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan) {
   Call call = describe_call("save", state, path);
-  call.options = options_.overwrite ? " with overwrite" : "";
-  Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
+  call.options =
+      fmt::format("{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "");
+  if (!call.error) call.error = error_from([&] { layout().refuse_repeats(); });
+  const Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
   call.unchanged = plan && plan->fingerprint == fingerprint;
   call.metadata_bytes = fingerprint.size();
   const Agreement agreement = team_.open(call);
@@ -27,58 +28,73 @@ Report Save::run(const State& state, const Path& path, std::shared_ptr<const Ran
 
   if (!agreement.unchanged) {
     plan.reset();
-    plan = make_plan(std::move(fingerprint), Owners(ranks_, agreement.metadata_bytes));
+    plan = std::make_shared<RankPlan>(
+        plan_writers(team_, layout(), Owners(ranks_, agreement.metadata_bytes)));
   }
   plan_ = plan;
   owner_ = plan_->owners.owner_at(rank_);
-  team_.attempt([&] { collect_pieces(state); });
+  team_.attempt([&] {
+    outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_);
+    provide_pool(async_ ? outgoing_->bytes : 0);
+    commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
+  });
+  or_undo([&] { team_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
 
-  commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, options_.overwrite);
+  for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
+
+  source_ = std::make_unique<MemorySource>(outgoing_->windows, workspace_->devices(), loan_,
+                                           async_ ? Reuse::kNotSoon : Reuse::kSoon);
+  if (async_) {
+    capture_ = std::make_unique<Capture>(*source_, outgoing_->early_pieces, outgoing_->early_bytes,
+                                         outgoing_->bytes);
+  }
+}
+
+Report Save::finish() {
+  or_undo([&] { write_and_stage(); });
+  publish();
+  return recorder_.finish();
+}
+
+bool Save::capture_early() noexcept {
+  capture(Capture::Part::kEarly);
+  capture_->open_gate();
+  return outgoing_->early_bytes == outgoing_->bytes;
+}
+
+void Save::capture_rest() noexcept { capture(Capture::Part::kAll); }
+
+// Only a lazy save relies on the caller to change its tensors from no other streams than theirs.
+void Save::capture(Capture::Part part) noexcept {
+  const Devices& devices = workspace_->devices();
+  if (capture_->await(part, workspace_->timeout())) {
+    if (lazy_ && !error_from([&] { devices.lead(); })) return;
+    if (devices.settle()) return;
+  }
+  let_go();
+}
+
+void Save::let_go() noexcept {
+  Operation::let_go();
+  if (capture_) capture_->close();
+}
+
+void Save::or_undo(const std::function<void()>& steps) {
   try {
-    write_and_stage();
+    steps();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kCommunication) undo();
     throw;
   }
-  publish();
-  return {bytes_written_, warnings_};
-}
-
-std::shared_ptr<const RankPlan> Save::make_plan(Bytes fingerprint, const Owners& owners) {
-  auto plan = std::make_shared<RankPlan>(RankPlan{std::move(fingerprint), owners});
-  const std::vector<Message> requests = team_.exchange(layout().requests(owners));
-  SavePlan owned;
-  team_.attempt(
-      [&] {
-        if (const auto owner = owners.owner_at(rank_)) owned = plan_save(requests, *owner);
-      },
-      Team::Blame::kNobody);
-  plan->entries = std::move(owned.entries);
-  plan->assignments = wire::decode_all<Assignment>(team_.exchange(std::move(owned.replies)));
-  std::ranges::sort(plan->assignments, {}, &Assignment::ordinal);
-  return plan;
-}
-
-void Save::collect_pieces(const State& state) {
-  for (const Assignment& assignment : plan_->assignments) {
-    const Holding& holding = layout().holdings()[assignment.holding];
-    if (holding.kind == EntryKind::kTensor) {
-      windows_.push_back(
-          {holding.boxes[assignment.shard], layout().views(holding)[assignment.shard]});
-      pieces_.push_back({assignment.ordinal, holding.dtype, assignment.box});
-    } else {
-      Bytes& bytes = encoded_values_.emplace_back(
-          about([&] { return quote(holding.key); },
-                [&] { return encode_value(state.value(holding.key)); }));
-      windows_.push_back(window_on(bytes));
-      pieces_.push_back({assignment.ordinal, DType::kU8, windows_.back().box});
-    }
-  }
 }
 
 void Save::write_and_stage() {
-  team_.run("making the folder", step(&Save::prepare_folder, is_coordinator()));
-  team_.run("writing its data", step(&Save::write_data));
+  const Team::Outcome written =
+      run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data));
+  recorder_.report.bytes = written.bytes;
+  recorder_.report.slowest_rank = written.slowest_rank;
+  recorder_.report.pool_peak = pool_peak_;
+  recorder_.enter("commit");
 
   const std::vector<int> witnesses = witnesses_of(rank_);
   std::set<int> audience(witnesses.begin(), witnesses.end());
@@ -108,11 +124,11 @@ void Save::publish() {
     undo();
     throw;
   }
-  if (!options_.overwrite) return;
+  if (!overwrite_) return;
   if (team_.tidy("removing old files", step(&Save::retire_replaced, is_coordinator()))) {
-    warnings_.emplace_back("files of the checkpoint that was replaced may have been left");
+    recorder_.warn("files of the checkpoint that was replaced may have been left");
   } else {
-    warnings_.insert(warnings_.end(), retire_warnings_.begin(), retire_warnings_.end());
+    for (const std::string& warning : commit_warnings_) recorder_.warn(warning);
   }
 }
 
@@ -123,15 +139,22 @@ void Save::undo() {
              step(&Save::remove_remains, is_coordinator() && !team_.has_straggler()));
 }
 
-void Save::prepare_folder(Monitor& /*monitor*/) { commit_->prepare(); }
+void Save::prepare_folder(Monitor& /*monitor*/) { commit_warnings_ = commit_->prepare(); }
 
 void Save::write_data(Monitor& monitor) {
-  await_visible(folder_, std::nullopt, 0, monitor);
-  native::DataWriter writer(storage(), folder_, id_, rank_, std::move(pieces_));
-  MemorySource source(windows_, workspace_->devices(), loan_);
-  run_pipeline(writer, source, writer, workspace_->staging(writer.is_direct()), monitor);
-  own_file_ = writer.finish();
-  bytes_written_ = monitor.bytes();
+  try {
+    await_visible(folder_, std::nullopt, 0, monitor);
+    native::DataWriter writer(storage(), folder_, id_, rank_, std::move(outgoing_->pieces));
+    pool_peak_ = async_ ? run_pipeline(writer, *capture_, writer,
+                                       workspace_->staging_to_hold(outgoing_->bytes), monitor)
+                        : run_pipeline(writer, *source_, writer,
+                                       workspace_->staging(writer.is_direct()), monitor);
+    loan_.check();  // Had the caller given up waiting, a device copy might have seen a later state.
+    own_file_ = writer.finish();
+  } catch (...) {
+    if (capture_) capture_->close();  // The caller need not wait for the other ranks to hear of it.
+    throw;
+  }
 }
 
 /// Whether ranks are dealt to hosts in blocks or in turn, one of these is on another host.
@@ -173,7 +196,7 @@ void Save::stage_manifest(Monitor& /*monitor*/) { commit_->stage(manifest_); }
 void Save::publish_manifest(Monitor& /*monitor*/) { commit_->publish(); }
 
 void Save::retire_replaced(Monitor& monitor) {
-  retire_warnings_ = commit_->retire([&] { monitor.advance(); });
+  commit_warnings_ = commit_->retire([&] { monitor.advance(); });
 }
 
 void Save::remove_own_files(Monitor& /*monitor*/) {

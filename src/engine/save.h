@@ -1,43 +1,52 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "engine/capture.h"
 #include "engine/operation.h"
+#include "engine/outgoing.h"
+#include "engine/rank_plan.h"
 #include "formats/native/commit.h"
-#include "formats/native/data_writer.h"
-#include "plan/save_plan.h"
 
 namespace shardkeep {
-
-/// One rank's part of the plan of a save. It has no addresses, so it serves every later save in
-/// which no rank's layout has changed.
-struct RankPlan {
-  Bytes fingerprint;
-  Owners owners;
-  std::vector<Assignment> assignments = {};  ///< By ascending ordinal.
-  std::vector<Entry> entries = {};           ///< If this rank is an owner.
-};
 
 /// One rank's part in one save. docs/architecture.md describes the steps.
 class Save final : public Operation {
  public:
-  Save(Team& team, std::shared_ptr<Workspace> workspace, const SaveOptions& options)
-      : Operation(team, std::move(workspace)), options_(options) {}
+  enum class Mode : std::uint8_t { kBlocking, kAsync };
 
-  /// `plan` is that of the last save, or null, and becomes that of this one.
-  Report run(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan);
+  Save(Team& team, std::shared_ptr<Workspace> workspace, const SaveOptions& options, Mode mode)
+      : Operation("save", team, std::move(workspace), options.observer),
+        overwrite_(options.overwrite),
+        async_(mode == Mode::kAsync),
+        lazy_(async_ && options.lazy) {}
+
+  /// All that needs `state` or the caller's thread, and all that refuses bad input. `plan` is that
+  /// of the last save, or null, and becomes that of this one.
+  void begin(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan);
+
+  /// Writes and commits.
+  Report finish();
+
+  // For the caller's thread, in this order, while another is in `finish`. If they cannot capture,
+  // they let go of the caller's memory, and the save fails.
+
+  /// Returns whether that was everything.
+  bool capture_early() noexcept;
+  void capture_rest() noexcept;
 
  private:
+  void let_go() noexcept override;
+  void capture(Capture::Part part) noexcept;
+
   // These are collective.
-  std::shared_ptr<const RankPlan> make_plan(Bytes fingerprint, const Owners& owners);
+  void or_undo(const std::function<void()>& steps);
   void write_and_stage();
   void publish();
   void undo();
 
-  void collect_pieces(const State& state);
   std::vector<int> witnesses_of(int rank) const;
   void await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
                      Monitor& monitor) const;
@@ -52,21 +61,23 @@ class Save final : public Operation {
   void remove_own_files(Monitor& monitor);
   void remove_remains(Monitor& monitor);
 
-  const SaveOptions options_;
+  const bool overwrite_;
+  const bool async_;
+  const bool lazy_;
   std::string id_;
   std::shared_ptr<const RankPlan> plan_;
   std::optional<int> owner_;
   std::unique_ptr<native::Commit> commit_;  ///< Only the coordinator uses it.
 
-  std::deque<Bytes> encoded_values_;
-  std::vector<native::NewPiece> pieces_;
-  std::vector<Window> windows_;  ///< The memory of each piece.
-  std::int64_t bytes_written_ = 0;
+  std::unique_ptr<Outgoing> outgoing_;
+  std::unique_ptr<MemorySource> source_;
+  std::unique_ptr<Capture> capture_;  ///< If async.
+  std::int64_t pool_peak_ = 0;
   native::DataFile own_file_;
   std::vector<native::DataFile> announced_files_;  ///< Those that this rank witnesses or indexes.
   native::IndexPart own_part_;
   native::Manifest manifest_;
-  std::vector<std::string> retire_warnings_;
+  std::vector<std::string> commit_warnings_;
 };
 
 }  // namespace shardkeep

@@ -10,14 +10,17 @@ struct Task::Shared {
   void end(std::optional<Error> outcome) {
     const std::lock_guard lock(mutex);
     error = std::move(outcome);
+    end_time = Clock::now();
     ended = true;
     changed.notify_all();
   }
 
+  const Clock::time_point start_time = Clock::now();
   Monitor monitor;
   std::mutex mutex;  // Guards the rest.
   std::condition_variable changed;
   bool ended = false;
+  Clock::time_point end_time;
   std::optional<Error> error;
 };
 
@@ -54,6 +57,8 @@ bool Task::wait_for(Clock::duration patience) const {
 }
 
 std::optional<Error> Task::error() const { return shared_->error; }
+
+Clock::duration Task::run_time() const { return shared_->end_time - shared_->start_time; }
 
 Monitor& Task::monitor() const { return shared_->monitor; }
 

@@ -26,8 +26,9 @@ class Task {
   /// True if the work has ended, and has let go of what it owned.
   bool wait_for(Clock::duration patience) const;
 
-  /// What the work threw. It must have ended.
+  // For these two the work must have ended.
   std::optional<Error> error() const;
+  Clock::duration run_time() const;
 
   Monitor& monitor() const;
 

@@ -20,6 +20,16 @@ struct SharedError {
   std::string message;
 };
 
+constexpr int kRankBits = 24;
+
+/// A number that is least for the longest time, and has the rank in it.
+std::uint64_t slowness(Clock::duration time, int rank) {
+  const std::uint64_t microseconds = time / std::chrono::microseconds(1);
+  return ~microseconds << kRankBits | static_cast<std::uint64_t>(rank);
+}
+
+int rank_in(std::uint64_t slowness) { return static_cast<int>(slowness % (1 << kRankBits)); }
+
 std::uint64_t random_number() {
   std::random_device random;
   return std::uniform_int_distribution<std::uint64_t>()(random);
@@ -82,20 +92,40 @@ Error Team::share(const std::optional<Error>& own, std::uint64_t failed_rank, Bl
   return {error.code, error.message};
 }
 
-void Team::attempt(const std::function<void()>& work, Blame blame) {
-  const std::optional<Error> own = error_from(work);
-  std::array<std::uint64_t, 1> failed_rank = {own ? rank() : kNoRank};
-  communicator_->minimum(failed_rank, reply_timeout());
-  if (failed_rank[0] != kNoRank) throw share(own, failed_rank[0], blame);
+std::uint64_t Team::least(std::uint64_t number, const std::optional<Error>& error, Blame blame) {
+  std::array<std::uint64_t, 2> numbers = {number, error ? rank() : kNoRank};
+  communicator_->minimum(numbers, reply_timeout());
+  if (numbers[1] != kNoRank) throw share(error, numbers[1], blame);
+  return numbers[0];
 }
 
-void Team::supervise(const char* doing, Task& task, Duration patience) {
+void Team::attempt(const std::function<void()>& work, Blame blame) {
+  least(0, error_from(work), blame);
+}
+
+int Team::slowest(Clock::duration time) { return rank_in(least(slowness(time, rank()), {})); }
+
+/// Whether the task ends within a heartbeat.
+bool Team::watch(const Task& task, const Watcher& watcher) const {
+  constexpr Duration kGlance = std::chrono::milliseconds(100);
+  bool ended = false;
+  for (Duration left = heartbeat_; !ended && left.count() > 0; left -= kGlance) {
+    ended = task.wait_for(std::min(left, kGlance));
+    if (watcher) watcher(task.monitor().bytes());
+  }
+  return ended;
+}
+
+int Team::supervise(const char* doing, Task& task, Duration patience, const Watcher& watcher) {
   std::optional<Error> own;
   std::optional<Error> outcome;
   Clock::time_point give_up = Clock::time_point::max();
-  for (bool ended = false, all_ended = false; !all_ended;) {
-    if (!ended && task.wait_for(heartbeat_)) {
+  std::array<std::uint64_t, 3> numbers = {};
+  Clock::duration time = {};
+  for (bool ended = false; numbers[1] == 0;) {
+    if (!ended && watch(task, watcher)) {
       own = task.error();
+      time = task.run_time();
       ended = true;
     } else if (!ended && task.monitor().idle_time() > patience) {
       own = Error(ErrorCode::kTimeout,
@@ -103,9 +133,9 @@ void Team::supervise(const char* doing, Task& task, Duration patience) {
       ended = true;
     }
     ended = ended || Clock::now() > give_up;
-    std::array<std::uint64_t, 2> numbers = {own ? rank() : kNoRank, ended ? 1U : 0U};
+    numbers = {own ? rank() : kNoRank, ended ? 1U : 0U, slowness(time, rank())};
     communicator_->minimum(numbers, reply_timeout());
-    all_ended = numbers[1] == 1;
+
     if (numbers[0] != kNoRank && !outcome) {
       task.monitor().cancel();
       give_up = Clock::now() + kGrace;
@@ -113,12 +143,15 @@ void Team::supervise(const char* doing, Task& task, Duration patience) {
     }
   }
   if (outcome) throw Error(*outcome);
+  return rank_in(numbers[2]);
 }
 
-void Team::run_with(const char* doing, Task::Work work, Duration patience) {
+Team::Outcome Team::run_with(const char* doing, Task::Work work, Duration patience,
+                             const Watcher& watcher) {
   auto task = std::make_unique<Task>(std::move(work));
   try {
-    supervise(doing, *task, patience);
+    const int slowest_rank = supervise(doing, *task, patience, watcher);
+    return {task->monitor().bytes(), slowest_rank};
   } catch (...) {
     task->monitor().cancel();
     if (!task->wait_for(heartbeat_)) stragglers_.push_back(std::move(task));
@@ -126,11 +159,14 @@ void Team::run_with(const char* doing, Task::Work work, Duration patience) {
   }
 }
 
-void Team::run(const char* doing, Task::Work work) { run_with(doing, std::move(work), timeout_); }
+Team::Outcome Team::run(const char* doing, Task::Work work, const Watcher& watcher) {
+  return run_with(doing, std::move(work), timeout_, watcher);
+}
 
 std::optional<Error> Team::tidy(const char* doing, Task::Work work) {
   if (broken_by_) return broken_by_;
-  auto error = error_from([&] { run_with(doing, std::move(work), std::min(timeout_, kGrace)); });
+  auto error =
+      error_from([&] { run_with(doing, std::move(work), std::min(timeout_, kGrace), {}); });
   if (error && error->code() == ErrorCode::kCommunication) broken_by_ = error;
   return error;
 }

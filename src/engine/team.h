@@ -34,7 +34,17 @@ class Team {
   /// Whether a message names the rank that raised it. An owner's findings name others instead.
   enum class Blame : std::uint8_t { kRank, kNobody };
 
+  struct Outcome {
+    std::int64_t bytes = 0;  ///< That this rank's work moved.
+    int slowest_rank = 0;
+  };
+
+  /// Hears, about ten times a second, how many bytes this rank's work has moved.
+  using Watcher = std::function<void(std::int64_t)>;
+
   Team(std::shared_ptr<Communicator> communicator, Duration timeout);
+
+  Communicator& communicator() const { return *communicator_; }
 
   int rank() const { return communicator_->rank(); }
   int size() const { return communicator_->size(); }
@@ -45,14 +55,26 @@ class Team {
   /// A step of computing, on this thread.
   void attempt(const std::function<void()>& work, Blame blame = Blame::kRank);
 
+  /// A step that ends in `error`, if there is one. Returns the least of the ranks' numbers.
+  std::uint64_t least(std::uint64_t number, const std::optional<Error>& error,
+                      Blame blame = Blame::kRank);
+
+  /// The rank with the longest `time`.
+  int slowest(Clock::duration time);
+
   /// A step that may block. While it runs the ranks exchange heartbeats, so a slow rank is waited
   /// for, a failure cancels the others, and a rank that is stuck `doing` it is named.
-  void run(const char* doing, Task::Work work);
+  Outcome run(const char* doing, Task::Work work, const Watcher& watcher = {});
 
   /// As `run`, but for tidying up: it is less patient, and returns the error.
   std::optional<Error> tidy(const char* doing, Task::Work work);
 
   std::vector<Message> exchange(std::vector<Message> outgoing);
+
+  /// See Communicator::transfer.
+  void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received) {
+    communicator_->transfer(to, sent, from, received, reply_timeout());
+  }
 
   /// `item` as `root` has it.
   template <typename T>
@@ -73,8 +95,9 @@ class Team {
   /// A busy rank answers within a heartbeat, and a stuck one says so after the timeout.
   Duration reply_timeout() const { return timeout_ + 4 * heartbeat_; }
 
-  void supervise(const char* doing, Task& task, Duration patience);
-  void run_with(const char* doing, Task::Work work, Duration patience);
+  bool watch(const Task& task, const Watcher& watcher) const;
+  int supervise(const char* doing, Task& task, Duration patience, const Watcher& watcher);
+  Outcome run_with(const char* doing, Task::Work work, Duration patience, const Watcher& watcher);
   void refuse_different_calls(const std::string& description);
   Error share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame);
 

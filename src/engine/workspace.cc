@@ -5,53 +5,111 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::size_t kSmallestPool = 4 << 20;
-constexpr std::size_t kDefaultPool = 32 << 20;
-constexpr std::size_t kLargestPool = std::size_t{1} << 48;
+constexpr std::int64_t kMiB = 1 << 20;
+constexpr std::int64_t kSmallestPool = 4 * kMiB;
+constexpr std::int64_t kDefaultPool = 32 * kMiB;
+
+/// Streaming gains nothing from more, whatever the cap.
+constexpr std::int64_t kLargestStreamingPool = 64 * kMiB;
 
 /// Disks and copy engines like long requests, and gain little beyond this.
-constexpr std::int64_t kLargestBatch = 4 << 20;
+constexpr std::int64_t kLargestBatch = 4 * kMiB;
 
 /// As good as never, and still safe to add to a time point.
 constexpr Duration kLongestTimeout = std::chrono::years(100);
 
 Options resolve(Options options) {
-  if (options.staging_bytes == 0) options.staging_bytes = kDefaultPool;
-  if (options.staging_bytes < kSmallestPool) {
+  if (options.staging_bytes != 0 && options.staging_bytes < kSmallestPool) {
     fail(ErrorCode::kInvalidArgument, "staging_bytes is {}, and must be at least {} (4 MiB)",
          options.staging_bytes, kSmallestPool);
   }
   if (options.threads < 0) fail(ErrorCode::kInvalidArgument, "threads must not be negative");
   if (options.timeout.count() <= 0) fail(ErrorCode::kInvalidArgument, "timeout must be positive");
-  options.staging_bytes = std::min(options.staging_bytes, kLargestPool) / kAlignment * kAlignment;
+  options.staging_bytes = std::min(options.staging_bytes, std::size_t{1} << 48);
+  options.threads = choose_threads(options.threads);
   options.timeout = std::min(options.timeout, kLongestTimeout);
   return options;
 }
 
+std::int64_t whole_pages(std::int64_t bytes) { return bytes / kAlignment * kAlignment; }
+
+/// The end of a batch is wasted where the next chunk does not fit, so a large state has large ones.
+std::int64_t batch_to_hold(std::int64_t bytes) {
+  return std::clamp(whole_pages(bytes / 32), kLargestBatch, 16 * kMiB);
+}
+
+/// Allows for that waste, for the alignment of chunks, and for the batches that end early.
+std::int64_t pool_to_hold(std::int64_t bytes, int threads) {
+  const std::int64_t batch = batch_to_hold(bytes);
+  return (divide_up(bytes + bytes / 64, batch - kMiB / 2) + 1) * batch +
+         threads * Staging().scratch_bytes;
+}
+
 }  // namespace
 
-Workspace::Workspace(std::shared_ptr<Storage> storage, const Options& options)
-    : storage_(std::move(storage)), options_(resolve(options)), devices_(options_.timeout) {}
+Workspace::Workspace(std::shared_ptr<Storage> storage, const Options& options, int ranks_on_host)
+    : storage_(std::move(storage)),
+      options_(resolve(options)),
+      ranks_on_host_(ranks_on_host),
+      devices_(options_.timeout) {}
 
-std::vector<std::string> Workspace::prepare(const Layout& layout) {
-  devices_.prepare(layout);
-  pool_.reserve(static_cast<std::int64_t>(options_.staging_bytes));
+std::int64_t Workspace::streaming_bytes() const {
+  return options_.staging_bytes == 0 ? kDefaultPool : kLargestStreamingPool;
+}
+
+/// The ranks of a host share half of what would be free if they had no pools.
+std::int64_t Workspace::allowance() const {
+  if (options_.staging_bytes != 0) return static_cast<std::int64_t>(options_.staging_bytes);
+  std::int64_t share = kDefaultPool;  // If the system does not say.
+  error_from(
+      [&] { share = (host_memory().free / ranks_on_host_ + std::ssize(pool_.memory())) / 2; });
+  return std::max(share, kSmallestPool);
+}
+
+std::vector<std::string> Workspace::provide_pool(std::int64_t bytes_to_hold) {
+  std::vector<std::string> warnings;
+  const std::int64_t to_hold =
+      bytes_to_hold > 0 ? pool_to_hold(bytes_to_hold, options_.threads) : 0;
+  const std::int64_t wanted = std::max(streaming_bytes(), to_hold);
+  const std::int64_t had = std::ssize(pool_.memory());
+  if (wanted > had) {
+    std::int64_t size = whole_pages(std::min(wanted, allowance()));
+    // Pinning again is slow, and what is free goes up and down.
+    if (size < wanted && size < had + had / 4) size = had;
+    while (const auto refusal = error_from([&] { pool_.reserve(size); })) {
+      if (size <= kSmallestPool) throw Error(*refusal);
+      size = std::max(whole_pages(size / 2), kSmallestPool);
+    }
+  }
+  if (options_.staging_bytes == 0 && std::ssize(pool_.memory()) < to_hold) {
+    warnings.push_back(fmt::format(
+        "free memory allows a pool of {} MiB for {} MiB of state, so capturing waits for storage",
+        std::ssize(pool_.memory()) / kMiB, bytes_to_hold / kMiB));
+  }
   const auto device = devices_.any_in_use();
   if (const auto refusal = device ? pool_.pin(device) : std::nullopt) {
-    return {fmt::format("the staging pool is not pinned, so device copies are slower: {}",
-                        refusal->what())};
+    warnings.push_back(fmt::format(
+        "the staging pool is not pinned, so device copies are slower: {}", refusal->what()));
   }
-  return {};
+  return warnings;
 }
 
 Staging Workspace::staging(bool direct_io) const {
-  Staging staging = {pool_.memory(), choose_threads(options_.threads)};
+  const std::int64_t size = std::min(std::ssize(pool_.memory()), streaming_bytes());
+  Staging staging = {pool_.memory().first(size), options_.threads};
   if (direct_io || devices_.any_in_use()) {
-    const std::int64_t eighth = std::ssize(staging.memory) / 8 / kAlignment * kAlignment;
-    staging.batch_bytes = std::clamp(eighth, kMaxBlockBytes, kLargestBatch);
-    staging.deep = true;
+    staging.batch_bytes = std::clamp(whole_pages(size / 8), kMaxBlockBytes, kLargestBatch);
+    staging.pace = Staging::Pace::kDeep;
   }
   return staging;
+}
+
+Staging Workspace::staging_to_hold(std::int64_t bytes) const {
+  const std::int64_t eighth = whole_pages(std::ssize(pool_.memory()) / 8);
+  return {.memory = pool_.memory(),
+          .threads = options_.threads,
+          .batch_bytes = std::clamp(eighth, kMaxBlockBytes, batch_to_hold(bytes)),
+          .pace = Staging::Pace::kFillFirst};
 }
 
 }  // namespace shardkeep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -7,7 +8,8 @@
 #include "device/devices.h"
 #include "device/staging_pool.h"
 #include "engine/pipeline.h"
-#include "shardkeep/checkpointer.h"
+#include "shardkeep/memory.h"
+#include "shardkeep/options.h"
 #include "storage/storage.h"
 
 namespace shardkeep {
@@ -16,21 +18,37 @@ namespace shardkeep {
 class Workspace {
  public:
   /// Throws kInvalidArgument if an option is out of range.
-  Workspace(std::shared_ptr<Storage> storage, const Options& options);
+  Workspace(std::shared_ptr<Storage> storage, const Options& options, int ranks_on_host);
 
   Storage& storage() const { return *storage_; }
   const Devices& devices() const { return devices_; }
   Duration timeout() const { return options_.timeout; }
 
-  /// Readies the devices and the pool for the views of `layout`, and returns any warnings. Call it
-  /// on the caller's thread.
-  std::vector<std::string> prepare(const Layout& layout);
+  /// See Devices::prepare.
+  void prepare(const Layout& layout) { devices_.prepare(layout); }
 
+  /// Grows the pool to stream through and, as far as it may, to hold `bytes_to_hold` at once. Pins
+  /// it if there are device views. Returns any warnings.
+  std::vector<std::string> provide_pool(std::int64_t bytes_to_hold);
+  void release() { pool_.release(); }
+  void abandon_pool() { pool_.abandon(); }
+
+  /// To stream through a small part of the pool.
   Staging staging(bool direct_io) const;
 
+  /// To get `bytes` out of the caller's memory as soon as can be.
+  Staging staging_to_hold(std::int64_t bytes) const;
+
+  /// Tests put other figures in its place.
+  std::function<MemoryInfo()> host_memory = [] { return memory_info(); };
+
  private:
+  std::int64_t streaming_bytes() const;
+  std::int64_t allowance() const;
+
   std::shared_ptr<Storage> storage_;
   Options options_;
+  int ranks_on_host_;
   Devices devices_;
   StagingPool pool_;
 };

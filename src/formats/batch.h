@@ -41,6 +41,13 @@ struct Batch {
     return true;
   }
 
+  /// The bytes of the blocks, without any padding.
+  std::int64_t payload() const {
+    std::int64_t bytes = 0;
+    for (const Block& block : blocks) bytes += block.size();
+    return bytes;
+  }
+
   std::span<std::byte> bytes_of(const Block& block) const {
     return buffer.subspan(block.offset, block.size());
   }

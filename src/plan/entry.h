@@ -27,6 +27,10 @@ struct Piece {
 /// A value is laid out like a tensor whose elements are whole values: a scalar if it is common, and
 /// one element for each rank if not. So its length can change without a new plan.
 struct Entry {
+  static auto fields(auto& self) {
+    return std::tie(self.key, self.kind, self.dtype, self.shape, self.tied_to, self.pieces);
+  }
+
   Key key;
   EntryKind kind = EntryKind::kTensor;
   DType dtype = DType::kU8;

@@ -53,6 +53,7 @@ void add_windows(const State::Shard& shard, std::vector<Window>& windows) {
   const Dims& shape = global_shape_of(shard);
   check_view(shard.view);
   check_tensor(shard.view.dtype, shape);
+  if (volume(shard.view.shape) == 0) return;  // Wherever it claims to be.
   Box box = Box::whole(shape);
   if (!placement.offset.empty()) box.offset = placement.offset;
   const std::size_t first = windows.size();
@@ -90,7 +91,6 @@ std::vector<View> hold_tensor(const std::vector<const State::Shard*>& shards, Ho
   std::ranges::stable_sort(windows, {}, &Window::box);
   std::vector<View> views;
   for (Window& window : windows) {
-    if (window.box.empty()) continue;
     holding.boxes.push_back(std::move(window.box));
     views.push_back(std::move(window.view));
   }
@@ -145,6 +145,25 @@ void Layout::find_ties() {
     } else {
       holding.tied_to = (*twin)->key;
     }
+  }
+}
+
+void Layout::refuse_repeats() const {
+  for (const Holding& holding : holdings_) {
+    for (std::size_t i = 1; i < views(holding).size(); ++i) {
+      if (holding.boxes[i] != holding.boxes[i - 1] ||
+          same_elements(views(holding)[i], views(holding)[i - 1]))
+        continue;
+      fail(ErrorCode::kInvalidArgument,
+           "{} has an overlap: {} was added twice, from different memory", quote(holding.key),
+           to_string(holding.boxes[i]));
+    }
+  }
+}
+
+void Layout::set_group(const TransportGroup& group, const std::function<bool(const View&)>& suits) {
+  for (Holding& holding : holdings_) {
+    if (std::ranges::all_of(views(holding), suits)) holding.group = group;
   }
 }
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "plan/layout.h"
+#include "plan/read_once.h"
 #include "tensor/box_index.h"
 #include "tensor/cast.h"
 #include "tensor/errors.h"
@@ -39,7 +39,7 @@ class LoadPlanner {
   LoadPlanner(const Entries& stored, const LoadOptions& options)
       : stored_(stored), options_(options) {}
 
-  void consider(int rank, const Holding& wanted) {
+  void consider(int rank, Holding wanted) {
     const auto found = stored_.find(wanted.key);
     asked_.insert(wanted.key);
     if (found == stored_.end()) {
@@ -47,11 +47,20 @@ class LoadPlanner {
       if (options_.strict)
         refuse(wanted, fmt::format("is not stored, but rank {} asks for it", rank));
     } else if (admit(rank, found->second, wanted)) {
-      outbox_.send(rank, answer(found->second, wanted));
+      Answer answer = begin_answer(found->second, wanted);
+      Grant grant = {rank, std::move(wanted), std::move(answer)};
+      if (options_.replicas == LoadOptions::Replicas::kReadOnce) {
+        held_back_.push_back(std::move(grant));
+      } else {
+        send(grant);
+      }
     }
   }
 
-  LoadPlan finish() {
+  LoadPlan finish(int owner) {
+    share_reads(held_back_, owner);
+    for (Grant& grant : held_back_) send(grant);
+
     Findings findings;
     findings.missing.assign(missing_.begin(), missing_.end());
     findings.cast.assign(cast_.begin(), cast_.end());
@@ -91,22 +100,31 @@ class LoadPlanner {
                                       entry.shape[0], wanted.shape[0]));
   }
 
-  Answer answer(const Entry& entry, const Holding& wanted) {
+  Answer begin_answer(const Entry& entry, const Holding& wanted) const {
+    const bool all = entry.kind == EntryKind::kPerRankValue && options_.per_rank == PerRank::kAll;
+    Answer answer = {wanted.number, entry.dtype, entry.shape, entry.tied_to, {}, {}, {}};
+    for (std::size_t shard = 0; shard < wanted.boxes.size(); ++shard) {
+      answer.targets.push_back({shard, all ? Box::whole(entry.shape) : wanted.boxes[shard]});
+    }
+    return answer;
+  }
+
+  /// Finds the pieces that the targets need.
+  void send(Grant& grant) {
+    const Entry& entry = stored_.at(grant.wanted.key);
+    Answer& answer = grant.answer;
     auto index = indexes_.find(&entry);
     if (index == indexes_.end()) index = indexes_.emplace(&entry, boxes_of(entry.pieces)).first;
-    const bool all = entry.kind == EntryKind::kPerRankValue && options_.per_rank == PerRank::kAll;
-    std::map<std::size_t, std::vector<std::size_t>> shards_by_piece;
-    for (std::size_t shard = 0; shard < wanted.boxes.size(); ++shard) {
-      for (const std::size_t piece :
-           index->second.overlapping(all ? Box::whole(entry.shape) : wanted.boxes[shard])) {
-        shards_by_piece[piece].push_back(shard);
+    std::map<std::size_t, std::vector<std::size_t>> targets_by_piece;
+    for (std::size_t target = 0; target < answer.targets.size(); ++target) {
+      for (const std::size_t piece : index->second.overlapping(answer.targets[target].box)) {
+        targets_by_piece[piece].push_back(target);
       }
     }
-    Answer result = {wanted.number, entry.dtype, entry.shape, {}};
-    for (auto& [piece, shards] : shards_by_piece) {
-      result.reads.push_back({entry.pieces[piece], std::move(shards)});
+    for (auto& [piece, targets] : targets_by_piece) {
+      answer.reads.push_back({entry.pieces[piece], std::move(targets)});
     }
-    return result;
+    outbox_.send(grant.rank, answer);
   }
 
   const Entries& stored_;
@@ -114,6 +132,7 @@ class LoadPlanner {
   std::map<const Entry*, BoxIndex> indexes_;
   std::set<Key> asked_, missing_, cast_, padded_;
   std::map<Key, std::string> mismatches_;  ///< The first for each key.
+  std::vector<Grant> held_back_;           ///< Until all the replicas are known.
   wire::Outbox outbox_;
 };
 
@@ -148,11 +167,11 @@ void Findings::conclude() {
 }
 
 LoadPlan plan_load(const Entries& stored, const std::vector<Message>& requests,
-                   const LoadOptions& options) {
+                   const LoadOptions& options, int owner) {
   LoadPlanner planner(stored, options);
-  wire::for_each<Holding>(requests,
-                          [&](int rank, const Holding& wanted) { planner.consider(rank, wanted); });
-  return planner.finish();
+  wire::for_each<Holding>(
+      requests, [&](int rank, Holding wanted) { planner.consider(rank, std::move(wanted)); });
+  return planner.finish(owner);
 }
 
 }  // namespace shardkeep

@@ -12,6 +12,9 @@
 namespace shardkeep {
 namespace {
 
+/// Less than this is not worth a piece of its own.
+constexpr std::int64_t kSmallestTurn = 64 << 10;
+
 /// A shard, as the rank that holds it knows it.
 struct Holder {
   int rank;
@@ -137,7 +140,7 @@ SavePlan plan_save(const std::vector<Message>& requests, int owner) {
     }
   }
   for (const auto& [ranks, set] : replica_sets) {
-    for (const Share& share : spread(set.items, ranks.size(), owner)) {
+    for (const Share& share : spread(set.items, ranks.size(), owner, kSmallestTurn)) {
       const auto& [entry, holders] = set.origins[share.item];
       assign((*holders)[share.replica], share.boxes, *entry, outbox);
     }

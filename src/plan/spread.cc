@@ -8,9 +8,6 @@
 namespace shardkeep {
 namespace {
 
-/// Less than this is not worth a piece of its own.
-constexpr std::int64_t kSmallestTurn = 64 << 10;
-
 /// A cut may move by this fraction of a turn to land between whole rows.
 constexpr std::int64_t kSlack = 32;
 
@@ -28,11 +25,11 @@ std::int64_t cutting_unit(const Replicated& item, std::int64_t max_bytes) {
 }  // namespace
 
 std::vector<Share> spread(const std::vector<Replicated>& items, std::size_t replicas,
-                          std::size_t rotation) {
+                          std::size_t rotation, std::int64_t smallest_turn) {
   std::int64_t total = 0;
   for (const Replicated& item : items) total += byte_size(item.dtype, item.box.extent);
   const auto turns =
-      std::clamp<std::int64_t>(total / kSmallestTurn, 1, static_cast<std::int64_t>(replicas));
+      std::clamp<std::int64_t>(total / smallest_turn, 1, static_cast<std::int64_t>(replicas));
   const std::int64_t turn_bytes = std::max<std::int64_t>(divide_up(total, turns), 1);
 
   std::vector<Share> shares;

@@ -22,8 +22,9 @@ struct Share {
 
 /// Divides `items` among `replicas` so that each byte has one writer and all write about as much.
 /// The items are laid end to end and cut only where one replica's turn ends, so there are hardly
-/// more shares than items. Too few bytes for everyone go to some replicas, chosen by `rotation`.
+/// more shares than items. If there is not `smallest_turn` for everyone, `rotation` chooses who has
+/// a turn.
 std::vector<Share> spread(const std::vector<Replicated>& items, std::size_t replicas,
-                          std::size_t rotation);
+                          std::size_t rotation, std::int64_t smallest_turn);
 
 }  // namespace shardkeep

@@ -20,7 +20,7 @@ class Backoff {
   /// Pauses for a fraction of the time waited so far. False once the timeout has passed.
   bool pause() const {
     const Clock::duration waited = Clock::now() - start_;
-    if (waited < std::chrono::microseconds(100)) {
+    if (waited < std::chrono::microseconds(100) || longest_pause_.count() == 0) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::min(waited / 8, longest_pause_));

@@ -44,8 +44,11 @@ std::vector<Path> make_folders(Storage& storage, const Path& folder) {
   const Path parent = parent_of(folder);
   std::vector<Path> made = parent == folder ? std::vector<Path>() : make_folders(storage, parent);
   if (storage.make_folder(folder)) made.insert(made.begin(), folder);
-  storage.sync_folder(parent);
   return made;
+}
+
+void sync_parents(Storage& storage, const std::vector<Path>& paths) {
+  for (const Path& path : paths) storage.sync_folder(parent_of(path));
 }
 
 void remove_quietly(Storage& storage, const std::vector<Path>& paths) {

@@ -25,8 +25,11 @@ void write_file(Storage& storage, const Path& path, ByteSpan bytes);
 /// The folder that has `path` in it; "." for a bare name.
 Path parent_of(const Path& path);
 
-/// Durably makes `folder` and any missing parents. Returns those it made, innermost first.
+/// Makes `folder` and any missing parents. Returns those it made, innermost first.
 std::vector<Path> make_folders(Storage& storage, const Path& folder);
+
+/// Makes the names of `paths` durable.
+void sync_parents(Storage& storage, const std::vector<Path>& paths);
 
 /// For cleaning up after an error, which must not be replaced by another.
 void remove_quietly(Storage& storage, const std::vector<Path>& paths);

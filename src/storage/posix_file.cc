@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <climits>
 #include <system_error>
@@ -158,9 +159,13 @@ class PosixReadableFile final : public ReadableFile {
     if (!S_ISREG(status.st_mode)) fail(ErrorCode::kStorage, "{} is not a file", quote(path_));
     if (::fcntl(file_.get(), F_SETFL, 0) != 0) fail_with_errno("open", path_);
     size_ = status.st_size;
+    const std::array<std::int64_t, 3> identity = {static_cast<std::int64_t>(status.st_ino),
+                                                  status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+    stamp_ = checksum(std::as_bytes(std::span(identity)));
   }
 
   std::int64_t size() const override { return size_; }
+  std::uint64_t stamp() const override { return stamp_; }
 
   void read(std::int64_t offset, std::span<std::byte> buffer) const override {
     while (!buffer.empty()) {
@@ -178,6 +183,7 @@ class PosixReadableFile final : public ReadableFile {
   Path path_;
   Descriptor file_;
   std::int64_t size_ = 0;
+  std::uint64_t stamp_ = 0;
 };
 
 }  // namespace

@@ -45,6 +45,9 @@ class ReadableFile {
 
   virtual std::int64_t size() const = 0;
 
+  /// Differs once the path has been given to another file, or the file has been written to.
+  virtual std::uint64_t stamp() const = 0;
+
   /// Fills `buffer`. Throws kCorrupt if the file ends first.
   virtual void read(std::int64_t offset, std::span<std::byte> buffer) const = 0;
 };

@@ -33,6 +33,12 @@ void check_tensor(DType dtype, const Dims& shape) {
     fail(ErrorCode::kInvalidArgument, "{} of shape {} ends inside a byte", to_string(dtype),
          to_string(shape));
   }
+  if (group_size(dtype) > 1 && byte_size(dtype, granule(dtype, shape)) > kMaxGranuleBytes) {
+    fail(ErrorCode::kUnsupported,
+         "the rows of {} {} end inside bytes for over {} KiB at a stretch; give it a last axis "
+         "that fills whole bytes",
+         to_string(dtype), to_string(shape), kMaxGranuleBytes >> 10);
+  }
 }
 
 void check_box(DType dtype, const Dims& shape, const Box& box) {

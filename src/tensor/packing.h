@@ -18,7 +18,11 @@ std::int64_t group_size(DType dtype);
 /// a dense array of `shape`. All ones unless `dtype` is packed. Any cut must be a multiple of it.
 Dims granule(DType dtype, const Dims& shape);
 
-/// Throws kInvalidArgument unless `shape` is valid and a tensor of it fills whole bytes.
+/// A granule cannot be cut, so it has to fit in every chunk, slab and scratch space.
+inline constexpr std::int64_t kMaxGranuleBytes = 128 << 10;
+
+/// Throws unless `shape` is valid, and a tensor of it fills whole bytes in granules within the
+/// limit.
 void check_tensor(DType dtype, const Dims& shape);
 
 /// Throws kInvalidArgument unless `box` lies in the tensor and has no edge inside a byte.

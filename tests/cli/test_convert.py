@@ -109,6 +109,13 @@ def test_the_source_is_never_the_destination(llama):
     shard = next(llama.glob("*.safetensors"))
     for arguments in [[llama, "--to", "safetensors"], [llama.parent / "alias"], [shard]]:
         assert "never changed" in convert(llama, *arguments, "--overwrite", status=1).stderr
+    assert "never changed" in convert(llama, llama / "model.safetensors", status=1).stderr
+    links = llama.parent / "links"
+    links.mkdir()
+    for file in llama.iterdir():
+        (links / file.name).symlink_to(file)
+    done = convert(links, llama, "--to", "safetensors", "--overwrite", status=1)
+    assert "never changed" in done.stderr
     assert snapshot(llama) == before
 
 

@@ -83,6 +83,17 @@ TEST_F(Convert, KeysThatJoinToOneNameAreNotExported) {
   EXPECT_FALSE(std::filesystem::exists(folder_ / "out"));
 }
 
+TEST_F(Convert, AModelThatIsReplacedWhileItIsReadIsNotMixed) {
+  save(Memory::filled({whole({"a", DType::kU8, {9}}), whole({"b", DType::kU8, {9}})}).state,
+       "saved");
+  const ConvertOptions options = {
+      .target = Target::kSafetensorsFolder, .max_file_bytes = 10, .overwrite = true};
+  run("saved", "hub", options);
+  const Checkpoint opened = open("hub");
+  run("saved", "hub", options);
+  EXPECT_TRUE(fails([&] { diff(opened, open("saved")); }, ErrorCode::kStorage, {"replaced"}));
+}
+
 TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
   for (const std::uint64_t seed : {1, 2}) {
     save(Memory::filled({whole({"a", DType::kU8, {9}, seed}), whole({"b", DType::kU8, {9}, seed})})

@@ -65,6 +65,32 @@ TEST_F(Cuda, CopiesComeAfterTheWorkOnTheCallersStream) {
   }
 }
 
+TEST_F(Cuda, AnAsyncSaveHoldsWhatTheStreamHadBeforeItAndNothingLater) {
+  for (const bool lazy : {false, true}) {
+    const View large = gpu_.upload(Bytes(6 << 20));
+    const View small = gpu_.upload(Bytes(8));
+    State state = state_of(large);
+    state.add("small", small);
+    for (const View& view : {large, small}) gpu_.set_later(view, 7);
+    Saving saving = checkpointer_.save_async(state, path_, {.overwrite = true, .lazy = lazy});
+    gpu_.set_later(small, 9);
+    saving.wait_staged();
+    gpu_.set_later(large, 9);
+    gpu_.download(large);
+    saving.wait();
+    checkpointer_.load(state, path_);
+    EXPECT_TRUE(gpu_.download(large) == Bytes(6 << 20, std::byte{7}) &&
+                gpu_.download(small) == Bytes(8, std::byte{7}));
+  }
+}
+
+TEST_F(Cuda, AGatherBringsDeviceShardsToTheHost) {
+  const Tensor tensor = {"w", DType::kF32, {1500, 1000}};
+  const State state =
+      gpu_.upload(Memory::filled({part_of(tensor, 1, 0, 2), part_of(tensor, 1, 1, 2)}));
+  EXPECT_TRUE(holds_tensor(checkpointer_.gather(state).tensors.at("w"), tensor));
+}
+
 TEST_F(Cuda, CastsAndPaddingGiveWhatTheyDoOnTheHost) {
   checkpointer_.save(Memory::filled({whole({"w", DType::kF32, {700, 300}})}).state, path_);
   const auto load = [&](const State& blank) {

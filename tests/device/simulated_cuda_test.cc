@@ -1,4 +1,4 @@
-// These need the simulated driver's log, its faults or its four devices.
+// These need the simulated driver's log, its faults or its many devices.
 
 #include <thread>
 
@@ -38,7 +38,7 @@ TEST_F(SimulatedCuda, TensorsOnDeviceThreeTouchNoOtherAndAllocateNothingFromAnyT
       moved.load(state, path_);
     });
   });
-  EXPECT_EQ(log.calls_on_device[0] + log.calls_on_device[1] + log.calls_on_device[2], 0);
+  EXPECT_EQ(std::ranges::count(log.calls_on_device, 0), kSimulatedDevices - 1);
   EXPECT_GT(log.copies, 0);
   EXPECT_EQ(log.contexts_made + log.device_allocations + log.pageable_copies, 0);
   EXPECT_EQ(log.pins, 1);
@@ -147,6 +147,55 @@ TEST_F(SimulatedCuda, AHungDeviceTimesOut) {
   Memory loaded = Memory::blank(shards_);
   checkpointer.load(loaded.state, folder_ / "later");
   EXPECT_TRUE(loaded.is_exact());
+}
+
+TEST_F(SimulatedCuda, ALazyFenceWaitsForNoCopyAndEachOfItsStreamWaitsIsNeeded) {
+  // The save first follows the trainer's stream. That then waits for the early copies, and for all.
+  for (const int left_out : {-1, 0, 2}) {
+    Gpu gpu(0);
+    const View view = gpu.upload(Bytes(1 << 20));
+    State state;
+    state.add("w", view);
+    Checkpointer checkpointer;
+    simulator()->inject("cuStreamWaitEvent", left_out, CUDA_SUCCESS);
+    simulator()->hang(left_out != 0);
+    gpu.set_later(view, 7);
+    Saving saving = checkpointer.save_async(state, path_, {.overwrite = true, .lazy = true});
+    saving.wait_staged();
+    if (left_out == 0) saving.wait();
+    gpu.set_later(view, 9);
+    gpu.download(view);
+    simulator()->hang(false);
+    saving.wait();
+    checkpointer.load(state, path_);
+    EXPECT_EQ(gpu.download(view) == Bytes(1 << 20, std::byte{7}), left_out == -1) << left_out;
+  }
+}
+
+TEST_F(SimulatedCuda, TheFreeMemoryOfADeviceIsAskedOfThatDeviceAlone) {
+  Gpu gpu(2);
+  gpu.upload(Bytes(1000));
+  const DriverLog log = log_of([] {
+    const MemoryInfo info = memory_info(Location::cuda(2));
+    EXPECT_EQ(info.total - info.free, 1000);
+  });
+  EXPECT_EQ(std::ranges::count(log.calls_on_device, 0), kSimulatedDevices - 1);
+  const auto ask_unused = [] {
+    EXPECT_TRUE(
+        fails([] { memory_info(Location::cuda(0)); }, ErrorCode::kDevice, {"no primary context"}));
+  };
+  EXPECT_EQ(log_of(ask_unused).contexts_made, 0);
+}
+
+TEST_F(SimulatedCuda, ReleaseUnpinsThePoolUntilTheNextCall) {
+  Gpu gpu(0);
+  State state = gpu.upload(Memory::filled(shards_));
+  Checkpointer checkpointer;
+  checkpointer.save(state, path_);
+  const int held = simulator()->resources();
+  checkpointer.release();
+  EXPECT_EQ(simulator()->resources(), held - 1);
+  EXPECT_EQ(log_of([&] { checkpointer.load(state, path_); }).pins, 1);
 }
 
 TEST_F(SimulatedCuda, TheSimulatorCatchesWhatItIsFor) {

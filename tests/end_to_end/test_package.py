@@ -42,3 +42,28 @@ def test_a_build_without_cuda_or_mpi_works_and_says_what_it_lacks(tmp_path):
 def test_the_benchmarks_run(tmp_path):
     assert "x the limit" in mpirun(2, BIN / "bench-speed", "/dev/shm", "0.01").stdout
     assert "extra resident memory" in mpirun(2, BIN / "bench-memory", tmp_path, "0.01").stdout
+    assert "of a core" in mpirun(2, BIN / "bench-async", tmp_path, "0.01").stdout
+    assert "read once" in mpirun(2, BIN / "bench-replicas", tmp_path, "0.01").stdout
+
+
+def test_the_trainers_cuda_form_saves_and_resumes_as_its_host_form_does(tmp_path):
+    shown = []
+    for name in ["example-train", "train_on_simulator"]:
+        first = mpirun(4, BIN / name, 2, 30, tmp_path / name / "a").stdout
+        second = mpirun(3, BIN / name, 3, 10, tmp_path / name / "b", tmp_path / name / "a").stdout
+        shown.append(first + second)
+    assert shown[0] == shown[1]
+    run(
+        BIN / "ckpt-inspect",
+        "diff",
+        tmp_path / "example-train/b",
+        tmp_path / "train_on_simulator/b",
+    )
+
+
+def test_the_gpu_script_runs_from_a_packed_folder(tmp_path):
+    run(ROOT / "scripts/test-gpu", "--pack", tmp_path, env=os.environ | {"SHARDKEEP_BIN": str(BIN)})
+    simulated = {"LD_LIBRARY_PATH": str(BUILD / "tests/simulator"), "SHARDKEEP_GPU_GIB": "0.03"}
+    shown = run(tmp_path / "test-gpu", env=os.environ | simulated, cwd="/").stdout
+    assert "PASSED" in shown
+    assert "+0 at its least during, +0 after" in shown

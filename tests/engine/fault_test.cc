@@ -72,7 +72,7 @@ TEST(Fault, EverythingIsDurableBeforeTheManifestAppears) {
         }),
         {});
     engine.save(Memory::filled(shards_of(job)).state, path);
-    EXPECT_EQ(log, (std::vector<std::string>{"sync_folder parent", "sync data", "sync index",
+    EXPECT_EQ(log, (std::vector<std::string>{"sync data", "sync index", "sync_folder parent",
                                              "sync pending", "sync_folder checkpoint",
                                              "rename manifest", "sync_folder checkpoint"}));
   });
@@ -160,6 +160,12 @@ class Mortal final : public Communicator {
   }
   std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) override {
     return line().exchange(std::move(outgoing), timeout);
+  }
+
+  int ranks_on_host() const override { return real_->ranks_on_host(); }
+  void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
+                Duration timeout) override {
+    line().transfer(to, sent, from, received, timeout);
   }
 
   std::atomic<bool> dead = false;

@@ -23,6 +23,31 @@ TEST(Large, ATensorPassesThroughAPoolAnEighthOfItsSize) {
   EXPECT_LE(extra, (32 + 24) * kMiB);
 }
 
+TEST(Large, ManyAsyncSavesLeaveMemoryThreadsAndDescriptorsFlatAndReleaseFreesThePool) {
+  const TempFolder folder;
+  const Memory memory =
+      Memory::filled({whole({"w", DType::kU64, {1024, 1024}}), whole({"b", DType::kU8, {5}})});
+  Checkpointer checkpointer;
+  const auto resident = [] { return kernel_bytes("/proc/self/status", "VmRSS"); };
+  const auto after_saves = [&](int saves) {
+    for (int i = 0; i < saves; ++i) {
+      static_cast<void>(checkpointer.save_async(memory.state, folder / "c",
+                                                {.overwrite = true, .lazy = i % 2 == 0}));
+    }
+    checkpointer.save(memory.state, folder / "c", {.overwrite = true});
+    return files_in("/proc/self/fd").size();
+  };
+  const std::size_t descriptors = after_saves(10);
+  const std::int64_t threads = kernel_figure("/proc/self/status", "Threads");
+  const std::int64_t before = resident();
+  EXPECT_EQ(after_saves(200), descriptors);
+  EXPECT_LE(kernel_figure("/proc/self/status", "Threads"),
+            threads + 1);  // One may still be exiting.
+  EXPECT_LE(resident(), before + 4 * kMiB);
+  checkpointer.release();
+  EXPECT_LE(resident(), before - 7 * kMiB);
+}
+
 TEST(Large, PositionsBeyondThirtyTwoBitsAreExact) {
   // Row r is a window that starts r bytes into a small buffer, so all rows differ.
   constexpr std::int64_t kRows = 65'600;

@@ -48,9 +48,9 @@ class Numbers final : public Batcher, public Source, public Sink {
     }
   }
 
-  void run(int threads, bool deep) {
+  void run(int threads, Staging::Pace pace = Staging::Pace::kDeep) {
     Bytes memory(8 << 20);
-    run_pipeline(*this, *this, *this, {.memory = memory, .threads = threads, .deep = deep},
+    run_pipeline(*this, *this, *this, {.memory = memory, .threads = threads, .pace = pace},
                  monitor);
   }
 
@@ -63,9 +63,10 @@ class Numbers final : public Batcher, public Source, public Sink {
 
 TEST(Pipeline, KeepsTheOrderAndWaitsForFencesWithAnyNumberOfThreads) {
   for (const int threads : {1, 2, 5, 100}) {
-    for (const bool deep : {false, true}) {
+    for (const auto pace :
+         {Staging::Pace::kCached, Staging::Pace::kDeep, Staging::Pace::kFillFirst}) {
       Numbers numbers;
-      numbers.run(threads, deep);
+      numbers.run(threads, pace);
       std::vector<std::size_t> expected(numbers.count);
       std::iota(expected.begin(), expected.end(), 0);
       EXPECT_EQ(numbers.received, expected);
@@ -83,7 +84,7 @@ TEST(Pipeline, LaterBatchesAreCopiedAndChecksummedWhileOneIsBeingWritten) {
       EXPECT_EQ(taken.get_future().wait_for(std::chrono::minutes(1)), std::future_status::ready);
     }
   };
-  numbers.run(2, true);
+  numbers.run(2);
 }
 
 TEST(Pipeline, AnErrorInAnyStageStopsItSoon) {
@@ -92,7 +93,7 @@ TEST(Pipeline, AnErrorInAnyStageStopsItSoon) {
     numbers.hook = [&](std::string_view stage, std::size_t number) {
       if (stage == failing && number == 100) fail(ErrorCode::kStorage, "in {}", stage);
     };
-    EXPECT_TRUE(fails([&] { numbers.run(3, true); }, ErrorCode::kStorage, {failing}));
+    EXPECT_TRUE(fails([&] { numbers.run(3); }, ErrorCode::kStorage, {failing}));
     EXPECT_LT(numbers.sent, 120);
   }
 }
@@ -102,7 +103,7 @@ TEST(Pipeline, CancellingStopsIt) {
   numbers.hook = [&](std::string_view /*stage*/, std::size_t number) {
     if (number == 100) numbers.monitor.cancel();
   };
-  EXPECT_TRUE(fails([&] { numbers.run(3, true); }, ErrorCode::kInternal, {"interrupted"}));
+  EXPECT_TRUE(fails([&] { numbers.run(3); }, ErrorCode::kInternal, {"interrupted"}));
   EXPECT_LT(numbers.sent, 120);
 }
 

@@ -17,12 +17,13 @@ void save_on(int ranks, const Path& path, const Shards& shards) {
            [&](Job& job) { job.checkpointer.save(Memory::filled(shards(job)).state, path); });
 }
 
-bool loads_exactly_on(int ranks, const Path& path, const Shards& shards) {
+bool loads_exactly_on(int ranks, const Path& path, const Shards& shards,
+                      const LoadOptions& options = {}) {
   bool exact = true;
   on_ranks(ranks, [&](Job& job) {
     exact = false;
     Memory memory = Memory::blank(shards(job));
-    job.checkpointer.load(memory.state, path);
+    job.checkpointer.load(memory.state, path, options);
     exact = memory.is_exact();
   });
   return everywhere(exact);
@@ -35,11 +36,13 @@ TEST(Reshard, AnyLayoutLoadsIntoAnyOther) {
     for (std::size_t i = 0; i < tensors.size(); ++i) tensors[i] = random_tensor(std::to_string(i));
     const auto saving = random_layout(tensors, static_cast<int>(pick(1, kWorldSize)));
     const auto loading = random_layout(tensors, static_cast<int>(pick(1, kWorldSize)));
+    const LoadOptions options = {.replicas = static_cast<LoadOptions::Replicas>(pick(1, 2))};
     const Path path = new_shared_path();
     save_on(static_cast<int>(saving.size()), path,
             [&](const Job& job) { return saving[job.rank]; });
-    return loads_exactly_on(static_cast<int>(loading.size()), path,
-                            [&](const Job& job) { return loading[job.rank]; });
+    return loads_exactly_on(
+        static_cast<int>(loading.size()), path, [&](const Job& job) { return loading[job.rank]; },
+        options);
   }));
 }
 

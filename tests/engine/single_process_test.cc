@@ -87,6 +87,42 @@ TEST_F(OneProcess, AShardEdgeInsideAByteIsRefused) {
   EXPECT_TRUE(refused({bytes.data(), DType::kF6E2M3, {2}}, {}));
 }
 
+TEST_F(OneProcess, PackedRowsThatEndInsideBytesAreExactUpToALimitAndRefusedBeyondIt) {
+  const std::vector shards = {whole({"w", DType::kF4, {20, 131'071}})};
+  checkpointer_.save(Memory::filled(shards).state, path_);
+  Memory loaded = Memory::blank(shards);
+  checkpointer_.load(loaded.state, path_);
+  EXPECT_TRUE(loaded.is_exact());
+  for (const View& view :
+       {View{&loaded, DType::kF4, {2, 513, 513}}, View{&loaded, DType::kF6E2M3, {4, 50'001}}}) {
+    EXPECT_TRUE(fails([&] { save(view); }, ErrorCode::kUnsupported, {"'w'", "last axis"}));
+  }
+}
+
+TEST_F(OneProcess, OneBoxFromTwoMemoriesIsRefusedButAnEmptyShardMayClaimAnyPlace) {
+  std::array<int, 2> numbers = {1, 2};
+  const View first = {numbers.data(), DType::kI32, {1}};
+  State state = state_of(first);
+  state.add("w", first);
+  state.add("w", first.slice(0, 0, 0), {{1}, {6}});
+  state.add("w", first.slice(0, 0, 0), {.global_shape = {1}, .flat = FlatRange{.start = 6}});
+  EXPECT_EQ(checkpointer_.save(state, path_).bytes, 4);
+  state.add("w", {&numbers[1], DType::kI32, {1}});
+  EXPECT_TRUE(fails([&] { checkpointer_.save(state, folder_ / "other"); },
+                    ErrorCode::kInvalidArgument, {"'w'", "twice"}));
+  checkpointer_.load(state, path_);
+  EXPECT_EQ(numbers, (std::array{1, 1}));
+}
+
+TEST_F(OneProcess, TheRemainsOfACrashAreNoObstacleAndAreMentioned) {
+  const Path remains = folder_ / ("data-" + std::string(32, 'a') + "-0");
+  overwrite(remains, "half");
+  EXPECT_EQ(checkpointer_.save({}, folder_.path()).warnings.size(), 1);
+  overwrite(folder_ / "manifest", "");
+  checkpointer_.save({}, folder_.path(), {.overwrite = true});
+  EXPECT_TRUE(list(folder_.path()).empty() && std::filesystem::exists(remains));
+}
+
 TEST_F(OneProcess, FloatsAreCastToNearestEvenWhateverTheCallersRoundingMode) {
   std::array<double, 2> saved = {1 + 0x1p-24, 1 + 0x3p-24};
   save({saved.data(), DType::kF64, {2}});

@@ -19,7 +19,7 @@ TEST(Spread, EveryByteHasOneWriterAndNoneWritesMuchOverItsShare) {
     }
     std::vector<std::int64_t> written(pick(2, 32));
     std::vector<std::vector<const Box*>> boxes(items.size());
-    const std::vector<Share> shares = spread(items, written.size(), pick(0, 9));
+    const std::vector<Share> shares = spread(items, written.size(), pick(0, 9), 64 << 10);
     std::int64_t total = 0;
     for (const Share& share : shares) {
       for (const Box& box : share.boxes) {

@@ -39,6 +39,7 @@ class Readable final : public ReadableFile {
       : real_(std::move(real)), path_(std::move(path)), hook_(hook) {}
 
   std::int64_t size() const override { return real_->size(); }
+  std::uint64_t stamp() const override { return real_->stamp(); }
   void read(std::int64_t offset, std::span<std::byte> buffer) const override {
     hook_("read", path_, std::ssize(buffer));
     real_->read(offset, buffer);

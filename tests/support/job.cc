@@ -85,7 +85,8 @@ Path new_shared_path() { return world->folder / fmt::format("checkpoint-{}", ++w
 int main(int argc, char** argv) {
   using shardkeep::test::world;
   int level = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
+  const bool multiple = argc > 1 && std::string_view(argv[1]) == "--thread-multiple";
+  MPI_Init_thread(&argc, &argv, multiple ? MPI_THREAD_MULTIPLE : MPI_THREAD_FUNNELED, &level);
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (size != shardkeep::test::kWorldSize) {

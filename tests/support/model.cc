@@ -86,6 +86,15 @@ Shard part_of(const Tensor& tensor, std::size_t axis, int part, int parts) {
   return shard;
 }
 
+bool holds_tensor(const View& dense, const Tensor& tensor) {
+  const Bytes expected = make_buffer(whole(tensor), true);
+  const int width = bit_width(tensor.dtype);
+  const auto* actual = static_cast<const std::byte*>(dense.data);
+  return dense.dtype == tensor.dtype && dense.shape == tensor.shape && dense.strides.empty() &&
+         std::equal(actual, actual + volume(tensor.shape) * width / 8,
+                    &expected[kMargin * width / 8]);
+}
+
 Memory::Memory(const std::vector<Shard>& shards, bool filled) : shards_(shards) {
   for (const Shard& shard : shards) {
     const Geometry geometry(shard);

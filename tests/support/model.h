@@ -41,6 +41,9 @@ Shard whole(const Tensor& tensor);
 /// Part `part` of `parts` along `axis`, cut as evenly as can be. It may be empty.
 Shard part_of(const Tensor& tensor, std::size_t axis, int part, int parts);
 
+/// Whether `dense` is the whole of `tensor`.
+bool holds_tensor(const View& dense, const Tensor& tensor);
+
 /// The memory of one rank. Every shard has a buffer of its own, with guard bytes in all the gaps.
 class Memory {
  public:

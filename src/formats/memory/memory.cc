@@ -9,8 +9,12 @@ namespace shardkeep {
 
 std::shared_lock<std::shared_mutex> Loan::use() {
   std::shared_lock lock(mutex_);
-  if (ended_) fail(ErrorCode::kInternal, "the call has already returned");
+  check();
   return lock;
+}
+
+void Loan::check() const {
+  if (ended_) fail(ErrorCode::kTimeout, "the state could not be captured in time");
 }
 
 void Loan::end() {
@@ -22,7 +26,7 @@ Fences MemorySource::fill(Batch& batch, std::span<std::byte> scratch) {
   const auto use = loan_.use();
   Transfer transfer(devices_, scratch);
   for (const Block& block : batch.blocks) {
-    transfer.stage(batch.window_of(block).view, windows_[block.item].view_of(block.box));
+    transfer.stage(batch.window_of(block).view, windows_[block.item].view_of(block.box), reuse_);
   }
   return transfer.finish();
 }

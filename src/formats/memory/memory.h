@@ -19,6 +19,9 @@ class Loan {
   /// Throws if the loan has ended. It cannot end while the result lives.
   std::shared_lock<std::shared_mutex> use();
 
+  /// Throws if the loan has ended.
+  void check() const;
+
   /// Waits for the copies that threads are making now.
   void end();
 
@@ -36,8 +39,8 @@ inline Window window_on(Bytes& bytes) {
 /// The arguments must outlive it. Block::item is a position in `windows`.
 class MemorySource final : public Source {
  public:
-  MemorySource(const std::vector<Window>& windows, const Devices& devices, Loan& loan)
-      : windows_(windows), devices_(devices), loan_(loan) {}
+  MemorySource(const std::vector<Window>& windows, const Devices& devices, Loan& loan, Reuse reuse)
+      : windows_(windows), devices_(devices), loan_(loan), reuse_(reuse) {}
 
   Fences fill(Batch& batch, std::span<std::byte> scratch) override;
 
@@ -45,6 +48,7 @@ class MemorySource final : public Source {
   const std::vector<Window>& windows_;
   const Devices& devices_;
   Loan& loan_;
+  Reuse reuse_;
 };
 
 /// The arguments must outlive it. Block::item is a position in `fetches`.

@@ -12,6 +12,7 @@ constexpr std::int64_t kLargestTarget = 512 << 10;
 
 /// A small piece gets smaller chunks, so that a part of it can still be read alone.
 constexpr std::int64_t kSmallestTarget = 128 << 10;
+static_assert(kSmallestTarget >= kMaxGranuleBytes);
 constexpr std::int64_t kWantedChunks = 32;
 
 /// Shorter rows than this are slow to copy, for a CPU and for a GPU.

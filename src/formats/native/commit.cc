@@ -20,20 +20,28 @@ Commit::Commit(Storage& storage, Path folder, std::string save_id, bool overwrit
       save_id_(std::move(save_id)),
       overwrite_(overwrite) {}
 
-void Commit::prepare() {
+std::vector<std::string> Commit::prepare() {
   made_folders_ = make_folders(storage_, folder_);
+  if (!made_folders_.empty()) return {};
   if (storage_.status(folder_ / kManifestName)) {
     if (!overwrite_) refuse_existing(folder_);
     inspect_existing_manifest();
-  } else if (!overwrite_) {
-    // What a crashed save left behind must not stand in the way of the next one.
-    for (const std::string& name : storage_.list(folder_)) {
-      if (save_id_of(name)) continue;
-      fail(ErrorCode::kAlreadyExists,
-           "{} is not empty: it has {}; set overwrite to save beside what is there", quote(folder_),
-           quote(name));
-    }
   }
+  // What a crashed save left must not stand in the way of the next one. It is not removed either,
+  // since it looks just like the work of another job that is saving here now.
+  std::vector<std::string> remains;
+  for (const std::string& name : storage_.list(folder_)) {
+    const auto id = save_id_of(name);
+    if (id && id != replaced_id_) remains.push_back(name);
+    if (id || overwrite_) continue;
+    fail(ErrorCode::kAlreadyExists,
+         "{} is not empty: it has {}; set overwrite to save beside what is there", quote(folder_),
+         quote(name));
+  }
+  if (remains.empty()) return {};
+  return {fmt::format(
+      "{} has files of saves that were never committed, which only take up room: {}, such as {}",
+      quote(folder_), remains.size(), quote(remains[0]))};
 }
 
 void Commit::inspect_existing_manifest() {
@@ -46,6 +54,7 @@ void Commit::inspect_existing_manifest() {
 }
 
 void Commit::stage(const Manifest& manifest) {
+  sync_parents(storage_, made_folders_.empty() ? std::vector<Path>{folder_} : made_folders_);
   write_file(storage_, folder_ / pending_manifest_name(save_id_), encode_manifest(manifest));
   storage_.sync_folder(folder_);
   if (overwrite_) inspect_existing_manifest();  // Another job may have saved here meanwhile.

@@ -15,8 +15,8 @@ class Commit {
  public:
   Commit(Storage& storage, Path folder, std::string save_id, bool overwrite);
 
-  /// Refuses a destination that is taken, and makes the folder.
-  void prepare();
+  /// Refuses a destination that is taken, and makes the folder. Returns any warnings.
+  std::vector<std::string> prepare();
 
   /// Once all other files are synced: makes their names and the new manifest durable, unpublished.
   void stage(const Manifest& manifest);

@@ -36,6 +36,7 @@ Batch DataWriter::next(std::int64_t target_bytes) {
   Batch batch;
   while (next_piece_ < pieces_.size()) {
     const NewPiece& piece = pieces_[next_piece_];
+    if (piece.starts_batch && next_chunk_ == 0 && !batch.blocks.empty()) break;
     const Grid grid(piece.box, footer_.pieces[next_piece_].chunk_shape);
     Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_), batch.size};
     if (block.size() >= kLargeChunkBytes) block.offset = round_up(block.offset, kAlignment);

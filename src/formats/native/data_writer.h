@@ -17,6 +17,7 @@ struct NewPiece {
   std::uint64_t ordinal = 0;
   DType dtype = DType::kU8;
   Box box;
+  bool starts_batch = false;  ///< Whether it must share no batch with the pieces before it.
 };
 
 /// Writes one data file. A batch is an image of the next pages of the file, padding and all.

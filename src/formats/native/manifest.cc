@@ -26,6 +26,7 @@ Bytes encode_manifest(const Manifest& manifest) {
 
 Manifest decode_manifest(ByteSpan bytes) {
   std::uint64_t sum = 0;
+  if (bytes.empty()) fail(ErrorCode::kCorrupt, "it is empty");
   if (!has_magic(bytes, fb::ManifestIdentifier())) {
     fail(ErrorCode::kUnsupported, "it does not start like a Shardkeep manifest");
   }

@@ -33,7 +33,7 @@ Publisher::Publisher(Storage& storage, const Path& destination, Target target, b
       fail(ErrorCode::kAlreadyExists, "{} exists; set overwrite to replace it", quote(destination));
     }
   }
-  leftovers_ = make_folders(storage_, folder_);
+  leftovers_ = made_folders_ = make_folders(storage_, folder_);
 }
 
 Publisher::~Publisher() { remove_quietly(storage_, leftovers_); }
@@ -88,6 +88,7 @@ void Publisher::commit(const std::string& draft, std::string_view name) {
   storage_.rename(folder_ / draft, folder_ / name, overwrite_);
   leftovers_.clear();
   storage_.sync_folder(folder_);
+  committed_ = true;
 }
 
 void Publisher::commit_index(const std::vector<std::string>& names) {
@@ -132,8 +133,16 @@ void Publisher::publish_shards(const std::vector<std::string>& old) {
   remove(names);
 }
 
-void Publisher::publish() {
-  const std::vector<std::string> old = old_files();
+std::vector<std::string> Publisher::publish() {
+  sync_parents(storage_, made_folders_);
+  const auto error = error_from([&] { replace(old_files()); });
+  if (!error) return {};
+  if (!committed_) throw Error(*error);
+  return {fmt::format("the new model is in place, but files of the old one may be left: {}",
+                      error->what())};
+}
+
+void Publisher::replace(const std::vector<std::string>& old) {
   if (tensors_by_file_.size() == 1) {
     commit(draft_name(0), single_name_);
     remove(old, {single_name_});

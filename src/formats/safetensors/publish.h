@@ -23,7 +23,8 @@ class Publisher {
   /// Where to write and sync the next file, which will hold the tensors of `header`.
   Path add_file(const Header& header);
 
-  void publish();
+  /// What fails once the new model stands is returned as a warning.
+  std::vector<std::string> publish();
 
  private:
   void check_folder() const;
@@ -31,6 +32,7 @@ class Publisher {
   std::string draft_name(std::size_t file) const;
   void commit(const std::string& draft, std::string_view name);
   void commit_index(const std::vector<std::string>& names);
+  void replace(const std::vector<std::string>& old);
   void publish_shards(const std::vector<std::string>& old);
   void remove(const std::vector<std::string>& names, const std::vector<std::string>& except = {});
 
@@ -42,6 +44,8 @@ class Publisher {
   const std::string id_;
   std::vector<std::vector<std::string>> tensors_by_file_;
   std::int64_t total_size_ = 0;
+  bool committed_ = false;
+  std::vector<Path> made_folders_;
   std::vector<Path> leftovers_;  ///< What to remove, in this order, if nothing gets published.
 };
 

@@ -21,6 +21,7 @@ constexpr std::int64_t kShortestRead = 2048;
 struct Member {
   Path path;
   std::int64_t length;
+  std::uint64_t stamp;
 };
 
 class TensorReader final : public Reader {
@@ -40,8 +41,13 @@ class TensorReader final : public Reader {
       return;
     }
     const Member& member = members_[id];
-    open_.get(id, 1, [&] { return open_member(storage_, member.path, member.length); })
-        ->read(offset, buffer);
+    const auto reopen = [&] {
+      auto file = open_member(storage_, member.path, member.length);
+      if (file->stamp() != member.stamp)
+        fail(ErrorCode::kStorage, "{} was replaced while it was being read", quote(member.path));
+      return file;
+    };
+    open_.get(id, 1, reopen)->read(offset, buffer);
   }
 
  private:
@@ -171,7 +177,7 @@ Checkpoint open(Storage& storage, const Path& path) {
     }
     add_tensors(members, opened.size(), header, checkpoint.entries);
     metadata.merge(header.metadata);
-    opened.push_back({file_path, file->size()});
+    opened.push_back({file_path, file->size(), file->stamp()});
     checkpoint.data_files.push_back(file_path);
   }
   for (const auto& [tensor, file] : members.weight_map) {

@@ -37,6 +37,11 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return gpu.call(__func__, [&] { *device = gpu.primary(ordinal)->device; });
 }
 
+CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
+  return gpu.call(
+      __func__, [&] { std::strncpy(name, "a simulated GPU, whose speeds mean nothing", length); });
+}
+
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return gpu.call(__func__, [&] {
     gpu.primary(device);
@@ -115,6 +120,16 @@ CUresult cuMemFree(CUdeviceptr address) {
   });
 }
 
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  return gpu.call(__func__, [&] {
+    const int device = gpu.current()->device;
+    *free = *total = std::size_t{80} << 30;
+    for (const auto& [address, allocation] : gpu.allocations) {
+      if (allocation.device == device) *free -= allocation.contents.size();
+    }
+  });
+}
+
 CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdeviceptr address) {
   return gpu.call(__func__, [&] {
     const Machine::Allocation* allocation = gpu.allocation_at(address);
@@ -178,8 +193,9 @@ CUresult cuStreamQuery(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  return gpu.call(__func__,
-                  [&] { gpu.run_until(gpu.stream(stream), Machine::end_of(gpu.stream(stream))); });
+  return gpu.call(__func__, [&] {
+    Machine::run_until(gpu.stream(stream), Machine::end_of(gpu.stream(stream)));
+  });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
@@ -187,7 +203,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
     const CUevent_st record = *gpu.event(event);
     if (record.stream == nullptr) gpu.refuse(CUDA_SUCCESS, "the event was never recorded");
     gpu.stream(stream)->queue.emplace_back(
-        [record] { gpu.run_until(record.stream, record.position); });
+        [record] { Machine::run_until(record.stream, record.position); });
   });
 }
 

@@ -6,12 +6,13 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
 namespace shardkeep::test {
 
-inline constexpr int kSimulatedDevices = 4;
+inline constexpr int kSimulatedDevices = 8;
 
 /// What has happened since the log was last taken.
 struct DriverLog {
@@ -33,14 +34,19 @@ class DriverControl {
   virtual int resources() = 0;
 
   /// Makes one call of `function` fail, after `skip` that work. An empty name means any function
-  /// but those without which nothing could be freed.
+  /// but those without which nothing could be freed. With CUDA_SUCCESS, the call is silently left
+  /// out.
   virtual void inject(const std::string& function, int skip, CUresult result) = 0;
 
   /// Whether the injected failure has yet to happen. It no longer will.
   virtual bool disarm() = 0;
 
-  /// While set, no queued work runs.
+  /// While set, queued work runs only for cuStreamSynchronize, and never for a query.
   virtual void hang(bool hung) = 0;
+
+  /// Queues `kernel`, which is given the contents of a range of device memory.
+  virtual void launch(CUstream stream, CUdeviceptr address, std::size_t bytes,
+                      const std::function<void(std::byte*)>& kernel) = 0;
 
  protected:
   ~DriverControl() = default;

@@ -77,9 +77,8 @@ CUevent Machine::event(CUevent handle) {
   return handle;
 }
 
-// NOLINTNEXTLINE(readability-make-member-function-const): it runs the machine.
 void Machine::run_until(CUstream stream, std::int64_t position) {
-  while (stream->done < position && !hung_) {
+  while (stream->done < position) {
     const std::function<void()> operation = std::move(stream->queue.front());
     stream->queue.pop_front();
     ++stream->done;
@@ -87,8 +86,8 @@ void Machine::run_until(CUstream stream, std::int64_t position) {
   }
 }
 
-void Machine::poll(CUstream stream, std::int64_t position, bool& polled) {
-  if (polled) run_until(stream, position);
+void Machine::poll(CUstream stream, std::int64_t position, bool& polled) const {
+  if (polled && !hung_) run_until(stream, position);
   polled = stream->done < position;
   if (polled) throw CUresult{CUDA_ERROR_NOT_READY};
 }
@@ -167,6 +166,15 @@ void Machine::inject(const std::string& function, int skip, CUresult result) {
 bool Machine::disarm() {
   const std::lock_guard lock(mutex_);
   return std::exchange(failing_after_, -1) >= 0;
+}
+
+void Machine::launch(CUstream handle, CUdeviceptr address, std::size_t bytes,
+                     const std::function<void(std::byte*)>& kernel) {
+  call("a kernel", [&] {
+    context_stack().push_back(stream(handle)->context);
+    stream(handle)->queue.emplace_back([kernel, data = contents(address, bytes)] { kernel(data); });
+    context_stack().pop_back();
+  });
 }
 
 void Machine::hang(bool hung) {

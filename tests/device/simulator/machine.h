@@ -57,11 +57,11 @@ class Machine final : public DriverControl {
   CUstream new_stream(CUcontext context);
   CUstream stream(CUstream handle);  ///< Resolves the handles of the default streams.
   CUevent event(CUevent handle);
-  void run_until(CUstream stream, std::int64_t position);
+  static void run_until(CUstream stream, std::int64_t position);
   static std::int64_t end_of(CUstream stream) { return stream->done + std::ssize(stream->queue); }
 
   /// The first poll of unfinished work always says "not ready".
-  void poll(CUstream stream, std::int64_t position, bool& polled);
+  void poll(CUstream stream, std::int64_t position, bool& polled) const;
 
   Allocation* allocation_at(CUdeviceptr address);
 
@@ -75,6 +75,8 @@ class Machine final : public DriverControl {
   void inject(const std::string& function, int skip, CUresult result) override;
   bool disarm() override;
   void hang(bool hung) override;
+  void launch(CUstream stream, CUdeviceptr address, std::size_t bytes,
+              const std::function<void(std::byte*)>& kernel) override;
 
   static constexpr int kMaxPitch = 1 << 20;  ///< Far below a real one, so that tests can pass it.
 

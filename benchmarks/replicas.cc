@@ -1,0 +1,60 @@
+// Measures what replicas read and how long they take, and what a gather costs in memory.
+
+#include "plain_io.h"
+#include "race.h"
+#include "resident.h"
+#include "shardkeep/mpi.h"
+#include "tensor/errors.h"
+
+namespace shardkeep::bench {
+namespace {
+
+void measure_gather(const Run& run, const Workload& sharded) {
+  GatheredTensors gathered;
+  const auto extra = static_cast<double>(extra_resident_bytes(
+      [&] { gathered = Checkpointer(mpi::communicator(MPI_COMM_WORLD)).gather(sharded.state); }));
+  const double elsewhere = greatest(run.rank == 0 ? 0 : extra);
+  if (run.rank != 0) return;
+  fmt::print(
+      "gather: {:.2f} s; extra memory {:.1f} MiB on the root beyond its copy, {:.1f} MiB on "
+      "another rank\n",
+      gathered.blocked.count(), (extra - static_cast<double>(sharded.job_bytes)) / kMiB,
+      elsewhere / kMiB);
+}
+
+void measure(const Run& run) {
+  using Replicas = LoadOptions::Replicas;
+  const std::filesystem::path path = run.folder / "checkpoint";
+  Checkpointer checkpointer(mpi::communicator(MPI_COMM_WORLD));
+  {
+    const Workload sharded(run.gibibytes, run.rank, run.ranks);
+    sharded.describe(run);
+    measure_gather(run, sharded);
+    checkpointer.save(sharded.state, path);
+  }
+  Workload whole(run.gibibytes, 0, 1);
+  const auto load = [&](Replicas replicas) {
+    checkpointer.load(whole.state, path, {.replicas = replicas});
+  };
+  for (const Replicas replicas : {Replicas::kReadEach, Replicas::kReadOnce}) {
+    const std::int64_t before = kernel_figure("/proc/self/io", "rchar");
+    load(replicas);
+    double read = static_cast<double>(kernel_figure("/proc/self/io", "rchar") - before);
+    MPI_Allreduce(MPI_IN_PLACE, &read, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    if (run.rank != 0) continue;
+    fmt::print("{}: all replicas together read {:.3f}x the state\n",
+               replicas == Replicas::kReadOnce ? "read once" : "read each",
+               read / static_cast<double>(whole.job_bytes));
+  }
+  const std::vector<Contender> loads = {{"plain: each reads", [&] { load(Replicas::kReadEach); }},
+                                        {"read once", [&] { load(Replicas::kReadOnce); }}};
+  race(run, "warm load", loads);
+  race(run, "cold load", loads, [&] { evict(run.folder); });
+}
+
+}  // namespace
+}  // namespace shardkeep::bench
+
+int main(int argc, char** argv) {
+  return shardkeep::bench::run_benchmark(argc, argv, shardkeep::bench::measure);
+}

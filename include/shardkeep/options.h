@@ -1,0 +1,64 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "shardkeep/report.h"
+
+namespace shardkeep {
+
+class Transport;  // Opaque. Get one from shardkeep/nccl.h.
+
+struct Options {
+  /// A hard cap on the host memory that tensor bytes pass through, of at least 4 MiB. With 0, a
+  /// blocking call takes 32 MiB, and save_async as much as the state needs if that is free.
+  std::size_t staging_bytes = 0;
+  /// Threads that copy, checksum and do I/O during a call; 0 chooses.
+  int threads = 0;
+  /// How long a call waits for a rank that makes no progress. A slow rank is not cut short.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+};
+
+struct SaveOptions {
+  /// Replace the checkpoint at the path. It stays whole until the new one has been committed.
+  bool overwrite = false;
+  /// For save_async: return before large tensors are captured. They must then stay as they are
+  /// until Saving::wait_staged. See Placement::changes_early.
+  bool lazy = false;
+  Observer observer = {};
+};
+
+struct LoadOptions {
+  /// What becomes of values that were saved with State::set_per_rank.
+  enum class PerRank : std::uint8_t {
+    kOwn,        ///< Each rank gets its own. Another number of ranks is an error.
+    kOwnOrSkip,  ///< As kOwn, but with another number of ranks they count as missing.
+    kAll,        ///< Each rank gets a list of every saving rank's value.
+  };
+
+  /// How ranks that ask for the same box get it.
+  enum class Replicas : std::uint8_t {
+    kAuto,      ///< kReadOnce with a transport or on several hosts, and otherwise kReadEach.
+    kReadEach,  ///< Each reads all of it.
+    kReadOnce,  ///< Each reads a share, and passes that on to the others.
+  };
+
+  /// Whether a key that is asked for but not stored is an error. If not, it is left as it is.
+  bool strict = true;
+  /// Whether F16, BF16, F32 and F64 may be loaded as one another, rounding to nearest even.
+  bool cast = true;
+  PerRank per_rank = PerRank::kOwn;
+  Replicas replicas = Replicas::kAuto;
+  /// What passes bytes on. Null means the Checkpointer's communicator.
+  std::shared_ptr<Transport> transport = {};
+  Observer observer = {};
+};
+
+struct GatherOptions {
+  int root = 0;  ///< The rank that gets the result.
+  Observer observer = {};
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "shardkeep/error.h"
+#include "storage/backoff.h"
+
+namespace shardkeep {
+
+/// Lets a background thread use a library that only the caller's thread may enter: the one posts a
+/// poll that never blocks, and the other runs it whenever it comes by.
+class Relay {
+ public:
+  /// Waits until `poll` has returned true, and throws what it throws. Returns false if it has been
+  /// served in vain for `timeout`; time in which nobody serves does not count.
+  bool run(const std::function<bool()>& poll, Duration timeout);
+
+  /// Runs what is posted for as long as that gets anywhere. Returns whether it did.
+  bool serve();
+
+ private:
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable changed_;
+  const std::function<bool()>* poll_ = nullptr;  ///< Null once it has ended, one way or another.
+  Clock::duration patience_ = {};
+  Clock::time_point last_served_;
+  std::optional<Error> error_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+
+#include "formats/batch.h"
+#include "storage/backoff.h"
+
+namespace shardkeep {
+
+/// The Source of an asynchronous save. It lets the caller wait until the first items, or all of
+/// them, have been copied out of its memory, or at least have their device copies enqueued.
+class Capture final : public Source {
+ public:
+  enum class Part : std::uint8_t { kEarly, kAll };
+
+  /// The first `early_items` have `early_bytes`, and share no batch with the others.
+  Capture(Source& source, std::size_t early_items, std::int64_t early_bytes, std::int64_t all_bytes)
+      : source_(source),
+        early_items_(early_items),
+        early_bytes_(early_bytes),
+        all_bytes_(all_bytes) {}
+
+  /// Holds back the later items until `open_gate`. A stream that is made to wait for the early
+  /// copies would otherwise wait for later ones too.
+  Fences fill(Batch& batch, std::span<std::byte> scratch) override;
+  void open_gate();
+
+  /// Nothing more will be filled.
+  void close();
+
+  /// False if it was closed first, or nothing was filled for `timeout`.
+  bool await(Part part, Duration timeout);
+
+ private:
+  Source& source_;
+  const std::size_t early_items_;
+  const std::int64_t early_bytes_;
+  const std::int64_t all_bytes_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable changed_;
+  std::int64_t filled_bytes_ = 0;
+  Clock::time_point last_fill_ = Clock::now();
+  bool gate_is_open_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace shardkeep

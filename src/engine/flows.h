@@ -1,0 +1,33 @@
+#pragma once
+
+// Moving tensor bytes between ranks, through the pool and the host communicator.
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/recorder.h"
+#include "engine/team.h"
+#include "engine/workspace.h"
+
+namespace shardkeep {
+
+struct Flow {
+  int peer = 0;
+  View view;
+};
+
+/// A rank's sends to a peer and that peer's receives from it must have the same dtypes and shapes,
+/// in the same order. A rank may be its own peer.
+struct Flows {
+  std::int64_t bytes() const;
+
+  std::vector<Flow> sends;
+  std::vector<Flow> receives;
+};
+
+/// Collective. In each round a rank sends one slice and receives one, of at most 4 MiB, and all
+/// hear of any failure. Returns the time that this rank spent on copies.
+Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace,
+                           Recorder& recorder);
+
+}  // namespace shardkeep

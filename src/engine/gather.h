@@ -1,0 +1,26 @@
+#pragma once
+
+#include "engine/flows.h"
+#include "engine/operation.h"
+#include "shardkeep/checkpointer.h"
+
+namespace shardkeep {
+
+/// One rank's part in one gather.
+class Gather final : public Operation {
+ public:
+  Gather(Team& team, std::shared_ptr<Workspace> workspace, const GatherOptions& options)
+      : Operation("gather", team, std::move(workspace), options.observer), root_(options.root) {}
+
+  GatheredTensors tensors(const State& state);
+  GatheredBatches batches(const View& batch);
+
+ private:
+  Agreement open(const char* what, const State& state);
+  Report transfer();
+
+  const int root_;
+  Flows flows_;
+};
+
+}  // namespace shardkeep
