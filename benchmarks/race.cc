@@ -17,6 +17,7 @@ void race(const Run& run, const char* title, const std::vector<Contender>& conte
       const std::size_t i = (round + turn) % contenders.size();
       if (run.rank == 0) before_each();
       greatest(0);
+      greatest(0);  // Ranks leave a long wait up to a millisecond apart, and a short one together.
       const Clock::time_point start = Clock::now();
       contenders[i].work();
       const double slowest = greatest(seconds(Clock::now() - start));

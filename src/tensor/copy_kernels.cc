@@ -20,6 +20,10 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr std::int64_t kLine = 64;
 
+/// The hardware prefetcher starts anew at each run, and a tile's runs are too short to pay for it.
+/// So later runs are asked for by hand, this far ahead.
+constexpr std::int64_t kPrefetchBytes = 4096;
+
 template <std::size_t kBytes>
 void copy_small_runs(std::byte* to, const std::byte* from, const Loop loop) {
   for (std::int64_t i = 0; i < loop.count; ++i) {
@@ -27,11 +31,10 @@ void copy_small_runs(std::byte* to, const std::byte* from, const Loop loop) {
   }
 }
 
-/// The hardware prefetcher starts anew at each run, and a tile's runs are too short to pay for it.
 void copy_long_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop loop) {
   const hn::ScalableTag<std::uint8_t> tag;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
-  const std::int64_t ahead = 1 + 2048 / bytes;
+  const std::int64_t ahead = 1 + kPrefetchBytes / bytes;
   for (std::int64_t i = 0; i < loop.count; ++i) {
     auto* target = reinterpret_cast<std::uint8_t*>(to + i * loop.to_step);
     const auto* source = reinterpret_cast<const std::uint8_t*>(from + i * loop.from_step);
@@ -130,6 +133,7 @@ void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes
 #else
   const hn::CappedTag<std::uint32_t, kLine / 4> tag;
   const hn::Repartition<std::uint8_t, decltype(tag)> byte_tag;
+  const std::int64_t ahead = 1 + kPrefetchBytes / bytes;
   const auto vector_bytes = static_cast<std::int64_t>(4 * hn::Lanes(tag));
   for (std::int64_t i = 0; i < loop.count; ++i) {
     std::byte* target = to + i * loop.to_step;
@@ -139,7 +143,9 @@ void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes
         std::min<std::int64_t>(-reinterpret_cast<std::uintptr_t>(target) % kLine, bytes);
     const std::int64_t tail = head + (bytes - head) / kLine * kLine;
     if (head > 0) std::memcpy(target, source, head);
+    const std::int64_t lead = i + ahead < loop.count ? ahead * loop.from_step : 0;
     for (std::int64_t at = head; at < tail; at += vector_bytes) {
+      __builtin_prefetch(source + lead + at, 0);
       const auto vector = hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(source + at));
       hn::Stream(hn::BitCast(tag, vector), tag, reinterpret_cast<std::uint32_t*>(target + at));
     }
