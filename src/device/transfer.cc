@@ -97,9 +97,9 @@ void Transfer::for_each_mirror(const View& view, const Box& box, Direction direc
   for_each_mirror(view, half, direction, visit);
 }
 
-void Transfer::stage(const View& staged, const View& from, Reuse reuse) {
+void Transfer::stage(const View& staged, const View& from) {
   if (from.location.is_host()) {
-    copy_elements(staged, from, reuse);
+    copy_elements(staged, from);
   } else if (is_plain_rows(staged, from)) {
     enqueue(Direction::kToHost, staged, from);
   } else {
@@ -114,7 +114,7 @@ void Transfer::stage(const View& staged, const View& from, Reuse reuse) {
 
 void Transfer::deliver(const View& to, const View& staged) {
   if (to.location.is_host()) {
-    copy_elements(to, staged, Reuse::kNotSoon);
+    copy_elements(to.shape, to, staged, Reuse::kNotSoon);
   } else if (is_plain_rows(to, staged)) {
     enqueue(Direction::kToDevice, to, staged);
   } else {

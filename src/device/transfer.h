@@ -19,7 +19,7 @@ class Transfer {
       : devices_(devices), scratch_(scratch) {}
 
   /// `staged` is a dense view of the pool with the shape and dtype of `from`.
-  void stage(const View& staged, const View& from, Reuse reuse = Reuse::kSoon);
+  void stage(const View& staged, const View& from);
 
   /// `staged` is a view of the pool with the shape of `to`. Their dtypes may need a cast.
   void deliver(const View& to, const View& staged);

@@ -51,6 +51,9 @@ struct Batch {
   std::span<std::byte> bytes_of(const Block& block) const {
     return buffer.subspan(block.offset, block.size());
   }
+  Operand operand_of(const Block& block) const {
+    return {buffer.data() + block.offset, block.dtype, block.box.extent};
+  }
   Window window_of(const Block& block) const {
     return {block.box, dense_view(buffer.data() + block.offset, block.dtype, block.box.extent)};
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <span>
 
 #include "tensor/cast.h"
 #include "tensor/copy_kernels.h"
@@ -64,26 +65,49 @@ void copy_with_cast(CopyPlan plan, DType to_dtype, DType from_dtype) {
 
 }  // namespace
 
-CopyPlan::CopyPlan(const View& to_view, const View& from_view)
-    : to(static_cast<std::byte*>(to_view.data)), from(static_cast<std::byte*>(from_view.data)) {
-  const Dims to_strides = strides_of(to_view);
-  const Dims from_strides = strides_of(from_view);
-  const int to_bits = bit_width(to_view.dtype);
-  const int from_bits = bit_width(from_view.dtype);
+Operand::Operand(const View& view)
+    : Operand(static_cast<std::byte*>(view.data), view.dtype, view.shape) {
+  std::ranges::copy(view.strides, strides.begin());
+}
 
-  std::vector<Loop> axes;  // With steps in elements for now, since a packed one is under a byte.
-  for (std::size_t axis = 0; axis < to_view.shape.size(); ++axis) {
-    Loop loop = {to_view.shape[axis], to_strides[axis], from_strides[axis]};
+Operand::Operand(std::byte* first, DType type, const Dims& shape)
+    : data(first), dtype(type), strides() {
+  std::int64_t row = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0; row *= shape[axis]) strides[axis] = row;
+}
+
+Operand Operand::at(const Box& part, const Box& whole) const {
+  std::int64_t elements = 0;
+  for (std::size_t axis = 0; axis < part.axes(); ++axis) {
+    elements += (part.offset[axis] - whole.offset[axis]) * strides[axis];
+  }
+  Operand result = *this;
+  result.data += elements * bit_width(dtype) / 8;
+  return result;
+}
+
+CopyPlan::CopyPlan(const Dims& shape, const Operand& to_side, const Operand& from_side)
+    : to(to_side.data), from(from_side.data) {
+  const int to_bits = bit_width(to_side.dtype);
+  const int from_bits = bit_width(from_side.dtype);
+
+  std::array<Loop, kMaxAxes>
+      axes;  // With steps in elements for now, since a packed one is under a byte.
+  std::size_t count = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    Loop loop = {shape[axis], to_side.strides[axis], from_side.strides[axis]};
     if (loop.count == 1) continue;
     if (loop.to_step < 0) {  // Start at the far end, to write forwards.
       to += (loop.count - 1) * loop.to_step * to_bits / 8;
       from += (loop.count - 1) * loop.from_step * from_bits / 8;
       loop = {loop.count, -loop.to_step, -loop.from_step};
     }
-    axes.push_back(loop);
+    axes[count++] = loop;
   }
-  std::ranges::sort(axes, std::greater(), &Loop::to_step);
-  for (const Loop& loop : axes) {
+  const std::span used(axes.data(), count);
+  std::ranges::sort(used, std::greater(), &Loop::to_step);
+  loops.reserve(count);
+  for (const Loop& loop : used) {
     if (!loops.empty() && loops.back().to_step == loop.count * loop.to_step &&
         loops.back().from_step == loop.count * loop.from_step) {
       loops.back() = {loops.back().count * loop.count, loop.to_step, loop.from_step};
@@ -107,12 +131,16 @@ Loop CopyPlan::take_inner_loop() {
   return inner;
 }
 
-void copy_elements(const View& to, const View& from, Reuse reuse) {
-  if (volume(to.shape) == 0) return;
+void copy_elements(const View& to, const View& from) {
+  copy_elements(to.shape, to, from, Reuse::kSoon);
+}
+
+void copy_elements(const Dims& shape, const Operand& to, const Operand& from, Reuse reuse) {
+  if (volume(shape) == 0) return;
   if (to.dtype == from.dtype) {
-    copy_same_dtype({to, from}, to.dtype, reuse);
+    copy_same_dtype({shape, to, from}, to.dtype, reuse);
   } else {
-    copy_with_cast({to, from}, to.dtype, from.dtype);
+    copy_with_cast({shape, to, from}, to.dtype, from.dtype);
   }
 }
 

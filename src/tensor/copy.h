@@ -1,10 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
-#include "shardkeep/view.h"
+#include "tensor/box.h"
 
 namespace shardkeep {
 
@@ -15,11 +16,29 @@ struct Loop {
   std::int64_t from_step = 0;
 };
 
+/// One side of a copy. Unlike a View it takes no allocation to make, which would show beside the
+/// copy of one chunk.
+struct Operand {
+  Operand(const View& view);
+
+  /// Dense and row-major.
+  Operand(std::byte* first, DType type, const Dims& shape);
+
+  /// This is `whole`; the result starts at `part` of it.
+  Operand at(const Box& part, const Box& whole) const;
+
+  std::byte* data;
+  DType dtype;
+  std::array<std::int64_t, kMaxAxes> strides;
+};
+
 /// A copy between two views, reduced to the fewest loops around the longest run of elements that
 /// is contiguous in both.
 struct CopyPlan {
   /// The views must have one shape, which is not empty.
-  CopyPlan(const View& to_view, const View& from_view);
+  CopyPlan(const View& to_view, const View& from_view)
+      : CopyPlan(to_view.shape, to_view, from_view) {}
+  CopyPlan(const Dims& shape, const Operand& to_side, const Operand& from_side);
 
   /// Removes and returns the innermost loop, or a loop of one turn if there is none.
   Loop take_inner_loop();
@@ -54,7 +73,8 @@ struct CopyPlan {
 enum class Reuse : std::uint8_t { kSoon, kNotSoon };
 
 /// Copies between two host views of one shape. If their dtypes differ, can_cast must hold.
-void copy_elements(const View& to, const View& from, Reuse reuse = Reuse::kSoon);
+void copy_elements(const View& to, const View& from);
+void copy_elements(const Dims& shape, const Operand& to, const Operand& from, Reuse reuse);
 
 /// Clears every bit of every element of a host view.
 void fill_with_zeros(const View& view);

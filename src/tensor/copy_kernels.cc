@@ -22,7 +22,7 @@ constexpr std::int64_t kLine = 64;
 
 /// The hardware prefetcher starts anew at each run, and a tile's runs are too short to pay for it.
 /// So later runs are asked for by hand, this far ahead.
-constexpr std::int64_t kPrefetchBytes = 4096;
+constexpr std::int64_t kPrefetchBytes = 3072;
 
 template <std::size_t kBytes>
 void copy_small_runs(std::byte* to, const std::byte* from, const Loop loop) {

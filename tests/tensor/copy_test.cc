@@ -35,7 +35,8 @@ TEST(Copy, StreamingIsExactAtAnyAlignment) {
       const Tensor tensor = {"t", DType::kU8, {pick(35, 40), pick(512, 1100)}};
       const Memory to =
           Memory::blank({{tensor, Box::whole(tensor.shape), {.steps = {pick(1, 2), 1}}}});
-      copy_elements(view_in(to), view_in(Memory::filled({whole(tensor)})), Reuse::kNotSoon);
+      copy_elements(tensor.shape, view_in(to), view_in(Memory::filled({whole(tensor)})),
+                    Reuse::kNotSoon);
       return to.is_exact();
     }));
   });

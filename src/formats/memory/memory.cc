@@ -26,7 +26,13 @@ Fences MemorySource::fill(Batch& batch, std::span<std::byte> scratch) {
   const auto use = loan_.use();
   Transfer transfer(devices_, scratch);
   for (const Block& block : batch.blocks) {
-    transfer.stage(batch.window_of(block).view, windows_[block.item].view_of(block.box), reuse_);
+    const Window& from = windows_[block.item];
+    if (from.view.location.is_host()) {
+      copy_elements(block.box.extent, batch.operand_of(block),
+                    Operand(from.view).at(block.box, from.box), reuse_);
+    } else {
+      transfer.stage(batch.window_of(block).view, from.view_of(block.box));
+    }
   }
   return transfer.finish();
 }
@@ -35,10 +41,14 @@ Fences MemorySink::take(Batch& batch, std::span<std::byte> scratch) {
   const auto use = loan_.use();
   Transfer transfer(devices_, scratch);
   for (const Block& block : batch.blocks) {
-    const Window staged = batch.window_of(block);
     for (const Window& target : fetches_[block.item].targets) {
-      if (const auto part = intersect(block.box, target.box)) {
-        transfer.deliver(target.view_of(*part), staged.view_of(*part));
+      const auto part = intersect(block.box, target.box);
+      if (!part) continue;
+      if (target.view.location.is_host()) {
+        copy_elements(part->extent, Operand(target.view).at(*part, target.box),
+                      batch.operand_of(block).at(*part, block.box), Reuse::kNotSoon);
+      } else {
+        transfer.deliver(target.view_of(*part), batch.window_of(block).view_of(*part));
       }
     }
   }

@@ -34,20 +34,22 @@ DataWriter::DataWriter(Storage& storage, const Path& folder, const std::string& 
 
 Batch DataWriter::next(std::int64_t target_bytes) {
   Batch batch;
-  while (next_piece_ < pieces_.size()) {
-    const NewPiece& piece = pieces_[next_piece_];
-    if (piece.starts_batch && next_chunk_ == 0 && !batch.blocks.empty()) break;
-    const Grid grid(piece.box, footer_.pieces[next_piece_].chunk_shape);
-    Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_), batch.size};
-    if (block.size() >= kLargeChunkBytes) block.offset = round_up(block.offset, kAlignment);
-    if (!batch.add(std::move(block), target_bytes)) break;
-    if (++next_chunk_ == grid.size()) {
-      ++next_piece_;
-      next_chunk_ = 0;
-    }
-  }
+  for (; next_piece_ < pieces_.size() && add_chunks(batch, target_bytes); next_chunk_ = 0)
+    ++next_piece_;
   batch.size = round_up(batch.size, kAlignment);
   return batch;
+}
+
+bool DataWriter::add_chunks(Batch& batch, std::int64_t target_bytes) {
+  const NewPiece& piece = pieces_[next_piece_];
+  if (piece.starts_batch && !batch.blocks.empty()) return false;
+  const Grid grid(piece.box, footer_.pieces[next_piece_].chunk_shape);
+  for (; next_chunk_ < grid.size(); ++next_chunk_) {
+    Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_), batch.size};
+    if (block.size() >= kLargeChunkBytes) block.offset = round_up(block.offset, kAlignment);
+    if (!batch.add(std::move(block), target_bytes)) return false;
+  }
+  return true;
 }
 
 Fences DataWriter::take(Batch& batch, std::span<std::byte> /*scratch*/) {

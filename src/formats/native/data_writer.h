@@ -37,6 +37,9 @@ class DataWriter final : public Batcher, public Sink {
   DataFile finish();
 
  private:
+  /// Whether the rest of the current piece fitted.
+  bool add_chunks(Batch& batch, std::int64_t target_bytes);
+
   std::vector<NewPiece> pieces_;
   DataFile record_;
   std::unique_ptr<WritableFile> file_;
