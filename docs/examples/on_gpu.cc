@@ -53,8 +53,9 @@ Gpu& gpu() {
 
 shardkeep::View resident_view(std::vector<float>& buffer, std::int64_t start,
                               const shardkeep::Dims& shape) {
-  return {.data = reinterpret_cast<float*>(gpu().twin_of(buffer)) +
-                  start,  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  auto* twin = reinterpret_cast<float*>(gpu().twin_of(buffer));
+  return {.data = twin + start,
           .dtype = shardkeep::DType::kF32,
           .shape = shape,
           .location = shardkeep::Location::cuda(gpu().ordinal, gpu().stream)};

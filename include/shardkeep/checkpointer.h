@@ -71,8 +71,7 @@ class Checkpointer {
   /// Joins the ranks' batches along axis 0, in the order of the ranks. Their lengths may differ.
   GatheredBatches gather_batches(const View& batch, const GatherOptions& options = {});
 
-  /// Gives the staging pool back to the system, until the next call. By itself it is not
-  /// collective.
+  /// Gives the staging pool back until the next call. It is collective only if a save is under way.
   void release();
 
  private:

@@ -8,7 +8,7 @@
 
 namespace shardkeep::mpi {
 
-/// The ranks of `comm`, for one Checkpointer. Collective: it duplicates `comm`, so Shardkeep's
+/// The ranks of `comm`. Collective: it duplicates `comm`, so Shardkeep's
 /// messages never meet the caller's. Link with shardkeep::mpi.
 std::shared_ptr<Communicator> communicator(MPI_Comm comm);
 

@@ -25,7 +25,7 @@ struct Report {
   /// How long the calling thread was held up. For save_async, in all the calls on its Saving too.
   Seconds blocked = {};
   std::vector<Phase> phases;   ///< In the order in which they ran.
-  std::int64_t pool_peak = 0;  ///< The most bytes of the staging pool that were in use at once.
+  std::int64_t pool_peak = 0;  ///< The most bytes that were staged in the pool at once.
   int slowest_rank = 0;        ///< At moving its bytes. It is the same on all ranks.
   std::vector<std::string> warnings;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -49,6 +50,9 @@ class Communicator {
 
   /// Never blocks. Returns whether a call got any further.
   virtual bool serve() { return false; }
+
+  /// Waits for whoever set the background going, which may be another Checkpointer.
+  std::function<void()> finish_background = [] {};
 };
 
 /// A job of one rank.

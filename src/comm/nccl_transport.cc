@@ -69,10 +69,10 @@ class NcclTransport final : public Transport {
     });
     // While a non-blocking communicator is in progress, its work is not yet on the stream.
     for (const Backoff backoff(std::chrono::years(100));; backoff.pause()) {
+      check();  // First: once the call has given up, the caller may have aborted the communicator.
       const int state = ask("ncclCommGetAsyncError");
       require(state, "an NCCL broadcast");
       if (state == kSuccess && device.is_idle()) return;
-      check();
     }
   }
 

@@ -22,6 +22,9 @@ std::vector<native::DataFile> write_data(const ConvertJob& job, const std::strin
       by_rank[entry.pieces[i].file].emplace_back(&entry, i);
     }
   }
+  const auto create = [&](const std::string& name) {
+    return job.storage.create(job.destination / name);
+  };
   CheckpointSource source(*job.source.reader);
   std::vector<native::DataFile> files;
   for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
@@ -37,7 +40,7 @@ std::vector<native::DataFile> write_data(const ConvertJob& job, const std::strin
         pieces.push_back({piece.ordinal, DType::kU8, source.add_value(stored, stored.pieces[i])});
       }
     }
-    native::DataWriter writer(job.storage, job.destination, save_id, rank, std::move(pieces));
+    native::DataWriter writer(create, save_id, rank, std::move(pieces));
     run_pipeline(writer, source, writer, job.staging, job.monitor);
     files.push_back(writer.finish());
     job.monitor.advance();

@@ -44,7 +44,19 @@ bool Devices::settle() const noexcept {
   for (const Location& location : in_use_) {
     settled = open_.find(location.device)->second->settle() && settled;
   }
+  if (!settled) leave_unsettled();
   return settled;
+}
+
+bool Devices::take_unsettled() noexcept {
+  if (!unsettled_.exchange(false)) return false;
+  const auto is_idle = [](const auto& open) { return open.second->is_idle(); };
+  bool idle = false;
+  error_from([&] {
+    for (const Backoff backoff(Duration(100)); !idle && backoff.pause();)
+      idle = std::ranges::all_of(open_, is_idle);
+  });
+  return !idle;
 }
 
 }  // namespace shardkeep

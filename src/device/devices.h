@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <vector>
@@ -31,10 +32,18 @@ class Devices {
   /// See Device::settle.
   bool settle() const noexcept;
 
+  /// Notes that work has been left in a queue with nobody waiting for it, as a failed `settle`
+  /// does.
+  void leave_unsettled() const { unsettled_ = true; }
+
+  /// Whether such work may yet run. It waits only briefly, and forgets that work either way.
+  bool take_unsettled() noexcept;
+
  private:
   Duration timeout_;
   std::map<int, std::shared_ptr<Device>> open_;
   std::vector<Location> in_use_;
+  mutable std::atomic<bool> unsettled_ = false;
 };
 
 }  // namespace shardkeep

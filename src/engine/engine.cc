@@ -18,6 +18,7 @@ void Engine::finish_background() noexcept {
 
 template <typename Kind, typename... Args>
 std::shared_ptr<Kind> Engine::start(const Args&... args) {
+  team_.communicator().finish_background();
   finish_background();
   return std::make_shared<Kind>(team_, workspace_, args...);
 }
@@ -37,6 +38,9 @@ Saving Engine::save_async(const State& state, const Path& path, const SaveOption
     save->begin(state, path, plan_);
     background_ = std::make_shared<BackgroundSave>(team_, save, called);
   });
+  team_.communicator().finish_background = [weak = std::weak_ptr(background_)] {
+    if (const auto running = weak.lock()) running->finish();
+  };
   return Saving(background_);
 }
 

@@ -81,8 +81,6 @@ Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace,
   const std::span scratch = staging.memory.first(staging.scratch_bytes);
   const std::span buffers = staging.memory.subspan(scratch.size());
   const std::size_t size = team.least(std::min(std::ssize(buffers) / 2, kLargestSlice), {});
-  recorder.report.pool_peak =
-      std::max<std::int64_t>(recorder.report.pool_peak, scratch.size() + 2 * size);
 
   std::optional<Error> error;
   Clock::duration busy = {};
@@ -115,6 +113,8 @@ Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace,
       workspace.abandon_pool();
       throw;
     }
+    recorder.report.pool_peak =
+        std::max(recorder.report.pool_peak, std::ssize(sent) + std::ssize(receiving.bytes));
     if (sending_to == distance) sending_to = kNoDistance;
     error = error_from([&] { copy(receiving, false); });
     recorder.progress(moved += std::ssize(sent) + std::ssize(receiving.bytes));

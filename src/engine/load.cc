@@ -97,7 +97,11 @@ void Load::fill_destinations() {
 
 // A broadcast that has lost a member never ends until its communicator is aborted.
 void Load::let_go() noexcept {
-  if (!broadcasting_) Operation::let_go();
+  if (broadcasting_) {
+    workspace_->devices().leave_unsettled();
+  } else {
+    Operation::let_go();
+  }
 }
 
 void Load::broadcast_data(Monitor& monitor) {

@@ -38,8 +38,12 @@ Call Operation::describe_call(const char* verb, const State& state, const Path& 
 
 Team::Outcome Operation::run_phase(const char* phase, std::int64_t bytes, const char* doing,
                                    Task::Work work) {
-  recorder_.enter(phase, bytes);
-  return team_.run(doing, std::move(work), [&](std::int64_t moved) { recorder_.progress(moved); });
+  // The phase is announced once its work has started, so that a slow callback cannot hold that up.
+  bool announced = false;
+  return team_.run(doing, std::move(work), [&](std::int64_t moved) {
+    if (!std::exchange(announced, true)) recorder_.enter(phase, bytes);
+    recorder_.progress(moved);
+  });
 }
 
 void Operation::let_go() noexcept {

@@ -23,9 +23,11 @@ std::vector<bool> find_early(const State& state, const Layout& layout) {
   }
   std::vector<bool> early;
   for (const Holding& holding : layout.holdings()) {
+    std::int64_t bytes = 0;
+    for (const Box& box : holding.boxes) bytes += byte_size(holding.dtype, box.extent);
     early.push_back(holding.kind != EntryKind::kTensor ||
                     marked.contains(holding.tied_to.value_or(holding.key)) ||
-                    byte_size(holding.dtype, holding.shape) <= kSmallTensorBytes);
+                    bytes <= kSmallTensorBytes);
   }
   return early;
 }

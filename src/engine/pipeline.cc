@@ -45,7 +45,7 @@ class Pipeline {
       work(0);
     }
     if (error_) throw Error(*error_);
-    return threads_ * staging_.scratch_bytes + peak_bytes_;
+    return peak_bytes_;
   }
 
  private:

@@ -36,7 +36,7 @@ int choose_threads(int requested);
 
 /// Moves all the batches of `batcher` from `source` to `sink`, with the stages of different batches
 /// overlapping. The calling thread is one of the workers. Throws the first error, after which
-/// device copies may still be in flight. Returns the most memory that was in use at once.
+/// device copies may still be in flight. Returns the most bytes that batches held at once.
 std::int64_t run_pipeline(Batcher& batcher, Source& source, Sink& sink, const Staging& staging,
                           Monitor& monitor);
 

@@ -142,9 +142,12 @@ void Save::undo() {
 void Save::prepare_folder(Monitor& /*monitor*/) { commit_warnings_ = commit_->prepare(); }
 
 void Save::write_data(Monitor& monitor) {
-  try {
+  const auto create = [&](const std::string& name) {
     await_visible(folder_, std::nullopt, 0, monitor);
-    native::DataWriter writer(storage(), folder_, id_, rank_, std::move(outgoing_->pieces));
+    return storage().create(folder_ / name);
+  };
+  try {
+    native::DataWriter writer(create, id_, rank_, std::move(outgoing_->pieces));
     pool_peak_ = async_ ? run_pipeline(writer, *capture_, writer,
                                        workspace_->staging_to_hold(outgoing_->bytes), monitor)
                         : run_pipeline(writer, *source_, writer,

@@ -150,6 +150,7 @@ Team::Outcome Team::run_with(const char* doing, Task::Work work, Duration patien
                              const Watcher& watcher) {
   auto task = std::make_unique<Task>(std::move(work));
   try {
+    if (watcher) watcher(0);
     const int slowest_rank = supervise(doing, *task, patience, watcher);
     return {task->monitor().bytes(), slowest_rank};
   } catch (...) {

@@ -39,7 +39,7 @@ class Team {
     int slowest_rank = 0;
   };
 
-  /// Hears, about ten times a second, how many bytes this rank's work has moved.
+  /// Hears, at its start and about ten times a second, how many bytes this rank's work has moved.
   using Watcher = std::function<void(std::int64_t)>;
 
   Team(std::shared_ptr<Communicator> communicator, Duration timeout);

@@ -53,6 +53,21 @@ Workspace::Workspace(std::shared_ptr<Storage> storage, const Options& options, i
       ranks_on_host_(ranks_on_host),
       devices_(options_.timeout) {}
 
+/// A device that has hung may wake at any time, and finish its copies into the pool.
+void Workspace::shed_unsafe_pool() noexcept {
+  if (devices_.take_unsettled()) pool_.abandon();
+}
+
+void Workspace::prepare(const Layout& layout) {
+  shed_unsafe_pool();
+  devices_.prepare(layout);
+}
+
+void Workspace::release() noexcept {
+  shed_unsafe_pool();
+  pool_.release();
+}
+
 std::int64_t Workspace::streaming_bytes() const {
   return options_.staging_bytes == 0 ? kDefaultPool : kLargestStreamingPool;
 }

@@ -19,18 +19,21 @@ class Workspace {
  public:
   /// Throws kInvalidArgument if an option is out of range.
   Workspace(std::shared_ptr<Storage> storage, const Options& options, int ranks_on_host);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { release(); }
 
   Storage& storage() const { return *storage_; }
   const Devices& devices() const { return devices_; }
   Duration timeout() const { return options_.timeout; }
 
   /// See Devices::prepare.
-  void prepare(const Layout& layout) { devices_.prepare(layout); }
+  void prepare(const Layout& layout);
 
   /// Grows the pool to stream through and, as far as it may, to hold `bytes_to_hold` at once. Pins
   /// it if there are device views. Returns any warnings.
   std::vector<std::string> provide_pool(std::int64_t bytes_to_hold);
-  void release() { pool_.release(); }
+  void release() noexcept;
   void abandon_pool() { pool_.abandon(); }
 
   /// To stream through a small part of the pool.
@@ -43,6 +46,7 @@ class Workspace {
   std::function<MemoryInfo()> host_memory = [] { return memory_info(); };
 
  private:
+  void shed_unsafe_pool() noexcept;
   std::int64_t streaming_bytes() const;
   std::int64_t allowance() const;
 

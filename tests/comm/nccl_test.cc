@@ -98,7 +98,7 @@ TEST_F(OnDevices, AnNcclErrorOrAHangReachesAllAndAsksForAnAbort) {
       Checkpointer checkpointer(job.communicator, {.timeout = std::chrono::seconds(2)});
       LoadOptions options = {.transport = nccl::transport(&comm)};
       options.observer.progress = [&](const Progress& now) {
-        simulator()->hang(hang && job.rank == 1 && now.phase == "broadcast");
+        simulator()->hang(hang && job.rank == 1 && now.phase != "plan" && now.phase != "read");
       };
       const auto load = [&] { checkpointer.load(state, checkpoint_, options); };
       EXPECT_TRUE(job.all_fail(

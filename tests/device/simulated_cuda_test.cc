@@ -3,6 +3,8 @@
 #include <thread>
 
 #include "device/gpu.h"
+#include "engine/engine.h"
+#include "support/faulty_storage.h"
 
 namespace shardkeep::test {
 namespace {
@@ -147,6 +149,26 @@ TEST_F(SimulatedCuda, AHungDeviceTimesOut) {
   Memory loaded = Memory::blank(shards_);
   checkpointer.load(loaded.state, folder_ / "later");
   EXPECT_TRUE(loaded.is_exact());
+}
+
+TEST_F(SimulatedCuda, ADeviceThatWakesAfterItsTimeoutSpoilsNoLaterSave) {
+  Gpu gpu(0);
+  const State on_device = gpu.upload(Memory::blank(shards_));
+  const auto wake = [](std::string_view operation, const Path& file, std::int64_t /*bytes*/) {
+    if (operation == "append" && file.parent_path().filename() == "host")
+      simulator()->run_everything();
+  };
+  {
+    Engine engine(single_process(), faulty_storage(wake), {.timeout = std::chrono::seconds(1)});
+    simulator()->hang(true);
+    EXPECT_TRUE(fails([&] { engine.save(on_device, path_); }, ErrorCode::kTimeout, {}));
+    engine.save(Memory::filled(shards_).state, folder_ / "host");
+    simulator()->hang(false);
+  }
+  Memory loaded = Memory::blank(shards_);
+  Checkpointer().load(loaded.state, folder_ / "host");
+  EXPECT_TRUE(loaded.is_exact());
+  EXPECT_EQ(simulator()->forget_pins(), 1) << "the first pool was given up";
 }
 
 TEST_F(SimulatedCuda, ALazyFenceWaitsForNoCopyAndEachOfItsStreamWaitsIsNeeded) {

@@ -96,6 +96,24 @@ TEST(AsyncJob, ABackgroundFailureReachesEveryRankAndTheNextSaveWorks) {
   });
 }
 
+TEST(AsyncJob, ASmallShardOfALargeTensorIsCapturedAtOnce) {
+  const Path path = new_shared_path();
+  on_ranks(2, [&](Job& job) {
+    // The large one would come first in the file, and fills the pool while storage stands still.
+    const std::vector shards = {part_of({"a", DType::kF64, {2, 1 << 20}}, 0, job.rank, 2),
+                                part_of({"b", DType::kU8, {2, 48 << 10}}, 0, job.rank, 2)};
+    Stall stall;
+    Engine engine(job.communicator, stall.storage(), {.staging_bytes = 4 << 20});
+    Memory memory = Memory::filled(shards);
+    Saving saving = engine.save_async(memory.state, path, {.lazy = true});
+    std::ranges::fill(memory.buffers[1], std::byte{0});
+    stall.release();
+    Memory loaded = Memory::blank(shards);
+    job.checkpointer.load(loaded.state, path);  // It shares the communicator, so it waits its turn.
+    EXPECT_TRUE(saving.done() && loaded.is_exact());
+  });
+}
+
 TEST(AsyncJob, AllRanksLearnWhichWasSlowest) {
   const Path path = new_shared_path();
   on_ranks(3, [&](Job& job) {

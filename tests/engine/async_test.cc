@@ -33,7 +33,7 @@ class Async : public testing::Test {
 
 TEST_F(Async, TheStateMayChangeAsSoonAsTheCallReturnsEvenIfNothingIsWrittenYet) {
   Stall stall;
-  Engine engine(single_process(), stall.storage(), {});
+  Engine engine(single_process(), stall.storage("create"), {});
   memory_.state.set("step", 1);
   Saving saving = engine.save_async(memory_.state, path_);
   memory_.state.set("step", 2);
@@ -69,6 +69,20 @@ TEST_F(Async, ALazyCallCapturesOnlyValuesSmallTensorsAndMarkedOnes) {
   stall.release();
   saving.wait_staged();
   spoil(memory_.buffers[0]);
+  saving.wait();
+  EXPECT_TRUE(is_stored(path_));
+}
+
+TEST_F(Async, ACallbackThatWaitsForTheCallerDoesNotHoldUpTheCapture) {
+  std::atomic<bool> returned = false;
+  const auto wait_for_caller = [&](const Progress& progress) {
+    if (progress.phase == "write") returned.wait(false);
+  };
+  Checkpointer checkpointer({.timeout = std::chrono::seconds(30)});
+  Saving saving =
+      checkpointer.save_async(memory_.state, path_, {.observer = {.progress = wait_for_caller}});
+  returned = true;
+  returned.notify_all();
   saving.wait();
   EXPECT_TRUE(is_stored(path_));
 }

@@ -17,11 +17,11 @@ constexpr std::int64_t kLargeChunkBytes = 64 << 10;
 
 }  // namespace
 
-DataWriter::DataWriter(Storage& storage, const Path& folder, const std::string& save_id,
-                       std::uint64_t file_id, std::vector<NewPiece> pieces)
-    : pieces_(std::move(pieces)),
-      record_{.id = file_id, .name = data_name(save_id, file_id)},
-      file_(storage.create(folder / record_.name)) {
+DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t file_id,
+                       std::vector<NewPiece> pieces)
+    : create_(std::move(create)),
+      pieces_(std::move(pieces)),
+      record_{.id = file_id, .name = data_name(save_id, file_id)} {
   std::size_t chunks = 0;
   footer_.pieces.reserve(pieces_.size());
   for (const NewPiece& piece : pieces_) {
@@ -30,6 +30,11 @@ DataWriter::DataWriter(Storage& storage, const Path& folder, const std::string& 
     chunks += Grid(piece.box, chunk_shape).size();
   }
   footer_.chunks.reserve(chunks);
+}
+
+WritableFile& DataWriter::file() {
+  if (!file_) file_ = create_(record_.name);
+  return *file_;
 }
 
 Batch DataWriter::next(std::int64_t target_bytes) {
@@ -72,15 +77,15 @@ void DataWriter::append(std::span<const Batch* const> batches) {
     record_.length += batch->size;
     parts.emplace_back(batch->buffer);
   }
-  file_->append(parts);
+  file().append(parts);
 }
 
 DataFile DataWriter::finish() {
   std::ranges::sort(footer_.pieces, {}, &ChunkedPiece::ordinal);
   const Bytes footer = encode_footer(footer_);
-  append_bytes(*file_, footer);
-  file_->sync();
-  file_->close();
+  append_bytes(file(), footer);
+  file().sync();
+  file().close();
   record_.footer_length = std::ssize(footer);
   record_.footer_checksum = checksum(footer);
   record_.length += record_.footer_length;

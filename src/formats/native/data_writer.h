@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,11 +24,15 @@ struct NewPiece {
 /// Writes one data file. A batch is an image of the next pages of the file, padding and all.
 class DataWriter final : public Batcher, public Sink {
  public:
-  /// Creates the file. Block::item is a position in `pieces`, which are written in that order.
-  DataWriter(Storage& storage, const Path& folder, const std::string& save_id,
-             std::uint64_t file_id, std::vector<NewPiece> pieces);
+  /// Creates the file of this name in the checkpoint's folder.
+  using Create = std::function<std::unique_ptr<WritableFile>(const std::string&)>;
 
-  bool is_direct() const { return file_->is_direct(); }
+  /// Block::item is a position in `pieces`, which are written in that order. The file is created
+  /// only when it is needed, so batches can be filled while storage is slow to answer.
+  DataWriter(Create create, const std::string& save_id, std::uint64_t file_id,
+             std::vector<NewPiece> pieces);
+
+  bool is_direct() { return file().is_direct(); }
 
   Batch next(std::int64_t target_bytes) override;
   Fences take(Batch& batch, std::span<std::byte> scratch) override;
@@ -37,9 +42,12 @@ class DataWriter final : public Batcher, public Sink {
   DataFile finish();
 
  private:
+  WritableFile& file();
+
   /// Whether the rest of the current piece fitted.
   bool add_chunks(Batch& batch, std::int64_t target_bytes);
 
+  Create create_;
   std::vector<NewPiece> pieces_;
   DataFile record_;
   std::unique_ptr<WritableFile> file_;

@@ -44,6 +44,11 @@ class DriverControl {
   /// While set, queued work runs only for cuStreamSynchronize, and never for a query.
   virtual void hang(bool hung) = 0;
 
+  virtual void run_everything() = 0;
+
+  /// Returns how many ranges were pinned.
+  virtual int forget_pins() = 0;
+
   /// Queues `kernel`, which is given the contents of a range of device memory.
   virtual void launch(CUstream stream, CUdeviceptr address, std::size_t bytes,
                       const std::function<void(std::byte*)>& kernel) = 0;

@@ -177,6 +177,16 @@ void Machine::launch(CUstream handle, CUdeviceptr address, std::size_t bytes,
   });
 }
 
+void Machine::run_everything() {
+  const std::lock_guard lock(mutex_);
+  for (CUstream queue : streams) run_until(queue, end_of(queue));
+}
+
+int Machine::forget_pins() {
+  const std::lock_guard lock(mutex_);
+  return static_cast<int>(std::exchange(pinned, {}).size());
+}
+
 void Machine::hang(bool hung) {
   const std::lock_guard lock(mutex_);
   hung_ = hung;

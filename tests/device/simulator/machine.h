@@ -75,7 +75,9 @@ class Machine final : public DriverControl {
   void inject(const std::string& function, int skip, CUresult result) override;
   bool disarm() override;
   void hang(bool hung) override;
-  void launch(CUstream stream, CUdeviceptr address, std::size_t bytes,
+  void run_everything() override;
+  int forget_pins() override;
+  void launch(CUstream handle, CUdeviceptr address, std::size_t bytes,
               const std::function<void(std::byte*)>& kernel) override;
 
   static constexpr int kMaxPitch = 1 << 20;  ///< Far below a real one, so that tests can pass it.
