@@ -1,5 +1,5 @@
 set(headers)
-foreach(schema header manifest index footer value)
+foreach(schema header manifest index footer chunk_page value)
   add_custom_command(
     OUTPUT ${schema}_generated.h
     COMMAND ${FLATC} --cpp --scoped-enums ${CMAKE_CURRENT_SOURCE_DIR}/${schema}.fbs

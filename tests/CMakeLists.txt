@@ -3,12 +3,14 @@ if(NOT (MPI_CXX_FOUND AND SHARDKEEP_HAS_CUDA AND NVTX_INCLUDE_DIR AND SHARDKEEP_
 endif()
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
+find_package(CLI11 2 REQUIRED)
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize")
   set(sanitized ON)
 endif()
 
 add_library(test_support STATIC
-            support/checks.cc support/faulty_storage.cc support/model.cc support/random.cc)
+            support/checks.cc support/faulty_storage.cc support/model.cc support/random.cc
+            support/simulation.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardkeep shardkeep_internal GTest::gtest rapidcheck)
 
@@ -77,6 +79,13 @@ if(NOT sanitized)
   add_test_program(large_tests engine/large_test.cc)
   target_link_libraries(large_tests PRIVATE GTest::gtest_main)
   add_test(NAME large COMMAND large_tests)
+
+  # Objects, and not a library, so that they take the place of those that they replace.
+  add_executable(bench-scale ${PROJECT_SOURCE_DIR}/benchmarks/scale.cc support/simulation.cc
+                 scale/heap.cc scale/hollow.cc scale/meter.cc scale/workloads.cc)
+  target_include_directories(bench-scale PRIVATE .)
+  target_link_libraries(bench-scale PRIVATE shardkeep_convert shardkeep::mpi CLI11::CLI11
+                        nlohmann_json::nlohmann_json)
 endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)

@@ -27,6 +27,10 @@ struct SaveOptions {
   /// For save_async: return before large tensors are captured. They must then stay as they are
   /// until Saving::wait_staged. See Placement::changes_early.
   bool lazy = false;
+  /// Fail unless the replicas of each tensor and value are equal. Each reads all of its copy once
+  /// more, before the call returns, and only checksums travel. Without it, values that differ get
+  /// a warning, and tensors are not compared.
+  bool check_replicas = false;
   Observer observer = {};
 };
 

@@ -29,17 +29,17 @@ std::int64_t stored_bytes(const Entry& entry) {
 /// "whole", "4 x 2 pieces" for a grid, or else "7 pieces".
 std::string describe_pieces(const Entry& entry) {
   if (entry.tied_to) return "tied to " + printable(entry.tied_to->to_string());
-  if (entry.pieces.size() <= 1) return "whole";
+  const std::vector<Piece> pieces = pieces_of(entry.runs);
+  if (pieces.size() <= 1) return "whole";
   Dims cuts;
   std::string grid;
   for (std::size_t axis = 0; axis < entry.shape.size(); ++axis) {
     std::set<std::int64_t> offsets;
-    for (const Piece& piece : entry.pieces) offsets.insert(piece.box.offset[axis]);
+    for (const Piece& piece : pieces) offsets.insert(piece.box.offset[axis]);
     cuts.push_back(std::ssize(offsets));
     grid += fmt::format("{}{}", axis == 0 ? "" : " x ", offsets.size());
   }
-  return (volume(cuts) == std::ssize(entry.pieces) ? grid : std::to_string(entry.pieces.size())) +
-         " pieces";
+  return (volume(cuts) == std::ssize(pieces) ? grid : std::to_string(pieces.size())) + " pieces";
 }
 
 /// A listing is still of use when the data is damaged, so an error is shown in the value's place.
@@ -48,7 +48,7 @@ std::string show_value(Reader& reader, const Entry& entry) {
     return "one for each of " + count_of(entry.shape[0], "rank");
   std::string text;
   const auto error = error_from([&] {
-    const std::int64_t bytes = reader.bytes_of_value(entry.pieces[0]).box.extent[0];
+    const std::int64_t bytes = reader.bytes_of_value(entry.runs[0].first).box.extent[0];
     text = bytes > kLongestShownValue ? format_size(bytes) : read_value(reader, entry).to_string();
   });
   return error ? fmt::format("unreadable: {}", error->what()) : text;
@@ -71,7 +71,7 @@ Json to_json(Reader& reader, const Entry& entry) {
                  {"bytes", byte_size(entry.dtype, entry.shape)},
                  {"pieces", Json::array()}});
     if (entry.tied_to) json["tied_to"] = entry.tied_to->to_string();
-    for (const Piece& piece : entry.pieces) {
+    for (const Piece& piece : pieces_of(entry.runs)) {
       json["pieces"].push_back(
           {{"offset", piece.box.offset}, {"extent", piece.box.extent}, {"file", piece.file}});
     }

@@ -106,6 +106,14 @@ Bytes encode(const T& item) {
   return bytes;
 }
 
+template <typename... Items>
+Digest digest(const Items&... items) {
+  Bytes bytes;
+  bytes.reserve(128);
+  (Writer(bytes).put(items), ...);
+  return digest_of(bytes);
+}
+
 template <typename T>
 T decode(ByteSpan bytes) {
   T item{};

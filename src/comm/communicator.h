@@ -28,6 +28,9 @@ class Communicator {
   /// Replaces each number with the least that any rank has in that place.
   virtual void minimum(std::span<std::uint64_t> numbers, Duration timeout) = 0;
 
+  /// Of all the ranks' numbers, modulo 2^64.
+  virtual std::uint64_t sum(std::uint64_t number, Duration timeout) = 0;
+
   /// Replaces `bytes` with those of `root`.
   virtual void broadcast(Bytes& bytes, int root, Duration timeout) = 0;
 

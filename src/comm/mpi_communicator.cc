@@ -103,13 +103,19 @@ class MpiCommunicator final : public Communicator {
     const auto flip = [](std::uint64_t number) { return number ^ (std::uint64_t{1} << 63); };
     call_->numbers.resize(numbers.size());
     std::ranges::transform(numbers, call_->numbers.begin(), flip);
-    complete(timeout, [&] {
-      check(MPI_Iallreduce(MPI_IN_PLACE, call_->numbers.data(), count_of(numbers.size()),
-                           MPI_INT64_T, MPI_MIN, comm_, new_request()),
-            "MPI_Iallreduce");
-    });
+    reduce(MPI_INT64_T, MPI_MIN, timeout);
     std::ranges::transform(call_->numbers, numbers.begin(), flip);
     call_.reset();
+  }
+
+  // MPI does not say what a sum that overflows is, so the halves are added apart.
+  std::uint64_t sum(std::uint64_t number, Duration timeout) override {
+    begin_call();
+    call_->numbers = {number >> 32, number & 0xffffffff};
+    reduce(MPI_UINT64_T, MPI_SUM, timeout);
+    number = (call_->numbers[0] << 32) + call_->numbers[1];
+    call_.reset();
+    return number;
   }
 
   void broadcast(Bytes& bytes, int root, Duration timeout) override {
@@ -187,6 +193,14 @@ class MpiCommunicator final : public Communicator {
   }
 
   MPI_Request* new_request() { return &call_->requests.emplace_back(); }
+
+  void reduce(MPI_Datatype type, MPI_Op operation, Duration timeout) {
+    complete(timeout, [&] {
+      check(MPI_Iallreduce(MPI_IN_PLACE, call_->numbers.data(), count_of(call_->numbers.size()),
+                           type, operation, comm_, new_request()),
+            "MPI_Iallreduce");
+    });
+  }
 
   bool receive_one() {
     int found = 0;

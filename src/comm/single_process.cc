@@ -9,6 +9,7 @@ class SingleProcess final : public Communicator {
   int size() const override { return 1; }
   int ranks_on_host() const override { return 1; }
   void minimum(std::span<std::uint64_t> /*numbers*/, Duration /*timeout*/) override {}
+  std::uint64_t sum(std::uint64_t number, Duration /*timeout*/) override { return number; }
   void broadcast(Bytes& /*bytes*/, int /*root*/, Duration /*timeout*/) override {}
   std::vector<Message> exchange(std::vector<Message> outgoing, Duration /*timeout*/) override {
     return outgoing;

@@ -43,7 +43,7 @@ std::int64_t listing_bytes(const Checkpoint& checkpoint, const ConvertOptions& o
   std::int64_t bytes = 0;
   for (const auto& [key, entry] : checkpoint.entries) {
     bytes += kPerKey +
-             kPerPiece * (std::ssize(entry.pieces) + (options.rules.empty() ? 1 : options.ranks));
+             kPerPiece * (std::ssize(entry.runs) + (options.rules.empty() ? 1 : options.ranks));
   }
   return std::max<std::int64_t>(bytes - kFree, 0);
 }

@@ -83,7 +83,7 @@ void cut(Entry& entry, std::size_t axis, int ranks) {
   cell[axis] = round_up(divide_up(cell[axis], ranks), granule(entry.dtype, entry.shape)[axis]);
   const Grid grid(Box::whole(entry.shape), cell);
   for (std::int64_t rank = 0; rank < grid.size(); ++rank) {
-    entry.pieces.push_back({grid.cell(rank), static_cast<std::uint64_t>(rank)});
+    entry.runs.push_back({{grid.cell(rank), static_cast<std::uint64_t>(rank)}});
   }
 }
 
@@ -93,8 +93,8 @@ std::int64_t size_of(const Entry& entry) { return byte_size(entry.dtype, entry.s
 void place_whole(std::vector<Entry*> whole, const std::vector<Entry>& entries, int ranks) {
   std::vector<std::int64_t> bytes(ranks);
   for (const Entry& entry : entries) {
-    for (const Piece& piece : entry.pieces) {
-      bytes[piece.file] += byte_size(entry.dtype, piece.box.extent);
+    for (const Run& run : entry.runs) {
+      bytes[run.first.file] += byte_size(entry.dtype, run.first.box.extent);
     }
   }
   std::set<std::pair<std::int64_t, std::uint64_t>> loads;
@@ -103,7 +103,7 @@ void place_whole(std::vector<Entry*> whole, const std::vector<Entry>& entries, i
                            [](const Entry* entry) { return size_of(*entry); });
   for (Entry* entry : whole) {
     const auto [load, rank] = loads.extract(loads.begin()).value();
-    entry->pieces = {{Box::whole(entry->shape), rank}};
+    entry->runs = {{{Box::whole(entry->shape), rank}}};
     loads.emplace(load + size_of(*entry), rank);
   }
 }
@@ -128,12 +128,11 @@ Sharding shard(const Entries& source, int ranks, const std::vector<ShardRule>& r
   const std::map<Key, std::size_t> axes = choose_axes(source, rules, result.notes);
   std::vector<Entry*> whole;
   for (const auto& [key, stored] : source) {
-    Entry& entry = result.entries.emplace_back(
-        Entry{key, stored.kind, stored.dtype, stored.shape, stored.tied_to, {}});
+    Entry& entry = result.entries.emplace_back(stored.without_runs());
     if (entry.kind != EntryKind::kTensor) {
-      for (const Piece& piece : stored.pieces) {
+      for (const Piece& piece : pieces_of(stored.runs)) {
         const std::int64_t rank = piece.box.axes() == 0 ? 0 : piece.box.offset[0] % ranks;
-        entry.pieces.push_back({piece.box, static_cast<std::uint64_t>(rank)});
+        entry.runs.push_back({{piece.box, static_cast<std::uint64_t>(rank)}});
       }
       continue;
     }
@@ -146,9 +145,12 @@ Sharding shard(const Entries& source, int ranks, const std::vector<ShardRule>& r
   }
   place_whole(std::move(whole), result.entries, ranks);
 
-  std::vector<std::uint64_t> next_ordinal(ranks);
+  // The same on every rank, so that the index can state a tensor's pieces in one run.
+  std::uint64_t first = 0;
   for (Entry& entry : result.entries) {
-    for (Piece& piece : entry.pieces) piece.ordinal = next_ordinal[piece.file]++;
+    for (std::size_t i = 0; i < entry.runs.size(); ++i)
+      entry.runs[i].first.ordinal = first + i / ranks;
+    first += divide_up(std::ssize(entry.runs), ranks);
   }
   return result;
 }

@@ -19,8 +19,8 @@ struct ShardRule {
 ShardRule parse_shard_rule(std::string_view text);
 
 struct Sharding {
-  /// One for each of the source's, in the order of the keys. A file id is a rank, and ordinals
-  /// count from 0 in each file. A piece of a value keeps its position in its entry.
+  /// One for each of the source's, in the order of the keys. A file id is a rank, and each run
+  /// is one piece.
   std::vector<Entry> entries;
   std::vector<std::string> notes;
 };

@@ -69,7 +69,7 @@ void write_file(const ConvertJob& job, Group tensors, const safetensors::TextMap
     source.add_tensor(*tensor);
   }
   const Path path = publisher.add_file(header);
-  safetensors::Writer writer(job.storage, path, std::move(header));
+  safetensors::Writer writer(job.storage, path, header);
   run_pipeline(writer, source, writer, job.staging, job.monitor);
   writer.finish();
   job.monitor.advance();

@@ -8,19 +8,13 @@
 namespace shardkeep {
 namespace {
 
-/// About what a piece takes in the index.
-constexpr std::uint64_t kBytesPerPiece = 48;
-
-/// A piece, by its position in a new entry.
-using PieceOf = std::pair<const Entry*, std::size_t>;
+using PieceOf = std::pair<const Entry*, const Piece*>;
 
 std::vector<native::DataFile> write_data(const ConvertJob& job, const std::string& save_id,
                                          const std::vector<Entry>& entries) {
   std::vector<std::vector<PieceOf>> by_rank(job.options.ranks);
   for (const Entry& entry : entries) {
-    for (std::size_t i = 0; i < entry.pieces.size(); ++i) {
-      by_rank[entry.pieces[i].file].emplace_back(&entry, i);
-    }
+    for (const Run& run : entry.runs) by_rank[run.first.file].emplace_back(&entry, &run.first);
   }
   const auto create = [&](const std::string& name) {
     return job.storage.create(job.destination / name);
@@ -30,14 +24,14 @@ std::vector<native::DataFile> write_data(const ConvertJob& job, const std::strin
   for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
     source.clear();
     std::vector<native::NewPiece> pieces;
-    for (const auto& [entry, i] : by_rank[rank]) {
+    for (const auto& [entry, placed] : by_rank[rank]) {
       const Entry& stored = job.source.entries.at(entry->key);
-      const Piece& piece = entry->pieces[i];
+      const Piece& piece = *placed;
       if (entry->kind == EntryKind::kTensor) {
         source.add_tensor(stored);
         pieces.push_back({piece.ordinal, entry->dtype, piece.box});
       } else {
-        pieces.push_back({piece.ordinal, DType::kU8, source.add_value(stored, stored.pieces[i])});
+        pieces.push_back({piece.ordinal, DType::kU8, source.add_value(stored, piece.box)});
       }
     }
     native::DataWriter writer(create, save_id, rank, std::move(pieces));
@@ -52,14 +46,16 @@ std::vector<native::DataFile> write_data(const ConvertJob& job, const std::strin
 std::vector<native::IndexPart> write_index(const ConvertJob& job, const std::string& save_id,
                                            std::vector<Entry> entries,
                                            const std::vector<native::DataFile>& files) {
-  std::uint64_t bytes = 0;
-  for (const Entry& entry : entries) {
-    bytes += entry.key.encoded().size() + kBytesPerPiece * entry.pieces.size();
+  std::uint64_t bytes = files.size() * Owners::kBytesPerFile;
+  std::vector<Record> records;
+  for (Entry& entry : std::exchange(entries, {})) {
+    entry.runs = compact(std::move(entry.runs));
+    bytes += records.emplace_back(Record{std::move(entry)}).stored_bytes();
   }
   const int count = Owners(job.options.ranks, bytes).count();
   std::vector<native::Index> parts(count);
-  for (Entry& entry : entries) {
-    parts[bucket_of(route_hash(entry.key), count)].entries.push_back(std::move(entry));
+  for (Record& record : std::exchange(records, {})) {
+    parts[bucket_of(RecordName(record).route_hash(), count)].records.push_back(std::move(record));
   }
   for (const native::DataFile& file : files) {
     parts[bucket_of(route_hash(file.id), count)].files.push_back(file);
@@ -67,7 +63,7 @@ std::vector<native::IndexPart> write_index(const ConvertJob& job, const std::str
   std::vector<native::IndexPart> written(count);
   for (int part = 0; part < count; ++part) {
     written[part] = native::write_index_part(job.storage, job.destination, save_id, part,
-                                             parts[part].entries, parts[part].files);
+                                             parts[part].records, parts[part].files);
   }
   return written;
 }

@@ -12,8 +12,8 @@ namespace {
 /// A scan checks what it yields, so it is enough to ask for everything and keep nothing.
 std::int64_t read_tensor(Reader& reader, const Entry& entry, Staging staging) {
   std::vector<Fetch> fetches;
-  fetches.reserve(entry.pieces.size());
-  for (const Piece& piece : entry.pieces) {
+
+  for (const Piece& piece : pieces_of(entry.runs)) {
     fetches.push_back({&entry.key, entry.dtype, piece, {{piece.box, {}}}});
   }
   if (byte_size(entry.dtype, entry.shape) <= staging.batch_bytes) staging.threads = 1;

@@ -61,18 +61,10 @@ class Lanes {
 
 }  // namespace
 
-std::int64_t Flows::bytes() const {
-  std::int64_t total = 0;
-  for (const auto* flows : {&sends, &receives}) {
-    for (const Flow& flow : *flows) total += byte_size(flow.view.dtype, flow.view.shape);
-  }
-  return total;
-}
-
 // All ranks work through the distances together, least first. So whenever a rank sends, its peer is
 // ready to receive, and no message waits in a buffer of MPI's.
-Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace,
-                           Recorder& recorder) {
+Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace, Recorder& recorder,
+                           std::int64_t moved) {
   const int rank = team.rank();
   const int ranks = team.size();
   Lanes out(flows.sends, [&](int peer) { return (peer - rank + ranks) % ranks; });
@@ -96,7 +88,7 @@ Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace,
   };
   Slice sending;
   std::uint64_t sending_to = kNoDistance;
-  for (std::int64_t moved = 0;;) {
+  while (true) {
     if (!error && sending_to == kNoDistance && out.nearest() != kNoDistance) {
       sending_to = out.nearest();
       error = error_from([&] { copy(sending = out.take(buffers.first(size)), true); });

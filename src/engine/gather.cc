@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/rank_plan.h"
+#include "plan/save_plan.h"
 
 namespace shardkeep {
 namespace {
@@ -30,20 +30,19 @@ View allocate(DType dtype, const Dims& shape) {
   return view;
 }
 
-void prepare_tensors(const std::vector<Entry>& entries, std::map<Key, View>& tensors,
-                     Flows& flows) {
-  std::vector<std::pair<const Piece*, const View*>> pieces;
-  for (const Entry& entry : entries) {
+void prepare_tensors(const Entries& entries, std::map<Key, View>& tensors, Flows& flows) {
+  std::vector<std::pair<Piece, const View*>> pieces;
+  for (const auto& [key, entry] : entries) {
     if (entry.tied_to) continue;
-    const View& tensor = tensors[entry.key] = allocate(entry.dtype, entry.shape);
-    for (const Piece& piece : entry.pieces) pieces.emplace_back(&piece, &tensor);
+    const View& tensor = tensors[key] = allocate(entry.dtype, entry.shape);
+    for (Piece& piece : pieces_of(entry.runs)) pieces.emplace_back(std::move(piece), &tensor);
   }
-  for (const Entry& entry : entries) {
-    if (entry.tied_to) tensors[entry.key] = tensors.at(*entry.tied_to);
+  for (const auto& [key, entry] : entries) {
+    if (entry.tied_to) tensors[key] = tensors.at(*entry.tied_to);
   }
-  std::ranges::sort(pieces, {}, [](const auto& placed) { return placed.first->ordinal; });
+  std::ranges::sort(pieces, {}, [](const auto& placed) { return placed.first.ordinal; });
   for (const auto& [piece, tensor] : pieces) {
-    flows.receives.push_back({static_cast<int>(piece->file), subview(*tensor, piece->box)});
+    flows.receives.push_back({static_cast<int>(piece.file), subview(*tensor, piece.box)});
   }
 }
 
@@ -73,7 +72,7 @@ void prepare_batches(const std::vector<BatchShape>& batches, GatheredBatches& re
 
 }  // namespace
 
-Agreement Gather::open(const char* what, const State& state) {
+void Gather::open(const char* what, const State& state) {
   Call call = {fmt::format("gather {} to rank {}", what, root_), ""};
   call.error = error_from([&] {
     if (root_ < 0 || root_ >= ranks_) fail(ErrorCode::kInvalidArgument, "the job has no such rank");
@@ -84,26 +83,23 @@ Agreement Gather::open(const char* what, const State& state) {
     take_in(state);
     layout().refuse_repeats();
     provide_pool();
-    call.metadata_bytes = layout().fingerprint().size();
   });
-  return team_.open(call);
+  team_.open(call);
 }
 
 // The plan is that of a save, with the root in place of the files.
 GatheredTensors Gather::tensors(const State& state) {
-  const Owners owners(ranks_, open("tensors", state).metadata_bytes);
-  const RankPlan plan = plan_writers(team_, layout(), owners);
+  open("tensors", state);
+  const SavePlan plan = plan_save(layout(), Router(team_));
   wire::Outbox outbox;
-  for (const Entry& entry : plan.entries) outbox.send(root_, entry);
-  const std::vector<Message> entries = team_.exchange(outbox.take());
+  for (const Record& record : plan.records) outbox.send(root_, record);
+  const std::vector<Message> records = team_.exchange(outbox.take());
 
   GatheredTensors result;
   team_.attempt([&] {
-    prepare_tensors(wire::decode_all<Entry>(entries), result.tensors, flows_);
+    prepare_tensors(join_records(wire::decode_all<Record>(records)), result.tensors, flows_);
     for (const Assignment& assignment : plan.assignments) {
-      const Holding& holding = layout().holdings()[assignment.holding];
-      flows_.sends.push_back(
-          {root_, layout().window(holding, assignment.shard).view_of(assignment.box)});
+      flows_.sends.push_back({root_, layout().view_of(assignment.part)});
     }
   });
   static_cast<Report&>(result) = transfer();

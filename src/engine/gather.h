@@ -16,7 +16,7 @@ class Gather final : public Operation {
   GatheredBatches batches(const View& batch);
 
  private:
-  Agreement open(const char* what, const State& state);
+  void open(const char* what, const State& state);
   Report transfer();
 
   const int root_;

@@ -1,8 +1,8 @@
 #include "engine/handover.h"
 
 #include <algorithm>
-
-#include "plan/read_once.h"
+#include <bit>
+#include <numeric>
 
 namespace shardkeep {
 namespace {
@@ -13,39 +13,65 @@ constexpr std::size_t kRoundBroadcasts = 64;
 
 }  // namespace
 
-Handovers::Handovers(int rank, int ranks, std::shared_ptr<Transport> transport, Layout& layout)
-    : rank_(rank), transport_(std::move(transport)) {
+Handovers::Handovers(int rank, int ranks, std::shared_ptr<Transport> transport,
+                     const Layout& layout)
+    : transport_(std::move(transport)), layout_(layout) {
   if (!transport_) return;
-  members_ = transport_->members(rank, ranks);
-  device_ = Location::cuda(transport_->device());
-  layout.set_group(transport_group(members_), [&](const View& view) {
+  group_.members = transport_->members(rank, ranks);
+  group_.suits = [device = transport_->device()](const View& view) {
     View dense = view;
     dense.strides = {};
-    return !view.location.is_host() && view.location.device == device_.device &&
-           same_elements(view, dense);
-  });
+    return !view.location.is_host() && view.location.device == device && same_elements(view, dense);
+  };
 }
 
-// Holdings are sorted by key and shards by box on every rank, so all put these in one order.
-void Handovers::add(const Layout& layout, Answer& answer) {
-  const Holding& holding = layout.holdings()[answer.holding];
-  std::ranges::sort(answer.handovers, {}, &Answer::Handover::part);
-  for (const Answer::Handover& handover : answer.handovers) {
-    const View view = layout.window(holding, handover.part.shard).view_of(handover.part.box);
-    if (handover.by_transport) {
-      const auto root =
-          static_cast<int>(std::ranges::find(members_, handover.reader) - members_.begin());
+void Handovers::adopt(std::vector<SharedRead> shared) {
+  shared_ = std::move(shared);
+  for (const SharedRead& one : shared_) {
+    if (one.steps.empty()) add_broadcasts(one);
+  }
+}
+
+void Handovers::add_broadcasts(const SharedRead& shared) {
+  std::vector<int> roots(group_.members.size());  // By position among the replicas.
+  std::iota(roots.begin(), roots.end(), 0);
+  std::ranges::sort(roots, {}, [&](int root) { return group_.members[root]; });
+  for (std::int64_t position = 0; position < shared.count; ++position) {
+    for (const Part& part : shared.spread.share(position)) {
+      const View view = layout_.view_of(part);
       const std::int64_t bytes = byte_size(view.dtype, view.shape);
       for (std::int64_t done = 0; done < bytes; done += kRoundBytes) {
-        broadcasts_.push_back(
-            {static_cast<std::byte*>(view.data) + done, std::min(bytes - done, kRoundBytes), root});
+        broadcasts_.push_back({static_cast<std::byte*>(view.data) + done,
+                               std::min(bytes - done, kRoundBytes), roots[position]});
       }
-    } else if (handover.reader != rank_) {
-      flows_.receives.push_back({handover.reader, view});
     }
-    for (const int peer : handover.replicas) {
-      if (peer != rank_) flows_.sends.push_back({peer, view});
+  }
+}
+
+Flows Handovers::flows_in(std::size_t step) const {
+  Flows flows;
+  for (const SharedRead& shared : shared_) {
+    if (step >= shared.steps.size()) continue;
+    for (const Part& part : shared.sent_in(step)) {
+      flows.sends.push_back({shared.steps[step].to, layout_.view_of(part)});
     }
+    for (const Part& part : shared.received_in(step)) {
+      flows.receives.push_back({shared.steps[step].from, layout_.view_of(part)});
+    }
+  }
+  return flows;
+}
+
+void Handovers::pass_on(Team& team, Workspace& workspace, Recorder& recorder) const {
+  const std::size_t steps = std::bit_width(static_cast<unsigned>(team.size() - 1));
+  std::int64_t total = 0;
+  for (std::size_t step = 0; step < steps; ++step) total += flows_in(step).bytes();
+  recorder.enter("pass on", total);
+  std::int64_t moved = 0;
+  for (std::size_t step = 0; step < steps; ++step) {
+    const Flows flows = flows_in(step);
+    move_flows(flows, team, workspace, recorder, moved);
+    moved += flows.bytes();
   }
 }
 
@@ -55,7 +81,8 @@ void Handovers::broadcast(const Devices& devices, Monitor& monitor) const {
     std::int64_t bytes = 0;
     while (count < std::min(rest.size(), kRoundBroadcasts) && bytes < kRoundBytes)
       bytes += rest[count++].bytes;
-    transport_->broadcast(rest.first(count), devices.at(device_), [&] { monitor.check(); });
+    transport_->broadcast(rest.first(count), devices.at(Location::cuda(transport_->device())),
+                          [&] { monitor.check(); });
     monitor.advance(bytes);
     rest = rest.subspan(count);
   }

@@ -5,32 +5,35 @@
 
 #include "comm/transport.h"
 #include "engine/flows.h"
-#include "plan/load_plan.h"
+#include "plan/read_once.h"
 
 namespace shardkeep {
 
 /// One rank's part in passing on, among replicas, what each has read.
 class Handovers {
  public:
-  /// `transport` may be null. If not, this marks the holdings of `layout` that it could serve.
-  Handovers(int rank, int ranks, std::shared_ptr<Transport> transport, Layout& layout);
+  /// `transport` may be null. `layout` must outlive the handovers.
+  Handovers(int rank, int ranks, std::shared_ptr<Transport> transport, const Layout& layout);
 
-  /// Answers must come in the order of their holdings.
-  void add(const Layout& layout, Answer& answer);
+  const TransportGroup& group() const { return group_; }
 
-  /// What goes through the host.
-  const Flows& flows() const { return flows_; }
+  void adopt(std::vector<SharedRead> shared);
+
+  /// Collective. Moves what goes through the host, as a phase of its own.
+  void pass_on(Team& team, Workspace& workspace, Recorder& recorder) const;
 
   /// Runs what goes by the transport, in bounded rounds.
   void broadcast(const Devices& devices, Monitor& monitor) const;
   std::int64_t broadcast_bytes() const;
 
  private:
-  int rank_;
+  Flows flows_in(std::size_t step) const;
+  void add_broadcasts(const SharedRead& shared);
+
   std::shared_ptr<Transport> transport_;
-  std::vector<int> members_;
-  Location device_;
-  Flows flows_;
+  const Layout& layout_;
+  TransportGroup group_;
+  std::vector<SharedRead> shared_;
   std::vector<Transport::Broadcast> broadcasts_;
 };
 

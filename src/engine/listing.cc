@@ -10,7 +10,7 @@ std::vector<EntryInfo> list(const std::filesystem::path& path) {
   const Checkpoint checkpoint = open_checkpoint(*storage, path);
   std::vector<EntryInfo> infos;
   for (const Entry* entry : sorted_by_name(checkpoint.entries)) {
-    infos.push_back({entry->key, entry->kind, entry->dtype, entry->shape, std::ssize(entry->pieces),
+    infos.push_back({entry->key, entry->kind, entry->dtype, entry->shape, count_pieces(entry->runs),
                      entry->tied_to});
   }
   return infos;

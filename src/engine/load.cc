@@ -1,7 +1,7 @@
 #include "engine/load.h"
 
 #include <algorithm>
-#include <map>
+
 #include <set>
 
 #include "codec/value_codec.h"
@@ -11,6 +11,9 @@
 
 namespace shardkeep {
 namespace {
+
+/// A rank reads its files one after another, so it needs few footers at a time.
+constexpr std::int64_t kCacheBytes = 512 << 10;
 
 std::string describe(const LoadOptions& options) {
   std::string text;
@@ -34,21 +37,19 @@ LoadReport Load::run(State& state, const Path& path) {
       check_destinations();
       handovers_ = std::make_unique<Handovers>(rank_, ranks_, options_.transport, layout());
       provide_pool();
-      call.metadata_bytes = layout().fingerprint().size();
     });
   }
-  std::uint64_t metadata_bytes = team_.open(call).metadata_bytes;
+  team_.open(call);
 
   team_.run("reading the manifest", step(&Load::read_manifest, is_coordinator()));
   manifest_ = team_.broadcast(manifest_, 0);
-  for (const native::IndexPart& part : manifest_.index) metadata_bytes += part.length;
-  owners_ = Owners(ranks_, metadata_bytes);
+  std::uint64_t index_bytes = 0;
+  for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
+  owners_ = Owners(ranks_, index_bytes);
   team_.run("reading the index", step(&Load::read_index, owners_.owner_at(rank_).has_value()));
   Findings findings = plan();
   fetch_file_table();
   team_.run("opening the data", step(&Load::check_files));
-
-  for (const std::string& warning : tie_warnings_) recorder_.warn(warning);
 
   try {
     fill_destinations();
@@ -82,8 +83,7 @@ void Load::fill_destinations() {
   recorder_.report.pool_peak = pool_peak_;
   if (options_.replicas != LoadOptions::Replicas::kReadOnce) return;
 
-  recorder_.enter("pass on", handovers_->flows().bytes());
-  move_flows(handovers_->flows(), team_, *workspace_, recorder_);
+  handovers_->pass_on(team_, *workspace_, recorder_);
   if (!options_.transport) return;
   broadcasting_ = true;
   try {
@@ -129,76 +129,71 @@ void Load::read_manifest(Monitor& /*monitor*/) {
 
 void Load::read_index(Monitor& /*monitor*/) {
   const int owner = owners_.owner_at(rank_).value_or(0);
-  catalog_ = native::read_catalog(storage(), folder_, manifest_, owners_, owner);
+  bucket_ = native::read_bucket(storage(), folder_, manifest_, owners_, owner);
 }
 
 Findings Load::plan() {
-  const std::vector<Message> requests = team_.exchange(layout().requests(owners_));
-  LoadPlan owned;
+  std::optional<Directory> directory;
   team_.attempt([&] {
-    owned = plan_load(catalog_.entries, requests, options_, owners_.owner_at(rank_).value_or(0));
+    about([] { return "its index is damaged"; },
+          [&] { directory.emplace(router_, owners_, std::move(bucket_.records)); });
   });
-  catalog_.entries.clear();
-
-  const int collector = owners_.rank_of(0);
-  std::vector<Message> found;
-  if (owners_.owner_at(rank_)) found.push_back({collector, wire::encode(owned.findings)});
-  Findings findings;
-  wire::for_each<Findings>(team_.exchange(std::move(found)),
-                           [&](int /*owner*/, const Findings& part) { findings.add(part); });
-  team_.attempt([&] { findings.conclude(); }, Team::Blame::kNobody);
-
-  answers_ = wire::decode_all<Answer>(team_.exchange(std::move(owned.replies)));
-  std::ranges::sort(answers_, {}, &Answer::holding);
-  return team_.broadcast(findings, collector);
+  LoadPlan plan = plan_load(layout(), options_, handovers_->group(), *directory, router_);
+  readings_ = std::move(plan.readings);
+  team_.attempt([&] { handovers_->adopt(std::move(plan.shared)); });
+  for (const std::string& warning : plan.warnings) recorder_.warn(warning);
+  return team_.broadcast(plan.findings, ranks_ - 1);
 }
 
 /// A rank gets only the rows of the files that it will read.
 void Load::fetch_file_table() {
   std::set<std::uint64_t> wanted;
-  for (const Answer& answer : answers_) {
-    for (const Answer::Read& read : answer.reads) wanted.insert(read.piece.file);
+  for (const Reading& reading : readings_) {
+    for (const Reading::Read& read : reading.reads) wanted.insert(read.piece.file);
   }
-  wire::Outbox questions;
-  for (const std::uint64_t id : wanted) questions.send(owners_.rank_for(route_hash(id)), id);
-  wire::Outbox rows;
-  wire::for_each<std::uint64_t>(team_.exchange(questions.take()), [&](int peer, std::uint64_t id) {
-    const auto row = catalog_.files.find(id);
-    if (row != catalog_.files.end()) rows.send(peer, row->second);  // If not, the reader says so.
-  });
+  std::vector<Address> addresses;
+  addresses.reserve(wanted.size());
+  for (const std::uint64_t id : wanted) {
+    addresses.push_back(router_.address_at(owners_.rank_for(route_hash(id)), {0, id}));
+  }
+  const native::FileTable owned = native::table_of(std::move(bucket_.files));
+  const auto find_row = [&](const Address& address) {
+    const auto row = owned.find(address.low);
+    return row == owned.end() ? std::nullopt : std::optional(row->second);
+  };
   native::FileTable table;
-  wire::for_each<native::DataFile>(
-      team_.exchange(rows.take()),
-      [&](int /*owner*/, const native::DataFile& file) { table.emplace(file.id, file); });
-  reader_ = native::open_data(storage(), folder_, std::move(table));
+  for (const auto& row : router_.look_up(addresses, find_row)) {
+    if (row) table.emplace(row->id, *row);  // If not, the reader says so.
+  }
+  reader_ = native::open_data(storage(), folder_, std::move(table), kCacheBytes);
 }
 
-void Load::add_tensor(Answer& answer) {
-  const Holding& holding = layout().holdings()[answer.holding];
-  for (const Answer::Read& read : answer.reads) {
-    Fetch& fetch = fetches_.emplace_back(Fetch{&holding.key, answer.dtype, read.piece, {}});
+void Load::add_tensor(const Reading& reading) {
+  const Holding& holding = layout().holdings()[reading.match.holding];
+  const Entry& stored = reading.match.stored;
+  for (const Reading::Read& read : reading.reads) {
+    Fetch& fetch = fetches_.emplace_back(Fetch{&holding.key, stored.dtype, read.piece, {}});
     for (const std::size_t target : read.targets) {
-      const auto& [shard, box] = answer.targets[target];
-      fetch.targets.push_back({box, layout().window(holding, shard).view_of(box)});
-      bytes_to_read_ += byte_size(answer.dtype, intersect(box, read.piece.box)->extent);
+      const Part& part = reading.targets[target];
+      fetch.targets.push_back({part.box, layout().view_of(part)});
+      bytes_to_read_ += byte_size(stored.dtype, intersect(part.box, read.piece.box)->extent);
     }
   }
-  handovers_->add(layout(), answer);
-  if (answer.shape == holding.shape) return;
+  if (stored.shape == holding.shape) return;
   for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
-    for (const Box& beyond : subtract(holding.boxes[shard], Box::whole(answer.shape))) {
+    for (const Box& beyond : subtract(holding.boxes[shard], Box::whole(stored.shape))) {
       padding_.push_back(layout().window(holding, shard).view_of(beyond));
     }
   }
 }
 
-void Load::add_value(const Answer& answer) {
-  const Holding& holding = layout().holdings()[answer.holding];
+void Load::add_value(const Reading& reading) {
+  const Holding& holding = layout().holdings()[reading.match.holding];
   IncomingValue& incoming =
-      values_.emplace_back(IncomingValue{&holding, std::vector<Bytes>(answer.reads.size())});
-  for (const Answer::Read& read : answer.reads) {
+      values_.emplace_back(IncomingValue{&holding, std::vector<Bytes>(reading.reads.size())});
+  for (const Reading::Read& read : reading.reads) {
     const Piece stored = reader_->bytes_of_value(read.piece);
-    Bytes& bytes = incoming.pieces[answer.reads.size() > 1 ? read.piece.box.offset[0] : 0];
+    Bytes& bytes = incoming.pieces[reading.reads.size() > 1 ? read.piece.box.offset[0] : 0];
     bytes.resize(stored.box.extent[0]);
     bytes_to_read_ += std::ssize(bytes);
     fetches_.push_back({&holding.key, DType::kU8, stored, {window_on(bytes)}});
@@ -207,26 +202,10 @@ void Load::add_value(const Answer& answer) {
 
 /// Finds missing, short and foreign files while the destinations are still as they were.
 void Load::check_files(Monitor& monitor) {
-  const auto origin = [&](const Answer& answer) {
-    return answer.tied_to.value_or(layout().holdings()[answer.holding].key);
-  };
-  std::map<Key, const Answer*> filled_from;  // By the least of the keys that share the memory.
-  for (Answer& answer : answers_) {
-    const Holding& holding = layout().holdings()[answer.holding];
-    const auto [first, is_first] =
-        filled_from.emplace(holding.tied_to.value_or(holding.key), &answer);
-    if (holding.kind != EntryKind::kTensor) {
-      add_value(answer);
-    } else if (is_first) {
-      add_tensor(answer);
-    } else if (origin(*first->second) != origin(answer)) {
-      tie_warnings_.push_back(fmt::format(
-          "{} and {} are the same memory here but were stored apart; the first was loaded",
-          quote(layout().holdings()[first->second->holding].key), quote(holding.key)));
-    }
+  for (const Reading& reading : std::exchange(readings_, {})) {
+    reading.match.stored.kind == EntryKind::kTensor ? add_tensor(reading) : add_value(reading);
     monitor.advance();
   }
-  answers_ = {};
   for (const std::size_t i : storage_order(fetches_)) {
     reader_->check(fetches_[i]);
     monitor.advance();

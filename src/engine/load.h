@@ -35,8 +35,8 @@ class Load final : public Operation {
   void let_go() noexcept override;
   void choose_replicas();
   void check_destinations() const;
-  void add_tensor(Answer& answer);
-  void add_value(const Answer& answer);
+  void add_tensor(const Reading& reading);
+  void add_value(const Reading& reading);
   void decode(IncomingValue& incoming) const;
 
   // The work of the steps that may block.
@@ -47,16 +47,17 @@ class Load final : public Operation {
   void broadcast_data(Monitor& monitor);
 
   LoadOptions options_;
+  const Router router_{team_};
   native::Manifest manifest_;
   Owners owners_ = {1, 0};
-  native::Catalog catalog_;  ///< If this rank is an owner.
-  std::vector<Answer> answers_;
+  native::Index bucket_;  ///< If this rank is an owner.
+  std::vector<Reading> readings_;
   std::unique_ptr<Reader> reader_;
   std::vector<Fetch> fetches_;
   std::vector<View> padding_;  ///< The parts of destinations that lie beyond what is stored.
   std::deque<IncomingValue> values_;
   std::unique_ptr<Handovers> handovers_;
-  std::vector<std::string> tie_warnings_;
+
   std::int64_t bytes_to_read_ = 0;
   std::int64_t pool_peak_ = 0;
   bool broadcasting_ = false;

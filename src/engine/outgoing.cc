@@ -40,11 +40,12 @@ Outgoing::Outgoing(const State& state, const Layout& layout,
       lazy ? find_early(state, layout) : std::vector(layout.holdings().size(), true);
   const auto add_those = [&](bool are_early) {
     for (const Assignment& assignment : assignments) {
-      if (early[assignment.holding] != are_early) continue;
-      const Holding& holding = layout.holdings()[assignment.holding];
+      const Part& part = assignment.part;
+      if (early[part.holding] != are_early) continue;
+      const Holding& holding = layout.holdings()[part.holding];
       if (holding.kind == EntryKind::kTensor) {
-        windows.push_back(layout.window(holding, assignment.shard));
-        pieces.push_back({assignment.ordinal, holding.dtype, assignment.box});
+        windows.push_back(layout.window(holding, part.shard));
+        pieces.push_back({assignment.ordinal, holding.dtype, part.box});
       } else {
         windows.push_back(window_on(encoded_values_.emplace_back(
             about([&] { return quote(holding.key); },

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/contents.h"
 #include "formats/native/catalog.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
@@ -13,31 +14,44 @@ namespace {
 /// By default, NFS may go on denying for a minute that a new file exists.
 constexpr Duration kLongestLag = std::chrono::seconds(90);
 
+/// What only one rank sends to its address.
+template <typename T>
+struct Sole {
+  static auto fields(auto& self) { return std::tie(self.item); }
+  void merge(const Sole& /*later*/) {}
+
+  T item;
+};
+
 }  // namespace
 
 void Save::begin(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan) {
   Call call = describe_call("save", state, path);
   call.options =
-      fmt::format("{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "");
+      fmt::format("{}{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "",
+                  check_replicas_ ? ", checking replicas" : "");
   if (!call.error) call.error = error_from([&] { layout().refuse_repeats(); });
-  const Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
+  Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
   call.unchanged = plan && plan->fingerprint == fingerprint;
-  call.metadata_bytes = fingerprint.size();
+
   const Agreement agreement = team_.open(call);
   id_ = agreement.id;
 
   if (!agreement.unchanged) {
     plan.reset();
-    plan = std::make_shared<RankPlan>(
-        plan_writers(team_, layout(), Owners(ranks_, agreement.metadata_bytes)));
+    SavePlan fresh = plan_save(layout(), router_);
+    const Owners owners = plan_index(fresh, router_);
+    plan = std::make_shared<RankPlan>(RankPlan{std::move(fresh), owners, std::move(fingerprint)});
   }
   plan_ = plan;
   owner_ = plan_->owners.owner_at(rank_);
   team_.attempt([&] {
     outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_);
+    value_checksums_ = checksum_values(state, layout(), plan_->shared_values);
     provide_pool(async_ ? outgoing_->bytes : 0);
     commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
   });
+  compare_replicas();
   or_undo([&] { team_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
 
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
@@ -48,6 +62,39 @@ void Save::begin(const State& state, const Path& path, std::shared_ptr<const Ran
     capture_ = std::make_unique<Capture>(*source_, outgoing_->early_pieces, outgoing_->early_bytes,
                                          outgoing_->bytes);
   }
+}
+
+void Save::compare_replicas() {
+  std::vector<Difference> differences =
+      compare_copies(layout(), plan_->shared_values, value_checksums_, router_);
+  const auto describe = [&](const Difference& difference) {
+    const Holding& holding = layout().holdings()[difference.copy->holding];
+    const bool is_tensor = holding.kind == EntryKind::kTensor;
+    return fmt::format("{} {}{} differs between rank {} and rank {}",
+                       is_tensor ? "the tensor" : "the value", quote(holding.key),
+                       is_tensor ? " " + to_string(holding.boxes[difference.copy->shard]) : "",
+                       difference.first_rank, difference.other_rank);
+  };
+  if (!check_replicas_) {
+    for (const Difference& difference : differences) {
+      recorder_.warn(
+          fmt::format("{}, and only that of rank {} is stored; a per-rank value keeps all",
+                      describe(difference), difference.first_rank));
+    }
+    return;
+  }
+  const auto refuse = [&] {
+    if (!differences.empty()) fail(ErrorCode::kInvalidArgument, "{}", describe(differences[0]));
+  };
+  team_.attempt(refuse, Team::Blame::kNobody);
+  std::int64_t bytes = 0;
+  for (const Copy& copy : plan_->shared_tensors) {
+    const Holding& holding = layout().holdings()[copy.holding];
+    bytes += byte_size(holding.dtype, holding.boxes[copy.shard].extent);
+  }
+  run_phase("check", bytes, "checking its replicas", step(&Save::checksum_shared));
+  differences = compare_copies(layout(), plan_->shared_tensors, tensor_checksums_, router_);
+  team_.attempt(refuse, Team::Blame::kNobody);
 }
 
 Report Save::finish() {
@@ -90,25 +137,45 @@ void Save::or_undo(const std::function<void()>& steps) {
 
 void Save::write_and_stage() {
   const Team::Outcome written =
-      run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data));
+      run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data, has_file()));
   recorder_.report.bytes = written.bytes;
   recorder_.report.slowest_rank = written.slowest_rank;
   recorder_.report.pool_peak = pool_peak_;
   recorder_.enter("commit");
 
-  const std::vector<int> witnesses = witnesses_of(rank_);
-  std::set<int> audience(witnesses.begin(), witnesses.end());
-  audience.insert(plan_->owners.rank_for(route_hash(own_file_.id)));
-  wire::Outbox outbox;
-  for (const int peer : audience) outbox.send(peer, own_file_);
-  announced_files_ = wire::decode_all<native::DataFile>(team_.exchange(outbox.take()));
+  announce_file();
   team_.run("writing the index", step(&Save::witness_and_index));
-
-  std::vector<Message> parts;
-  if (owner_) parts.push_back({0, wire::encode(own_part_)});
-  manifest_ = {id_, ranks_, wire::decode_all<native::IndexPart>(team_.exchange(std::move(parts)))};
-  std::ranges::reverse(manifest_.index);  // Owners are numbered from the last rank down.
+  collect_index_parts();
   team_.run("writing the manifest", step(&Save::stage_manifest, is_coordinator()));
+}
+
+// Whether ranks are dealt to hosts in blocks or in turn, one of the two witnesses is on another
+// host.
+void Save::announce_file() {
+  wire::Outbox to_witnesses;
+  Mail<Sole<native::DataFile>> to_owner;
+  if (has_file()) {
+    for (const int witness : std::set{(rank_ + 1) % ranks_, (rank_ + ranks_ / 2) % ranks_}) {
+      to_witnesses.send(witness, own_file_);
+    }
+    const int owner = plan_->owners.rank_for(route_hash(own_file_.id));
+    to_owner.post(router_.address_at(owner, {0, own_file_.id}), {own_file_});
+  }
+  witnessed_files_ = wire::decode_all<native::DataFile>(team_.exchange(to_witnesses.take()));
+  for (auto& [address, row] : router_.deliver(std::move(to_owner))) {
+    indexed_files_.push_back(std::move(row.item));
+  }
+}
+
+void Save::collect_index_parts() {
+  Mail<Sole<native::IndexPart>> parts;
+  if (owner_) {
+    parts.post(router_.address_at(0, {0, static_cast<std::uint64_t>(*owner_)}), {own_part_});
+  }
+  manifest_ = {id_, ranks_, {}};
+  for (const auto& [address, part] : router_.deliver(std::move(parts))) {
+    manifest_.index.push_back(part.item);
+  }
 }
 
 void Save::publish() {
@@ -139,6 +206,11 @@ void Save::undo() {
              step(&Save::remove_remains, is_coordinator() && !team_.has_straggler()));
 }
 
+void Save::checksum_shared(Monitor& monitor) {
+  tensor_checksums_ = checksum_tensors(layout(), plan_->shared_tensors, workspace_->devices(),
+                                       loan_, workspace_->staging(false), monitor);
+}
+
 void Save::prepare_folder(Monitor& /*monitor*/) { commit_warnings_ = commit_->prepare(); }
 
 void Save::write_data(Monitor& monitor) {
@@ -160,10 +232,8 @@ void Save::write_data(Monitor& monitor) {
   }
 }
 
-/// Whether ranks are dealt to hosts in blocks or in turn, one of these is on another host.
-std::vector<int> Save::witnesses_of(int rank) const {
-  return {(rank + 1) % ranks_, (rank + ranks_ / 2) % ranks_};
-}
+/// An owner has one even if it is empty, since the witnesses of that vouch for its storage.
+bool Save::has_file() const { return owner_ || !plan_->assignments.empty(); }
 
 void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
                          Monitor& monitor) const {
@@ -181,16 +251,12 @@ void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int
 }
 
 void Save::witness_and_index(Monitor& monitor) {
-  std::vector<native::DataFile> table;
-  for (const native::DataFile& file : announced_files_) {
-    const auto writer = static_cast<int>(file.id);
-    if (std::ranges::count(witnesses_of(writer), rank_) > 0) {
-      await_visible(folder_ / file.name, file.length, writer, monitor);
-    }
-    if (plan_->owners.rank_for(route_hash(file.id)) == rank_) table.push_back(file);
+  for (const native::DataFile& file : witnessed_files_) {
+    await_visible(folder_ / file.name, file.length, static_cast<int>(file.id), monitor);
   }
   if (owner_) {
-    own_part_ = native::write_index_part(storage(), folder_, id_, *owner_, plan_->entries, table);
+    own_part_ =
+        native::write_index_part(storage(), folder_, id_, *owner_, plan_->records, indexed_files_);
   }
 }
 

@@ -21,7 +21,8 @@ class Save final : public Operation {
       : Operation("save", team, std::move(workspace), options.observer),
         overwrite_(options.overwrite),
         async_(mode == Mode::kAsync),
-        lazy_(async_ && options.lazy) {}
+        lazy_(async_ && options.lazy),
+        check_replicas_(options.check_replicas) {}
 
   /// All that needs `state` or the caller's thread, and all that refuses bad input. `plan` is that
   /// of the last save, or null, and becomes that of this one.
@@ -43,15 +44,19 @@ class Save final : public Operation {
 
   // These are collective.
   void or_undo(const std::function<void()>& steps);
+  void compare_replicas();
   void write_and_stage();
+  void announce_file();
+  void collect_index_parts();
   void publish();
   void undo();
 
-  std::vector<int> witnesses_of(int rank) const;
+  bool has_file() const;
   void await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
                      Monitor& monitor) const;
 
   // The work of the steps that may block.
+  void checksum_shared(Monitor& monitor);
   void prepare_folder(Monitor& monitor);
   void write_data(Monitor& monitor);
   void witness_and_index(Monitor& monitor);
@@ -64,17 +69,22 @@ class Save final : public Operation {
   const bool overwrite_;
   const bool async_;
   const bool lazy_;
+  const bool check_replicas_;
+  const Router router_{team_};
   std::string id_;
   std::shared_ptr<const RankPlan> plan_;
   std::optional<int> owner_;
   std::unique_ptr<native::Commit> commit_;  ///< Only the coordinator uses it.
 
+  std::vector<std::uint64_t> value_checksums_;
+  std::vector<std::uint64_t> tensor_checksums_;
   std::unique_ptr<Outgoing> outgoing_;
   std::unique_ptr<MemorySource> source_;
   std::unique_ptr<Capture> capture_;  ///< If async.
   std::int64_t pool_peak_ = 0;
   native::DataFile own_file_;
-  std::vector<native::DataFile> announced_files_;  ///< Those that this rank witnesses or indexes.
+  std::vector<native::DataFile> witnessed_files_;
+  std::vector<native::DataFile> indexed_files_;
   native::IndexPart own_part_;
   native::Manifest manifest_;
   std::vector<std::string> commit_warnings_;

@@ -55,19 +55,15 @@ Agreement Team::open(const Call& call) {
   const std::uint64_t hash = checksum(bytes_of(description));
   const auto from_rank_0 = [&] { return rank() == 0 ? random_number() : kNoRank; };
   // The least complement is the complement of the greatest.
-  std::array<std::uint64_t, 7> numbers = {hash,
-                                          ~hash,
-                                          call.error ? rank() : kNoRank,
-                                          call.unchanged ? 1U : 0U,
-                                          ~call.metadata_bytes,
-                                          from_rank_0(),
-                                          from_rank_0()};
+  std::array<std::uint64_t, 6> numbers = {
+      hash,          ~hash,        call.error ? rank() : kNoRank, call.unchanged ? 1U : 0U,
+
+      from_rank_0(), from_rank_0()};
   communicator_->minimum(numbers, reply_timeout());
-  const auto [least_hash, not_greatest_hash, failed_rank, unchanged, not_bytes, high, low] =
-      numbers;
+  const auto [least_hash, not_greatest_hash, failed_rank, unchanged, high, low] = numbers;
   if (least_hash != ~not_greatest_hash) refuse_different_calls(description);
   if (failed_rank != kNoRank) throw share(call.error, failed_rank, Blame::kRank);
-  return {unchanged == 1, ~not_bytes * size(), fmt::format("{:016x}{:016x}", high, low)};
+  return {unchanged == 1, fmt::format("{:016x}{:016x}", high, low)};
 }
 
 void Team::refuse_different_calls(const std::string& description) {

@@ -9,6 +9,7 @@
 
 #include "comm/communicator.h"
 #include "engine/task.h"
+#include "plan/peers.h"
 
 namespace shardkeep {
 
@@ -17,23 +18,19 @@ struct Call {
   std::string action;   ///< Such as "save 'run/step-1'". It must be the same on all ranks,
   std::string options;  ///< and so must this.
   std::optional<Error> error = {};
-  bool unchanged = false;            ///< Whether this rank could reuse its plan.
-  std::uint64_t metadata_bytes = 0;  ///< What it would otherwise send to the owners.
+  bool unchanged = false;  ///< Whether this rank could reuse its plan.
 };
 
 struct Agreement {
-  bool unchanged = false;            ///< On all ranks.
-  std::uint64_t metadata_bytes = 0;  ///< An upper bound on the sum.
-  std::string id;                    ///< Random, and the same on all ranks.
+  bool unchanged = false;  ///< On all ranks.
+
+  std::string id;  ///< Random, and the same on all ranks.
 };
 
 /// The ranks of a job, taking the steps of a call together. Every step has one outcome: it returns
 /// on all ranks, or throws on all the error of the lowest rank that failed.
-class Team {
+class Team final : public Peers {
  public:
-  /// Whether a message names the rank that raised it. An owner's findings name others instead.
-  enum class Blame : std::uint8_t { kRank, kNobody };
-
   struct Outcome {
     std::int64_t bytes = 0;  ///< That this rank's work moved.
     int slowest_rank = 0;
@@ -46,14 +43,15 @@ class Team {
 
   Communicator& communicator() const { return *communicator_; }
 
-  int rank() const { return communicator_->rank(); }
-  int size() const { return communicator_->size(); }
+  int rank() const override { return communicator_->rank(); }
+  int size() const override { return communicator_->size(); }
 
   /// The first step of a call: one reduction of a fixed size.
   Agreement open(const Call& call);
 
   /// A step of computing, on this thread.
-  void attempt(const std::function<void()>& work, Blame blame = Blame::kRank);
+  void attempt(const std::function<void()>& work, Blame blame) override;
+  void attempt(const std::function<void()>& work) { attempt(work, Blame::kRank); }
 
   /// A step that ends in `error`, if there is one. Returns the least of the ranks' numbers.
   std::uint64_t least(std::uint64_t number, const std::optional<Error>& error,
@@ -69,7 +67,10 @@ class Team {
   /// As `run`, but for tidying up: it is less patient, and returns the error.
   std::optional<Error> tidy(const char* doing, Task::Work work);
 
-  std::vector<Message> exchange(std::vector<Message> outgoing);
+  std::vector<Message> exchange(std::vector<Message> outgoing) override;
+  std::uint64_t sum(std::uint64_t number) override {
+    return communicator_->sum(number, reply_timeout());
+  }
 
   /// See Communicator::transfer.
   void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received) {

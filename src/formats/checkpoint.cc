@@ -47,7 +47,7 @@ Format detect_file(Storage& storage, const Path& path) {
 
 Format detect_folder(Storage& storage, const Path& folder) {
   if (storage.status(folder / native::kManifestName)) return Format::kShardkeep;
-  const std::vector<std::string> names = storage.list(folder);
+  const std::vector<std::string> names = sorted_names(storage, folder);
   const auto has = [&](const auto& matches) { return std::ranges::any_of(names, matches); };
   const auto has_suffix = [&](std::string_view suffix) {
     return has([&](const std::string& name) { return name.ends_with(suffix); });
@@ -70,12 +70,19 @@ Format detect_folder(Storage& storage, const Path& folder) {
   fail(ErrorCode::kNotFound, "{} holds no checkpoint", quote(folder));
 }
 
+/// A tool goes through all the files for each tensor, so it pays to keep many footers.
+constexpr std::int64_t kCacheBytes = 4 << 20;
+
 Checkpoint open_native(Storage& storage, const Path& folder) {
   const native::Manifest manifest = native::read_manifest(storage, folder);
-  native::Catalog catalog = native::read_catalog(storage, folder, manifest, Owners(1, 0), 0);
-  Checkpoint checkpoint = {Format::kShardkeep, manifest.ranks, std::move(catalog.entries), {}, {}};
-  for (const auto& [id, file] : catalog.files) checkpoint.data_files.push_back(folder / file.name);
-  checkpoint.reader = native::open_data(storage, folder, std::move(catalog.files));
+  native::Index index = native::read_bucket(storage, folder, manifest, Owners(1, 0), 0);
+  Checkpoint checkpoint = {Format::kShardkeep, manifest.ranks, {}, {}, {}};
+  checkpoint.entries =
+      about([&] { return fmt::format("the index of {} is damaged", quote(folder)); },
+            [&] { return join_records(std::move(index.records)); });
+  native::FileTable files = native::table_of(std::move(index.files));
+  for (const auto& [id, file] : files) checkpoint.data_files.push_back(folder / file.name);
+  checkpoint.reader = native::open_data(storage, folder, std::move(files), kCacheBytes);
   return checkpoint;
 }
 

@@ -15,7 +15,7 @@ enum class Format : std::uint8_t { kShardkeep, kSafetensors };
 struct Checkpoint {
   Format format = Format::kShardkeep;
   int ranks = 1;    ///< Of the job that saved it.
-  Entries entries;  ///< Tied ones have their pieces filled in.
+  Entries entries;  ///< Tied ones have their runs filled in.
   std::unique_ptr<Reader> reader;
   std::vector<Path> data_files;
 };

@@ -8,13 +8,16 @@
 
 namespace shardkeep {
 
-void CheckpointSource::add_tensor(const Entry& entry) {
-  auto index = indexes_.find(&entry);
-  if (index == indexes_.end()) index = indexes_.emplace(&entry, boxes_of(entry.pieces)).first;
-  items_.push_back({&entry, &index->second, {}});
+const RunIndex& CheckpointSource::index_of(const Entry& entry) {
+  return indexes_.try_emplace(&entry, entry.runs).first->second;
 }
 
-Box CheckpointSource::add_value(const Entry& entry, const Piece& piece) {
+void CheckpointSource::add_tensor(const Entry& entry) {
+  items_.push_back({&entry, &index_of(entry), {}});
+}
+
+Box CheckpointSource::add_value(const Entry& entry, const Box& element) {
+  const Piece piece = index_of(entry).overlapping(element).at(0);
   items_.push_back({&entry, nullptr, reader_.bytes_of_value(piece)});
   return items_.back().bytes.box;
 }
@@ -22,18 +25,18 @@ Box CheckpointSource::add_value(const Entry& entry, const Piece& piece) {
 // All the blocks that want a piece share one fetch, so a batch reads no chunk twice.
 Fences CheckpointSource::fill(Batch& batch, std::span<std::byte> scratch) {
   std::vector<Fetch> fetches;
-  std::map<const Piece*, std::size_t> positions;
+  std::map<std::pair<const Entry*, Piece>, std::size_t> positions;
   for (const Block& block : batch.blocks) {
     const Item& item = items_[block.item];
     const auto want = [&](const Piece& piece) {
-      const auto [place, is_new] = positions.emplace(&piece, fetches.size());
+      const auto [place, is_new] = positions.try_emplace({item.entry, piece}, fetches.size());
       if (is_new) fetches.push_back({&item.entry->key, block.dtype, piece, {}});
       fetches[place->second].targets.push_back(batch.window_of(block));
     };
     if (item.index == nullptr) {
       want(item.bytes);
     } else {
-      for (const std::size_t i : item.index->overlapping(block.box)) want(item.entry->pieces[i]);
+      for (const Piece& piece : item.index->overlapping(block.box)) want(piece);
     }
   }
   fetch_now(reader_, fetches, scratch);
@@ -53,9 +56,9 @@ void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std:
 }
 
 Value read_value(Reader& reader, const Entry& entry) {
-  Value::List values(entry.pieces.size());
+  Value::List values(volume(entry.shape));
   Bytes buffer(kMaxBlockBytes);
-  for (const Piece& piece : entry.pieces) {
+  for (const Piece& piece : pieces_of(entry.runs)) {
     const Piece stored = reader.bytes_of_value(piece);
     Bytes bytes(stored.box.extent[0]);
     fetch_now(reader, {{&entry.key, DType::kU8, stored, {window_on(bytes)}}}, buffer);

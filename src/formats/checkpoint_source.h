@@ -5,7 +5,6 @@
 
 #include "formats/reader.h"
 #include "shardkeep/value.h"
-#include "tensor/box_index.h"
 
 namespace shardkeep {
 
@@ -21,8 +20,8 @@ class CheckpointSource final : public Source {
 
   void add_tensor(const Entry& entry);
 
-  /// Adds one piece of a value as a run of U8, and returns the box of that run.
-  Box add_value(const Entry& entry, const Piece& piece);
+  /// Adds the `element` of a value as a row of U8, and returns the box of that row.
+  Box add_value(const Entry& entry, const Box& element);
 
   void clear() { items_.clear(); }
 
@@ -31,13 +30,15 @@ class CheckpointSource final : public Source {
  private:
   struct Item {
     const Entry* entry;
-    const BoxIndex* index;  ///< Of the pieces of a tensor.
+    const RunIndex* index;  ///< Of the pieces of a tensor.
     Piece bytes;            ///< Of a value.
   };
 
+  const RunIndex& index_of(const Entry& entry);
+
   Reader& reader_;
   std::vector<Item> items_;
-  std::map<const Entry*, BoxIndex> indexes_;
+  std::map<const Entry*, RunIndex> indexes_;
 };
 
 /// Fills the targets of `fetches`, which are on the host, on this thread. `buffer` has at least

@@ -11,15 +11,16 @@ namespace shardkeep {
 /// How many files a reader keeps open, well under the usual limit on descriptors.
 inline constexpr std::int64_t kMaxOpenFiles = 64;
 
-/// Keeps something for each of the files that were used last, up to a total cost. Thread-safe.
-template <typename T>
+/// Keeps something for each of the files, or parts of files, that were used last, up to a total
+/// cost. Thread-safe.
+template <typename T, typename Id = std::uint64_t>
 class FileCache {
  public:
   explicit FileCache(std::int64_t budget) : budget_(budget) {}
 
   /// The kept item, or else that of `load()`, which runs without the lock.
   template <typename Load>
-  std::shared_ptr<const T> get(std::uint64_t file, std::int64_t cost, const Load& load) {
+  std::shared_ptr<const T> get(const Id& file, std::int64_t cost, const Load& load) {
     std::unique_lock lock(mutex_);
     if (const auto found = places_.find(file); found != places_.end()) {
       recent_.splice(recent_.begin(), recent_, found->second);
@@ -40,7 +41,7 @@ class FileCache {
 
  private:
   struct Kept {
-    std::uint64_t file;
+    Id file;
     std::int64_t cost;
     std::shared_ptr<const T> item;
   };
@@ -49,7 +50,7 @@ class FileCache {
   std::mutex mutex_;  // Guards the rest.
   std::int64_t total_ = 0;
   std::list<Kept> recent_;
-  std::map<std::uint64_t, typename std::list<Kept>::iterator> places_;
+  std::map<Id, typename std::list<Kept>::iterator> places_;
 };
 
 }  // namespace shardkeep

@@ -16,13 +16,6 @@ std::string describe(EntryKind kind, DType dtype, const Dims& shape) {
   return fmt::format("{} {}", to_string(dtype), to_string(shape));
 }
 
-std::vector<const Box*> boxes_of(const std::vector<Piece>& pieces) {
-  std::vector<const Box*> boxes;
-  boxes.reserve(pieces.size());
-  for (const Piece& piece : pieces) boxes.push_back(&piece.box);
-  return boxes;
-}
-
 void sort_by_name(std::vector<Key>& keys) {
   std::vector<std::pair<std::string, Key>> named;
   named.reserve(keys.size());

@@ -151,28 +151,12 @@ void Layout::find_ties() {
 void Layout::refuse_repeats() const {
   for (const Holding& holding : holdings_) {
     for (std::size_t i = 1; i < views(holding).size(); ++i) {
-      if (holding.boxes[i] != holding.boxes[i - 1] ||
-          same_elements(views(holding)[i], views(holding)[i - 1]))
-        continue;
+      if (!holding.repeats(i) || same_elements(views(holding)[i], views(holding)[i - 1])) continue;
       fail(ErrorCode::kInvalidArgument,
            "{} has an overlap: {} was added twice, from different memory", quote(holding.key),
            to_string(holding.boxes[i]));
     }
   }
-}
-
-void Layout::set_group(const TransportGroup& group, const std::function<bool(const View&)>& suits) {
-  for (Holding& holding : holdings_) {
-    if (std::ranges::all_of(views(holding), suits)) holding.group = group;
-  }
-}
-
-std::vector<Message> Layout::requests(const Owners& owners) const {
-  wire::Outbox outbox;
-  for (const Holding& holding : holdings_) {
-    outbox.send(owners.rank_for(route_hash(holding.key)), holding);
-  }
-  return outbox.take();
 }
 
 }  // namespace shardkeep

@@ -8,17 +8,13 @@
 namespace shardkeep {
 namespace {
 
-constexpr std::uint64_t kBytesPerOwner = 256 << 10;
+/// In a load, an owner may have to send all that it has to each of its peers.
+constexpr std::uint64_t kBytesPerOwner = 128 << 10;
 
-/// Every rank may have to talk to every owner.
-constexpr int kMaxOwners = 1024;
-
-/// What a rank adds to the file table.
-constexpr std::uint64_t kBytesPerRank = 128;
+/// The manifest has a row for each, and every rank of a load gets it.
+constexpr int kMaxOwners = 4096;
 
 }  // namespace
-
-std::uint64_t route_hash(const Key& key) { return checksum(bytes_of(key.encoded())); }
 
 std::uint64_t route_hash(std::uint64_t file_id) {
   return checksum(std::as_bytes(std::span(&file_id, 1)));
@@ -28,19 +24,18 @@ int bucket_of(std::uint64_t hash, int buckets) {
   return static_cast<int>((hash >> 32) * static_cast<std::uint64_t>(buckets) >> 32);
 }
 
-Owners::Owners(int ranks, std::uint64_t metadata_bytes)
+Owners::Owners(int ranks, std::uint64_t index_bytes)
     : ranks_(ranks),
-      count_(static_cast<int>(
-          std::min<std::uint64_t>(1 + (metadata_bytes + ranks * kBytesPerRank) / kBytesPerOwner,
-                                  std::min(ranks, kMaxOwners)))) {}
+      count_(static_cast<int>(std::min<std::uint64_t>(1 + index_bytes / kBytesPerOwner,
+                                                      std::min(ranks, kMaxOwners)))) {}
 
 int Owners::rank_of(int owner) const {
-  return ranks_ - 1 - static_cast<int>(std::int64_t{owner} * ranks_ / count_);
+  return static_cast<int>(divide_up(std::int64_t{owner + 1} * ranks_, count_)) - 1;
 }
 
 std::optional<int> Owners::owner_at(int rank) const {
-  const auto owner = static_cast<int>(divide_up(std::int64_t{ranks_ - 1 - rank} * count_, ranks_));
-  if (owner < count_ && rank_of(owner) == rank) return owner;
+  const auto owner = static_cast<int>(std::int64_t{rank} * count_ / ranks_);
+  if (rank_of(owner) == rank) return owner;
   return std::nullopt;
 }
 

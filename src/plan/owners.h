@@ -1,36 +1,36 @@
 #pragma once
 
-// Routing: which index part has a key or a file, and which rank looks after it.
+// Which part of the index has a record or a file, and which rank looks after that part.
 
 #include <cstdint>
 #include <optional>
 #include <string_view>
 #include <utility>
 
-#include "shardkeep/key.h"
-
 namespace shardkeep {
 
 /// The manifest's name for the rule that route_hash and bucket_of make up.
 inline constexpr std::string_view kRouting = "xxh3-64/range";
 
-std::uint64_t route_hash(const Key& key);
+/// That of a record is in plan/record.h.
 std::uint64_t route_hash(std::uint64_t file_id);
 
 /// Which of `buckets` equal ranges of hashes has `hash`. With ranges, unlike remainders, a bucket
 /// of one count overlaps few buckets of any other.
 int bucket_of(std::uint64_t hash, int buckets);
 
-/// The owners of one operation. Owner n has bucket n of the keys and of the file table.
+/// The ranks that write or read the index in one call. Owner n has bucket n of it.
 class Owners {
  public:
-  /// As many as it takes to share out about `metadata_bytes` in a job of `ranks`.
-  Owners(int ranks, std::uint64_t metadata_bytes);
+  /// About what a row of the file table takes in the index.
+  static constexpr std::uint64_t kBytesPerFile = 104;
 
-  int ranks() const { return ranks_; }
+  /// As many as it takes to share out an index of `index_bytes` in a job of `ranks`.
+  Owners(int ranks, std::uint64_t index_bytes);
+
   int count() const { return count_; }
 
-  /// Owners are spread evenly from the last rank down, so rank 0 is the last to become one.
+  /// Each is the last of an equal run of ranks, so rank 0 is the last to become one.
   int rank_of(int owner) const;
   int rank_for(std::uint64_t hash) const { return rank_of(bucket_of(hash, count_)); }
   std::optional<int> owner_at(int rank) const;

@@ -1,95 +1,107 @@
 #include "plan/read_once.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
-#include "plan/spread.h"
+#include "plan/replicas.h"
 
 namespace shardkeep {
 namespace {
 
 /// Both readers read the chunks that a cut goes through, so a share must be much larger than those.
-constexpr std::int64_t kSmallestShare = 16 << 20;
+std::int64_t reading_turns(std::int64_t bytes) { return bytes / (16 << 20); }
 
-struct Replica {
-  Grant* grant;
-  std::size_t shard;
+/// The rank at one position of a set. The ranks that only ask leave it at the most.
+struct Member {
+  static auto fields(auto& self) { return std::tie(self.rank); }
+  void merge(Member later) { rank = std::min(rank, later.rank); }
+
+  int rank = std::numeric_limits<int>::max();
 };
 
-using Replicas = std::vector<Replica>;
+/// The name of a set of ranks, and whether the transport serves it.
+using SetName = std::pair<std::uint64_t, bool>;
 
-/// The boxes that one set of ranks all want, and for each where those ranks want it.
-struct ReplicaSet {
-  std::vector<Replicated> items;
-  std::vector<const Replicas*> replicas;
-};
-
-std::uint64_t hash_of(const std::vector<int>& ranks) {
-  return checksum(std::as_bytes(std::span(ranks)));
-}
-
-bool suits_transport(const Replicas& replicas, std::uint64_t hash_of_ranks) {
-  const Grant& first = *replicas[0].grant;
-  return first.wanted.group && first.wanted.group->members == hash_of_ranks &&
-         fits(first.wanted.boxes[replicas[0].shard], first.answer.shape) &&
-         std::ranges::all_of(replicas, [&](const Replica& replica) {
-           return replica.grant->wanted.group == first.wanted.group;
-         });
-}
-
-void hand_out(const std::vector<int>& ranks, const ReplicaSet& set, int owner) {
-  const std::uint64_t hash = hash_of(ranks);
-  for (const Share& share : spread(set.items, ranks.size(), owner, kSmallestShare)) {
-    const Replicas& replicas = *set.replicas[share.item];
-    const bool by_transport = suits_transport(replicas, hash);
-    const int reader = ranks[share.replica];
-    for (const auto& [grant, shard] : replicas) {
-      for (const Box& box : share.boxes) {
-        Answer::Handover& handover = grant->answer.handovers.emplace_back(
-            Answer::Handover{{shard, box}, reader, by_transport});
-        if (grant->rank != reader) continue;
-        grant->answer.targets.push_back({shard, box});
-        if (!by_transport) handover.replicas = ranks;
+/// Collective.
+void find_steps(std::map<SetName, SharedRead>& sets, const Router& router) {
+  std::vector<Letter<Member>> letters;
+  for (const auto& [name, set] : sets) {
+    if (name.second) continue;
+    letters.push_back({wire::digest(name.first, set.position), {router.peers().rank()}});
+    for (std::int64_t distance = 1; distance < set.count; distance *= 2) {
+      for (const std::int64_t ahead : {set.count - distance, distance}) {
+        letters.push_back({wire::digest(name.first, (set.position + ahead) % set.count), {}});
       }
+    }
+  }
+  const std::vector<Tallied<Member>> members = router.tally(std::move(letters));
+  auto next = members.begin();
+  for (auto& [name, set] : sets) {
+    if (name.second) continue;
+    ++next;
+    for (std::int64_t distance = 1; distance < set.count; distance *= 2, next += 2) {
+      set.steps.push_back({next[0].total.rank, next[1].total.rank});
     }
   }
 }
 
 }  // namespace
 
-TransportGroup transport_group(std::vector<int> members) {
-  const std::uint64_t order = hash_of(members);
-  std::ranges::sort(members);
-  return {hash_of(members), order};
+std::vector<Part> SharedRead::sent_in(std::size_t step) const {
+  const std::int64_t distance = std::int64_t{1} << step;
+  return spread.share(position, std::min(distance, count - distance));
 }
 
-void share_reads(std::vector<Grant>& grants, int owner) {
-  std::map<std::tuple<Key, DType, Box>, Replicas> by_box;
-  for (Grant& grant : grants) {
-    const Holding& wanted = grant.wanted;
-    // A rank does not fill a tied tensor at all if it fills the twin, so it cannot be relied on.
-    if (wanted.kind != EntryKind::kTensor || wanted.tied_to) continue;
-    for (std::size_t shard = 0; shard < wanted.boxes.size(); ++shard) {
-      Replicas& replicas = by_box[{wanted.key, wanted.dtype, wanted.boxes[shard]}];
-      if (replicas.empty() || replicas.back().grant != &grant) replicas.push_back({&grant, shard});
+std::vector<Part> SharedRead::received_in(std::size_t step) const {
+  const std::int64_t distance = std::int64_t{1} << step;
+  return spread.share(position + distance, std::min(distance, count - distance));
+}
+
+std::vector<SharedRead> share_reads(const Layout& layout, std::vector<Part>& wanted,
+                                    const TransportGroup& transport, const Router& router) {
+  // The mark has the order of the members, since a broadcast names its root by that.
+  const std::uint64_t mark =
+      transport.members.empty() ? 0 : wire::digest(transport.members).low | 1;
+  std::vector<Part> offered;
+  std::vector<Copy> copies;
+  for (Part& part : std::exchange(wanted, {})) {
+    const Holding& holding = layout.holdings()[part.holding];
+    if (holding.repeats(part.shard)) {
+      wanted.push_back(std::move(part));
+      continue;
     }
+    const bool suits = mark != 0 && part.box == holding.boxes[part.shard] &&
+                       transport.suits(layout.views(holding)[part.shard]);
+    copies.push_back({part.holding, part.shard, suits ? mark : 0});
+    offered.push_back(std::move(part));
   }
-  std::map<std::vector<int>, ReplicaSet> sets;
-  for (const auto& [wanted, replicas] : by_box) {
-    const auto stored =
-        intersect(std::get<Box>(wanted), Box::whole(replicas[0].grant->answer.shape));
-    if (replicas.size() < 2 || !stored) continue;
-    std::vector<int> ranks;
-    for (const Replica& replica : replicas) {
-      ranks.push_back(replica.grant->rank);
-      std::erase_if(replica.grant->answer.targets,
-                    [&](const Answer::Part& target) { return target.shard == replica.shard; });
+  find_replicas(layout, copies, router);
+
+  const std::uint64_t transport_set = name_of_set(transport.members);
+  std::map<SetName, std::pair<const Copy*, std::vector<Spread::Item>>> items;
+  auto part = offered.begin();
+  for (const Copy& copy : copies) {
+    if (copy.count == 1) {
+      wanted.push_back(std::move(*part++));
+      continue;
     }
-    ReplicaSet& set = sets[std::move(ranks)];
-    set.items.push_back({std::get<DType>(wanted), *stored});
-    set.replicas.push_back(&replicas);
+    auto& held = items[{copy.set, copy.mark != 0 && copy.set == transport_set}];
+    held.first = &copy;
+    held.second.push_back({layout.holdings()[copy.holding].dtype, std::move(*part++)});
   }
-  for (const auto& [ranks, set] : sets) hand_out(ranks, set, owner);
+  std::map<SetName, SharedRead> sets;
+  for (auto& [name, held] : items) {
+    const Copy& copy = *held.first;
+    Spread spread(std::move(held.second), copy.count, copy.set, reading_turns);
+    std::ranges::move(spread.share(copy.position), std::back_inserter(wanted));
+    sets.emplace(name, SharedRead{std::move(spread), copy.count, copy.position});
+  }
+  find_steps(sets, router);
+  std::vector<SharedRead> shared;
+  shared.reserve(sets.size());
+  for (auto& [name, set] : sets) shared.push_back(std::move(set));
+  return shared;
 }
 
 }  // namespace shardkeep

@@ -1,24 +1,44 @@
 #pragma once
 
+// Replicas that each read a share, and pass it on.
+
+#include <functional>
 #include <vector>
 
-#include "plan/layout.h"
-#include "plan/load_plan.h"
+#include "plan/router.h"
+#include "plan/spread.h"
 
 namespace shardkeep {
 
-/// A rank's request that will be granted, and the answer so far: its targets are whole shards.
-struct Grant {
-  int rank = 0;
-  Holding wanted;
-  Answer answer;
+/// The ranks that a transport joins this one to. With no members, there is no transport.
+struct TransportGroup {
+  std::vector<int> members;                ///< In the transport's own order.
+  std::function<bool(const View&)> suits;  ///< Whether it can fill a view.
 };
 
-/// Where ranks want the same box as the same dtype, cuts down the targets of each to a share, and
-/// adds the handovers that complete the box. `grants` are by ascending rank.
-void share_reads(std::vector<Grant>& grants, int owner);
+/// Parts that this rank wants, as do the same other ranks, and their share of the reading.
+struct SharedRead {
+  /// In step k a replica has 2^k shares, from its own on. It gets as many again from the replica
+  /// 2^k after it, and gives them to the one 2^k before it, until all have everything.
+  struct Step {
+    int to = 0;
+    int from = 0;
+  };
 
-/// Names a transport's group, for Holding::group.
-TransportGroup transport_group(std::vector<int> members);
+  std::vector<Part> sent_in(std::size_t step) const;
+  std::vector<Part> received_in(std::size_t step) const;
+
+  Spread spread;
+  std::int64_t count = 0;     ///< Of the replicas.
+  std::int64_t position = 0;  ///< Of this rank among them.
+  /// Empty if the parts go by the transport, whose members the replicas then are.
+  std::vector<Step> steps = {};
+};
+
+/// Collective. `wanted` has at most one part for each shard, sorted. It becomes what this rank
+/// reads itself, and the result says how it gets the rest. Two ranks have what they share in one
+/// order.
+std::vector<SharedRead> share_reads(const Layout& layout, std::vector<Part>& wanted,
+                                    const TransportGroup& transport, const Router& router);
 
 }  // namespace shardkeep

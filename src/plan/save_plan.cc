@@ -2,154 +2,177 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
-#include "plan/layout.h"
+#include "plan/coverage.h"
 #include "plan/spread.h"
+#include "plan/zones.h"
 #include "tensor/errors.h"
-#include "tensor/tiling.h"
 
 namespace shardkeep {
 namespace {
 
-/// Less than this is not worth a piece of its own.
-constexpr std::int64_t kSmallestTurn = 64 << 10;
+/// What a rank says a key is.
+struct Claim {
+  static auto fields(auto& self) { return std::tie(self.rank, self.kind, self.dtype, self.shape); }
+  bool agrees_with(const Claim& other) const {
+    return kind == other.kind && dtype == other.dtype && shape == other.shape;
+  }
+  std::string describe() const {
+    return fmt::format("{} on rank {}", shardkeep::describe(kind, dtype, shape), rank);
+  }
 
-/// A shard, as the rank that holds it knows it.
-struct Holder {
-  int rank;
-  std::size_t holding;
-  std::size_t shard;
+  int rank = 0;
+  EntryKind kind = EntryKind::kTensor;
+  DType dtype = DType::kU8;
+  Dims shape;
 };
 
-/// All that the ranks said about one key.
 struct Claims {
-  Entry entry;
-  int first_rank = 0;
-  std::map<Box, std::vector<Holder>> holders;  ///< By ascending rank, one for each.
+  static auto fields(auto& self) { return std::tie(self.first, self.dissent, self.tie); }
+  void merge(Claims later) {
+    if (!dissent) dissent = first.agrees_with(later.first) ? later.dissent : later.first;
+    if (!tie) tie = later.tie;
+    if (later.tie && tie != later.tie) tie = Key();
+  }
+
+  Claim first;
+  std::optional<Claim> dissent;
+  /// A tie stands only if every rank that has part of the key sees it. The root says that there is
+  /// none, and nothing that these ranks have no part.
+  std::optional<Key> tie;
 };
 
-void add_claim(std::map<Key, Claims>& all, int rank, Holding holding) {
-  const auto [place, is_first] = all.try_emplace(holding.key);
-  Claims& claims = place->second;
-  Entry& entry = claims.entry;
-  if (is_first) {
-    entry = {holding.key, holding.kind, holding.dtype, holding.shape, {}, {}};
-    claims.first_rank = rank;
-  } else if (std::tie(entry.kind, entry.dtype, entry.shape) !=
-             std::tie(holding.kind, holding.dtype, holding.shape)) {
-    fail(ErrorCode::kInvalidArgument, "{} is {} on rank {} but {} on rank {}", quote(entry.key),
-         describe(entry.kind, entry.dtype, entry.shape), claims.first_rank,
-         describe(holding.kind, holding.dtype, holding.shape), rank);
+/// By holding: the key whose bytes are stored in its place.
+using Ties = std::map<std::size_t, Key>;
+
+Ties agree_on_keys(const Layout& layout, const Router& router) {
+  std::vector<Letter<Claims>> letters;
+  letters.reserve(layout.holdings().size());
+  for (const Holding& holding : layout.holdings()) {
+    Claims claims = {{router.peers().rank(), holding.kind, holding.dtype, holding.shape}, {}, {}};
+    if (!holding.boxes.empty()) claims.tie = holding.tied_to.value_or(Key());
+    letters.push_back({RecordName(holding.key).digest(), std::move(claims)});
   }
-  if (holding.boxes.empty()) return;
-  // A tie stands only if every rank that has part of the key sees it.
-  if (claims.holders.empty()) entry.tied_to = holding.tied_to;
-  if (entry.tied_to != holding.tied_to) entry.tied_to.reset();
-  for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
-    auto& holders = claims.holders[std::move(holding.boxes[shard])];
-    if (holders.empty() || holders.back().rank != rank) {
-      holders.push_back({rank, holding.number, shard});
+  const std::vector<Tallied<Claims>> all = router.tally(std::move(letters));
+  Ties ties;
+  const auto conclude = [&] {
+    for (const Holding& holding : layout.holdings()) {
+      const Claims& claims = all[holding.number].total;
+      if (claims.dissent) {
+        fail(ErrorCode::kInvalidArgument, "{} is {} but {}", quote(holding.key),
+             claims.first.describe(), claims.dissent->describe());
+      }
+      if (claims.tie.value_or(Key()) != Key()) ties[holding.number] = *claims.tie;
+    }
+  };
+  router.peers().attempt(conclude, Peers::Blame::kNobody);
+  return ties;
+}
+
+/// A few writers share even a little. To have very many, each must have enough to be worth a file,
+/// which a load will have to open.
+std::int64_t writing_turns(std::int64_t bytes) {
+  return std::max(std::min<std::int64_t>(bytes / (64 << 10), 64), bytes / (4 << 20));
+}
+
+/// One for each holding. A tied key gets parts too, but only so that its coverage is checked.
+std::vector<Contribution> choose_parts(const Layout& layout, const Ties& ties, const Router& router,
+                                       SavePlan& plan) {
+  std::vector<Contribution> contributions;
+  std::vector<Copy> copies;
+  contributions.reserve(layout.holdings().size());
+  for (const Holding& holding : layout.holdings()) {
+    contributions.push_back({holding.number});
+    for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
+      if (!holding.repeats(shard)) copies.push_back({holding.number, shard});
     }
   }
-}
+  find_replicas(layout, copies, router);
 
-/// "ranks 0-3, 6", cut short if it gets long.
-std::string describe_holders(const Claims& claims) {
-  std::set<int> ranks;
-  for (const auto& [box, holders] : claims.holders) {
-    for (const Holder& holder : holders) ranks.insert(holder.rank);
+  std::map<std::uint64_t, std::pair<const Copy*, std::vector<Spread::Item>>> by_set;
+  for (const Copy& copy : copies) {
+    const Holding& holding = layout.holdings()[copy.holding];
+    Part part = {copy.holding, copy.shard, holding.boxes[copy.shard]};
+    const bool is_shared = copy.count > 1 && !ties.contains(copy.holding);
+    if (is_shared && holding.kind == EntryKind::kTensor) {
+      plan.shared_tensors.push_back(copy);
+      by_set[copy.set].first = &copy;
+      by_set[copy.set].second.push_back({holding.dtype, std::move(part)});
+      continue;
+    }
+    if (is_shared) plan.shared_values.push_back(copy);
+    if (copy.position == 0) contributions[copy.holding].parts.push_back(std::move(part));
   }
-  std::string text;
-  for (const int rank : ranks) {
-    if (!ranks.contains(rank - 1)) {
-      if (text.size() > 60) return "ranks " + text + ", ...";
-      text += fmt::format("{}{}", text.empty() ? "" : ", ", rank);
-    } else if (!ranks.contains(rank + 1)) {
-      text += fmt::format("-{}", rank);
+  for (auto& [set, held] : by_set) {
+    const Spread spread(std::move(held.second), held.first->count, set, writing_turns);
+    for (Part& part : spread.share(held.first->position)) {
+      contributions[part.holding].parts.push_back(std::move(part));
     }
   }
-  return ranks.empty() ? "no rank" : (ranks.size() == 1 ? "rank " : "ranks ") + text;
+  return contributions;
 }
 
-void check_coverage(const Claims& claims) {
-  const Entry& entry = claims.entry;
-  std::vector<const Box*> boxes;
-  boxes.reserve(claims.holders.size());
-  for (const auto& [box, holders] : claims.holders) boxes.push_back(&box);
-  const auto fault = find_tiling_fault(entry.shape, boxes);
-  if (!fault) return;
-  if (entry.kind == EntryKind::kPerRankValue) {
-    fail(ErrorCode::kInvalidArgument, "the per-rank value {} is set on {} but not on rank {}",
-         quote(entry.key), describe_holders(claims), fault->range.offset[0]);
+/// A rank numbers its pieces by holding, so that ranks with like layouts have like ordinals, and
+/// the index can state them in steps.
+Mail<Record> assign(const Layout& layout, const Ties& ties, std::vector<Contribution> contributions,
+                    int rank, std::vector<Assignment>& assignments) {
+  Mail<Record> mail;
+  std::vector<std::uint32_t> pieces(layout.holdings().size());
+  for (Contribution& one : contributions) {
+    const Holding& holding = layout.holdings()[one.holding];
+    Record record = {{holding.key, holding.kind, holding.dtype, holding.shape, {}, {}},
+                     std::move(one.zone),
+                     std::move(one.cell)};
+    if (ties.contains(one.holding)) record.entry.tied_to = ties.at(one.holding);
+    for (Part& part : one.parts) {
+      const std::uint64_t ordinal = (std::uint64_t{one.holding} << 32) + pieces[one.holding]++;
+      record.entry.runs.push_back({{part.box, static_cast<std::uint64_t>(rank), ordinal}});
+      if (!record.entry.tied_to) assignments.push_back({std::move(part), ordinal});
+    }
+    const RecordName name(record);
+    mail.post(name.digest(), std::move(record));
   }
-  if (fault->holders.empty()) {
-    fail(ErrorCode::kInvalidArgument, "{} of shape {} has a gap: no rank holds {} ({} held shards)",
-         quote(entry.key), to_string(entry.shape), to_string(fault->range),
-         describe_holders(claims));
-  }
-  const Box& first = *boxes[fault->holders[0]];
-  const Box& second = *boxes[fault->holders[1]];
-  fail(ErrorCode::kInvalidArgument,
-       "{} of shape {} has an overlap at {}: rank {} holds {} and rank {} holds {}",
-       quote(entry.key), to_string(entry.shape), to_string(fault->range),
-       claims.holders.at(first)[0].rank, to_string(first), claims.holders.at(second)[0].rank,
-       to_string(second));
+  std::ranges::sort(assignments, {}, &Assignment::ordinal);
+  return mail;
 }
-
-/// A rank hears from many owners, so ordinals come from its own numbering of its shards.
-void assign(const Holder& holder, const std::vector<Box>& boxes, Entry& entry,
-            wire::Outbox& outbox) {
-  constexpr std::uint64_t kPiecesPerShard = 2 * kMaxAxes;
-  std::uint64_t ordinal = (std::uint64_t{holder.holding} << 32) + holder.shard * kPiecesPerShard;
-  for (const Box& box : boxes) {
-    entry.pieces.push_back({box, static_cast<std::uint64_t>(holder.rank), ordinal});
-    outbox.send(holder.rank, Assignment{holder.holding, holder.shard, ordinal, box});
-    ++ordinal;
-  }
-}
-
-/// The boxes that one set of ranks all hold, and for each its entry and its holders.
-struct ReplicaSet {
-  std::vector<Replicated> items;
-  std::vector<std::pair<Entry*, const std::vector<Holder>*>> origins;
-};
 
 }  // namespace
 
-SavePlan plan_save(const std::vector<Message>& requests, int owner) {
-  std::map<Key, Claims> all;
-  wire::for_each<Holding>(
-      requests, [&](int rank, Holding holding) { add_claim(all, rank, std::move(holding)); });
-
-  wire::Outbox outbox;
-  std::map<std::vector<int>, ReplicaSet> replica_sets;
-  for (auto& [key, claims] : all) {
-    check_coverage(claims);
-    if (claims.entry.tied_to) continue;
-    for (const auto& [box, holders] : claims.holders) {
-      if (holders.size() == 1 || claims.entry.kind != EntryKind::kTensor) {
-        assign(holders[0], {box}, claims.entry, outbox);
-        continue;
+SavePlan plan_save(const Layout& layout, const Router& router) {
+  SavePlan plan;
+  const Ties ties = agree_on_keys(layout, router);
+  Mail<Record> offered = router.deliver(
+      assign(layout, ties, divide_zones(layout, choose_parts(layout, ties, router, plan), router),
+             router.peers().rank(), plan.assignments));
+  const auto conclude = [&] {
+    for (auto& [address, record] : offered) {
+      if (!record.is_divided()) check_coverage(record);
+      record.entry.runs = compact(std::move(record.entry.runs));
+      if (!record.entry.tied_to) {
+        plan.records.push_back(std::move(record));
+      } else if (!record.zone) {
+        plan.records.push_back({record.entry.without_runs()});
       }
-      std::vector<int> ranks(holders.size());
-      std::ranges::transform(holders, ranks.begin(), &Holder::rank);
-      ReplicaSet& set = replica_sets[std::move(ranks)];
-      set.items.push_back({claims.entry.dtype, box});
-      set.origins.emplace_back(&claims.entry, &holders);
     }
-  }
-  for (const auto& [ranks, set] : replica_sets) {
-    for (const Share& share : spread(set.items, ranks.size(), owner, kSmallestTurn)) {
-      const auto& [entry, holders] = set.origins[share.item];
-      assign((*holders)[share.replica], share.boxes, *entry, outbox);
-    }
-  }
-
-  SavePlan plan = {{}, outbox.take()};
-  plan.entries.reserve(all.size());
-  for (auto& [key, claims] : all) plan.entries.push_back(std::move(claims.entry));
+  };
+  router.peers().attempt(conclude, Peers::Blame::kNobody);
   return plan;
+}
+
+Owners plan_index(SavePlan& plan, const Router& router) {
+  std::uint64_t bytes = plan.assignments.empty() ? 0 : Owners::kBytesPerFile;
+  for (const Record& record : plan.records) bytes += record.stored_bytes();
+  const Owners owners(router.peers().size(), router.peers().sum(bytes));
+  Mail<Record> mail;
+  for (Record& record : std::exchange(plan.records, {})) {
+    const RecordName name(record);
+    mail.post(router.address_at(owners.rank_for(name.route_hash()), name.digest()),
+              std::move(record));
+  }
+  for (auto& [address, record] : router.deliver(std::move(mail))) {
+    plan.records.push_back(std::move(record));
+  }
+  return owners;
 }
 
 }  // namespace shardkeep

@@ -1,34 +1,37 @@
 #pragma once
 
-#include <cstddef>
+// Who writes what. docs/architecture.md describes the steps.
+
 #include <cstdint>
-#include <tuple>
 #include <vector>
 
-#include "codec/wire.h"
-#include "plan/entry.h"
+#include "plan/layout.h"
+#include "plan/owners.h"
+#include "plan/record.h"
+#include "plan/replicas.h"
 
 namespace shardkeep {
 
-/// An owner's word to a rank: write `box`, from this shard of yours, as this piece of your file.
+/// A part that this rank writes, as the piece `ordinal` of its file.
 struct Assignment {
-  static auto fields(auto& self) {
-    return std::tie(self.holding, self.shard, self.ordinal, self.box);
-  }
-
-  std::size_t holding = 0;
-  std::size_t shard = 0;  ///< A position in Holding::boxes.
+  Part part;
   std::uint64_t ordinal = 0;
-  Box box;
 };
 
+/// One rank's share of a plan. It has no addresses, so it serves for as long as no rank's layout
+/// changes.
 struct SavePlan {
-  std::vector<Entry> entries;    ///< For the owner's part of the index. A file id is a rank.
-  std::vector<Message> replies;  ///< Runs of Assignment.
+  std::vector<Assignment> assignments;  ///< By ascending ordinal.
+  std::vector<Copy> shared_values;      ///< Those that other ranks have too,
+  std::vector<Copy> shared_tensors;     ///< and likewise.
+  std::vector<Record> records;          ///< Those that fell to this rank. A file id is a rank.
 };
 
-/// The work of owner number `owner`, given the runs of Holding that ranks sent it. Throws
-/// kInvalidArgument if they disagree about a key, or do not cover it exactly once.
-SavePlan plan_save(const std::vector<Message>& requests, int owner);
+/// Collective. Throws kInvalidArgument if the ranks disagree about a key, or do not cover it
+/// exactly once.
+SavePlan plan_save(const Layout& layout, const Router& router);
+
+/// Collective. Chooses the ranks that write the index, and moves the records of `plan` to them.
+Owners plan_index(SavePlan& plan, const Router& router);
 
 }  // namespace shardkeep

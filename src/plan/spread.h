@@ -1,30 +1,48 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <utility>
 #include <vector>
 
-#include "tensor/box.h"
+#include "plan/layout.h"
 
 namespace shardkeep {
 
-/// A box that each of a set of ranks holds.
-struct Replicated {
-  DType dtype;
-  Box box;
-};
+/// Divides boxes among the replicas that all hold them, so that each byte falls to one and all get
+/// about as much. The boxes are laid end to end and cut only where one replica's turn ends. Every
+/// replica works this out for itself, from the same arguments.
+class Spread {
+ public:
+  struct Item {
+    DType dtype;
+    Part part;
+  };
 
-/// The part of one Replicated that one replica writes.
-struct Share {
-  std::size_t item;
-  std::size_t replica;
-  std::vector<Box> boxes;  ///< Fewer than 2 * kMaxAxes.
-};
+  /// How many turns are worth taking, given all the bytes.
+  using Turns = std::int64_t (*)(std::int64_t bytes);
 
-/// Divides `items` among `replicas` so that each byte has one writer and all write about as much.
-/// The items are laid end to end and cut only where one replica's turn ends, so there are hardly
-/// more shares than items. If there is not `smallest_turn` for everyone, `rotation` chooses who has
-/// a turn.
-std::vector<Share> spread(const std::vector<Replicated>& items, std::size_t replicas,
-                          std::size_t rotation, std::int64_t smallest_turn);
+  /// If there are fewer turns than replicas, `rotation` chooses who has one.
+  Spread(std::vector<Item> items, std::int64_t replicas, std::uint64_t rotation, Turns turns);
+
+  /// What falls to `count` replicas from number `first` on, going round. The boxes of each item
+  /// follow one another in row-major order.
+  std::vector<Part> share(std::int64_t first, std::int64_t count = 1) const;
+
+ private:
+  /// An item, and an element of it.
+  using Cut = std::pair<std::size_t, std::int64_t>;
+
+  /// `place` counts from the replica that has the first turn, up to all of them.
+  Cut cut_before(std::int64_t place) const;
+  void add_between(const Cut& begin, const Cut& end, std::vector<Part>& parts) const;
+
+  std::vector<Item> items_;
+  std::vector<std::int64_t> ends_;  ///< Of each item, in bytes.
+  std::int64_t replicas_;
+  std::int64_t rotation_;
+  std::int64_t turns_;
+  std::int64_t turn_bytes_;
+};
 
 }  // namespace shardkeep

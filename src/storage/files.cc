@@ -31,6 +31,13 @@ void write_file(Storage& storage, const Path& path, ByteSpan bytes) {
   file->close();
 }
 
+std::vector<std::string> sorted_names(Storage& storage, const Path& folder) {
+  std::vector<std::string> names;
+  storage.list(folder, [&](const std::string& name) { names.push_back(name); });
+  std::ranges::sort(names);
+  return names;
+}
+
 Path parent_of(const Path& path) {
   const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
   return parent.empty() ? "." : parent;

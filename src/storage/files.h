@@ -22,6 +22,8 @@ void append_bytes(WritableFile& file, ByteSpan bytes);
 /// Creates, writes, syncs and closes.
 void write_file(Storage& storage, const Path& path, ByteSpan bytes);
 
+std::vector<std::string> sorted_names(Storage& storage, const Path& folder);
+
 /// The folder that has `path` in it; "." for a bare name.
 Path parent_of(const Path& path);
 

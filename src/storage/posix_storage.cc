@@ -34,19 +34,16 @@ class PosixStorage final : public Storage {
     fail_with_errno("examine", path);
   }
 
-  std::vector<std::string> list(const Path& folder) override {
-    std::vector<std::string> names;
+  void list(const Path& folder, const std::function<void(const std::string&)>& visit) override {
     std::error_code error;
     for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
          entry.increment(error)) {
-      names.push_back(entry->path().filename());
+      visit(entry->path().filename());
     }
     if (error) {
       errno = error.value();
       fail_with_errno("list", folder);
     }
-    std::ranges::sort(names);
-    return names;
   }
 
   bool make_folder(const Path& folder) override {

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -69,8 +70,8 @@ class Storage {
   /// Follows links. Nothing if there is no such file.
   virtual std::optional<FileStatus> status(const Path& path) = 0;
 
-  /// The names in a folder, sorted.
-  virtual std::vector<std::string> list(const Path& folder) = 0;
+  /// Calls `visit` with each name in a folder, in any order. It may remove that file.
+  virtual void list(const Path& folder, const std::function<void(const std::string&)>& visit) = 0;
 
   /// False if it was there already.
   virtual bool make_folder(const Path& folder) = 0;

@@ -31,6 +31,13 @@ Box Box::relative_to(const Box& outer) const {
   return result;
 }
 
+std::vector<const Box*> pointers_to(const std::vector<Box>& boxes) {
+  std::vector<const Box*> pointers;
+  pointers.reserve(boxes.size());
+  for (const Box& box : boxes) pointers.push_back(&box);
+  return pointers;
+}
+
 bool fits(const Box& box, const Dims& shape) {
   if (box.offset.size() != shape.size() || box.extent.size() != shape.size()) return false;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {

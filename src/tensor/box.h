@@ -38,6 +38,8 @@ struct Box {
   Dims extent;
 };
 
+std::vector<const Box*> pointers_to(const std::vector<Box>& boxes);
+
 /// Whether `box` is well formed and lies within `shape`. Safe on any numbers.
 bool fits(const Box& box, const Dims& shape);
 

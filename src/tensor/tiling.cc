@@ -4,8 +4,8 @@
 #include <map>
 
 // Count how many boxes hold each element, and take the difference of that count along every axis in
-// turn. All that is left of a box is +1 or -1 at each of its corners. So boxes tile a tensor just
-// when their signed corners cancel against the tensor's own, and the first corner that does not
+// turn. All that is left of a box is +1 or -1 at each of its corners. So boxes tile a region just
+// when their signed corners cancel against the region's own, and the first corner that does not
 // cancel is the first element that is not held exactly once.
 
 namespace shardkeep {
@@ -13,26 +13,26 @@ namespace {
 
 using Corners = std::map<Dims, std::int64_t>;
 
-/// Adds the corners that differ from `corner` from `axis` on. Those beyond the tensor mark no
+/// Adds the corners that differ from `corner` from `axis` on. Those beyond the region mark no
 /// element, and leaving them out makes the axes that are not cut free.
-void add_corners(const Dims& shape, const Box& box, std::size_t axis, std::int64_t sign,
+void add_corners(const Box& region, const Box& box, std::size_t axis, std::int64_t sign,
                  Dims& corner, Corners& corners) {
-  if (axis == shape.size()) {
+  if (axis == region.axes()) {
     const auto found = corners.try_emplace(corner, 0).first;
     found->second += sign;
     if (found->second == 0) corners.erase(found);
     return;
   }
   corner[axis] = box.offset[axis];
-  add_corners(shape, box, axis + 1, sign, corner, corners);
+  add_corners(region, box, axis + 1, sign, corner, corners);
   corner[axis] = box.end(axis);
-  if (corner[axis] < shape[axis]) add_corners(shape, box, axis + 1, -sign, corner, corners);
+  if (corner[axis] < region.end(axis)) add_corners(region, box, axis + 1, -sign, corner, corners);
 }
 
 /// Stretches a box that nothing holds along each axis until it meets something.
-Box widen_gap(const Dims& shape, const std::vector<const Box*>& boxes, Box gap) {
-  for (std::size_t axis = shape.size(); axis-- > 0;) {
-    gap.extent[axis] = shape[axis] - gap.offset[axis];
+Box widen_gap(const Box& region, const std::vector<const Box*>& boxes, Box gap) {
+  for (std::size_t axis = region.axes(); axis-- > 0;) {
+    gap.extent[axis] = region.end(axis) - gap.offset[axis];
     for (const Box* box : boxes) {
       if (overlap(*box, gap)) gap.extent[axis] = box->offset[axis] - gap.offset[axis];
     }
@@ -42,22 +42,22 @@ Box widen_gap(const Dims& shape, const std::vector<const Box*>& boxes, Box gap) 
 
 }  // namespace
 
-std::optional<TilingFault> find_tiling_fault(const Dims& shape,
+std::optional<TilingFault> find_tiling_fault(const Box& region,
                                              const std::vector<const Box*>& boxes) {
-  if (volume(shape) == 0) return std::nullopt;
-  Dims corner(shape.size(), 0);
+  if (region.empty()) return std::nullopt;
+  Dims corner = region.offset;
   Corners corners = {{corner, -1}};
   for (const Box* box : boxes) {
-    if (!box->empty()) add_corners(shape, *box, 0, 1, corner, corners);
+    if (!box->empty()) add_corners(region, *box, 0, 1, corner, corners);
   }
   if (corners.empty()) return std::nullopt;
 
-  const Box element = {corners.begin()->first, Dims(shape.size(), 1)};
+  const Box element = {corners.begin()->first, Dims(region.axes(), 1)};
   std::vector<std::size_t> holders;
   for (std::size_t i = 0; i < boxes.size() && holders.size() < 2; ++i) {
     if (overlap(*boxes[i], element)) holders.push_back(i);
   }
-  if (holders.empty()) return TilingFault{widen_gap(shape, boxes, element), {}};
+  if (holders.empty()) return TilingFault{widen_gap(region, boxes, element), {}};
   return TilingFault{intersect(*boxes[holders[0]], *boxes[holders[1]]).value_or(element), holders};
 }
 

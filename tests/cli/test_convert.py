@@ -147,7 +147,13 @@ def test_a_wrong_call_has_status_two(llama, out, arguments, cause):
 
 def test_an_interrupt_leaves_no_destination(llama, out):
     command = [BIN / "ckpt-convert", llama, out, "--ranks", "100000"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell has its background jobs ignore interrupts, and the tool respects that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         while not out.exists() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)

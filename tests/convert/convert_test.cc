@@ -62,7 +62,7 @@ TEST_F(Convert, TiesAndValuesAreKeptByAReshardAndExplainedByAnExport) {
   EXPECT_TRUE(diff(open("saved"), open("resharded")).empty());
   const Entries entries = open("resharded").entries;
   EXPECT_TRUE(entries.at("head").tied_to || entries.at("embed").tied_to);
-  EXPECT_EQ(entries.at("embed").pieces.size(), 2) << "a rule for either name cuts both";
+  EXPECT_EQ(count_pieces(entries.at("embed").runs), 2) << "a rule for either name cuts both";
 
   const Conversion exported =
       run("resharded", "m.safetensors", {.target = Target::kSafetensorsFile});

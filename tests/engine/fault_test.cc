@@ -155,6 +155,9 @@ class Mortal final : public Communicator {
   void minimum(std::span<std::uint64_t> numbers, Duration timeout) override {
     line().minimum(numbers, timeout);
   }
+  std::uint64_t sum(std::uint64_t number, Duration timeout) override {
+    return line().sum(number, timeout);
+  }
   void broadcast(Bytes& bytes, int root, Duration timeout) override {
     line().broadcast(bytes, root, timeout);
   }

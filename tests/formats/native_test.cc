@@ -119,7 +119,8 @@ TEST(Manifest, ANewerVersionOrAnUnknownFeatureIsRefusedByName) {
 TEST(Index, WhatAChecksumCannotCatchIsCheckedToo) {
   const auto decode = [](const Box& box, const std::string& name) {
     native::decode_index(native::encode_index(
-        {{"w", EntryKind::kTensor, DType::kF32, {4}, {}, {{box}}}}, {{.name = name}}));
+        {{{"w", EntryKind::kTensor, DType::kF32, {4}, {}, {shardkeep::Run{{box}}}}}},
+        {{.name = name}}));
   };
   decode({{0}, {4}}, "data");
   EXPECT_TRUE(fails([&] { decode({{0}, {3}}, "data"); }, ErrorCode::kCorrupt, {"'w'", "[3:4]"}));

@@ -13,23 +13,26 @@ namespace {
 
 TEST(Spread, EveryByteHasOneWriterAndNoneWritesMuchOverItsShare) {
   EXPECT_TRUE(for_random_cases(200, [] {
-    std::vector<Replicated> items = {{DType::kBF16, Box::whole({pick(2000, 9000), 1024})}};
+    std::vector<Spread::Item> items = {
+        {DType::kBF16, {0, 0, Box::whole({pick(2000, 9000), 1024})}}};
     for (std::int64_t more = pick(0, 30); more > 0; --more) {
-      items.push_back({DType::kF32, Box::whole({pick(1, 50), pick(1, 9), pick(1, 3000)})});
+      items.push_back(
+          {DType::kF32, {items.size(), 0, Box::whole({pick(1, 50), pick(1, 9), pick(1, 3000)})}});
     }
     std::vector<std::int64_t> written(pick(2, 32));
-    std::vector<std::vector<const Box*>> boxes(items.size());
-    const std::vector<Share> shares = spread(items, written.size(), pick(0, 9), 64 << 10);
+    std::vector<std::vector<Box>> boxes(items.size());
+    const Spread spread(items, std::ssize(written), pick(0, 99),
+                        [](std::int64_t bytes) { return bytes >> 16; });
     std::int64_t total = 0;
-    for (const Share& share : shares) {
-      for (const Box& box : share.boxes) {
-        boxes[share.item].push_back(&box);
-        written[share.replica] += byte_size(items[share.item].dtype, box.extent);
-        total += byte_size(items[share.item].dtype, box.extent);
+    for (std::int64_t replica = 0; replica < std::ssize(written); ++replica) {
+      for (const Part& part : spread.share(replica)) {
+        boxes[part.holding].push_back(part.box);
+        written[replica] += byte_size(items[part.holding].dtype, part.box.extent);
       }
+      total += written[replica];
     }
     for (std::size_t i = 0; i < items.size(); ++i) {
-      if (find_tiling_fault(items[i].box.extent, boxes[i])) return false;
+      if (find_tiling_fault(items[i].part.box, pointers_to(boxes[i]))) return false;
     }
     return std::ranges::max(written) * std::ssize(written) * 10 <= total * 11;
   }));
@@ -37,9 +40,10 @@ TEST(Spread, EveryByteHasOneWriterAndNoneWritesMuchOverItsShare) {
 
 TEST(Owners, HaveDistinctRanksAndReadEveryPartThatMayHoldTheirKeys) {
   EXPECT_TRUE(for_random_cases(200, [] {
-    const Owners owners(static_cast<int>(pick(1, 300)), pick(0, 100 << 20));
+    const auto ranks = static_cast<int>(pick(1, 300));
+    const Owners owners(ranks, pick(0, 50 << 20));
     int found = 0;
-    for (int rank = 0; rank < owners.ranks(); ++rank) found += owners.owner_at(rank) ? 1 : 0;
+    for (int rank = 0; rank < ranks; ++rank) found += owners.owner_at(rank) ? 1 : 0;
     const auto parts = static_cast<int>(pick(1, 500));
     for (std::uint64_t id = 0; id < 200; ++id) {
       const int owner = bucket_of(route_hash(id), owners.count());

@@ -69,8 +69,8 @@ class FaultyStorage final : public Storage {
       return std::nullopt;
     }
   }
-  std::vector<std::string> list(const Path& path) override {
-    return before("list", path).list(path);
+  void list(const Path& path, const std::function<void(const std::string&)>& visit) override {
+    before("list", path).list(path, visit);
   }
   bool make_folder(const Path& path) override {
     return before("make_folder", path).make_folder(path);

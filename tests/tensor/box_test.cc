@@ -39,12 +39,6 @@ std::vector<Dims> elements_of(const std::vector<Box>& boxes) {
   return elements;
 }
 
-std::vector<const Box*> pointers_to(const std::vector<Box>& boxes) {
-  std::vector<const Box*> pointers(boxes.size());
-  std::ranges::transform(boxes, pointers.begin(), [](const Box& box) { return &box; });
-  return pointers;
-}
-
 TEST(Box, AFlatRangeBecomesFewBoxesWithTheSameElementsInOrder) {
   EXPECT_TRUE(for_random_cases(500, [] {
     const Box box = random_box(random_shape());
@@ -90,7 +84,7 @@ TEST(Tiling, AgreesWithCountingEveryElement) {
     std::map<Dims, int> counts;
     for (const Dims& element : elements_of(boxes)) ++counts[element];
 
-    const auto fault = find_tiling_fault(shape, pointers_to(boxes));
+    const auto fault = find_tiling_fault(Box::whole(shape), pointers_to(boxes));
     return std::ranges::all_of(elements_of({fault ? fault->range : Box::whole(shape)}),
                                [&](const Dims& at) {
                                  if (!fault) return counts[at] == 1;

@@ -8,19 +8,14 @@
 
 namespace shardkeep::native {
 
-/// The entries and files that route to one owner. Tied entries have their pieces filled in.
-struct Catalog {
-  Entries entries;
-  FileTable files;
-};
+/// The records and files that route to one owner. The index may have more or fewer parts than there
+/// are owners.
+Index read_bucket(Storage& storage, const Path& folder, const Manifest& manifest,
+                  const Owners& owners, int owner);
 
-/// The index may have more or fewer parts than there are owners.
-Catalog read_catalog(Storage& storage, const Path& folder, const Manifest& manifest,
-                     const Owners& owners, int owner);
-
-/// Writes and syncs a part. `entries` and `files` must be just those that route to it.
+/// Writes and syncs a part. `records` and `files` must be just those that route to it.
 IndexPart write_index_part(Storage& storage, const Path& folder, const std::string& save_id,
-                           int part, const std::vector<Entry>& entries,
+                           int part, const std::vector<Record>& records,
                            const std::vector<DataFile>& files);
 
 }  // namespace shardkeep::native

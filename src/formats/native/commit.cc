@@ -1,5 +1,7 @@
 #include "formats/native/commit.h"
 
+#include <limits>
+
 #include "formats/native/filenames.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
@@ -29,19 +31,20 @@ std::vector<std::string> Commit::prepare() {
   }
   // What a crashed save left must not stand in the way of the next one. It is not removed either,
   // since it looks just like the work of another job that is saving here now.
-  std::vector<std::string> remains;
-  for (const std::string& name : storage_.list(folder_)) {
+  std::int64_t remains = 0;
+  std::string example;
+  storage_.list(folder_, [&](const std::string& name) {
     const auto id = save_id_of(name);
-    if (id && id != replaced_id_) remains.push_back(name);
-    if (id || overwrite_) continue;
+    if (id && id != replaced_id_ && remains++ == 0) example = name;
+    if (id || overwrite_) return;
     fail(ErrorCode::kAlreadyExists,
          "{} is not empty: it has {}; set overwrite to save beside what is there", quote(folder_),
          quote(name));
-  }
-  if (remains.empty()) return {};
+  });
+  if (remains == 0) return {};
   return {fmt::format(
       "{} has files of saves that were never committed, which only take up room: {}, such as {}",
-      quote(folder_), remains.size(), quote(remains[0]))};
+      quote(folder_), remains, quote(example))};
 }
 
 void Commit::inspect_existing_manifest() {
@@ -87,11 +90,18 @@ void Commit::abandon() {
   remove_quietly(storage_, made_folders_);
 }
 
+// The names are not gathered first, since there is one for each rank. Some file systems then skip
+// names, so the folder is read again for as long as that finds fewer.
 void Commit::remove_files_of(const std::string& save_id, const std::function<void()>& tick) {
-  for (const std::string& name : storage_.list(folder_)) {
-    if (save_id_of(name) != save_id) continue;
-    storage_.remove(folder_ / name);
-    tick();
+  for (auto before = std::numeric_limits<std::int64_t>::max(); before > 0;) {
+    std::int64_t found = 0;
+    storage_.list(folder_, [&](const std::string& name) {
+      if (save_id_of(name) != save_id) return;
+      storage_.remove(folder_ / name);
+      ++found;
+      tick();
+    });
+    before = found < before ? found : 0;
   }
 }
 

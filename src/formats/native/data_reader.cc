@@ -1,6 +1,7 @@
 #include "formats/native/data_reader.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "formats/damage.h"
 #include "formats/file_cache.h"
@@ -11,13 +12,16 @@
 namespace shardkeep::native {
 namespace {
 
-/// As stored. That covers 80 GiB or more of large tensors; beyond it footers are read again.
-constexpr std::int64_t kFooterCacheBytes = 8 << 20;
+using Page = std::vector<Stretch>;
 
 class DataReader final : public Reader {
  public:
-  DataReader(Storage& storage, Path folder, FileTable files)
-      : storage_(storage), folder_(std::move(folder)), files_(std::move(files)) {}
+  DataReader(Storage& storage, Path folder, FileTable files, std::int64_t cache_bytes)
+      : storage_(storage),
+        folder_(std::move(folder)),
+        files_(std::move(files)),
+        footers_(cache_bytes),
+        pages_(cache_bytes) {}
 
   Piece bytes_of_value(const Piece& piece) override {
     const auto contents = footer(piece.file);
@@ -64,6 +68,21 @@ class DataReader final : public Reader {
     });
   }
 
+  std::shared_ptr<const Page> page(std::uint64_t id, const Footer& contents, std::int64_t number) {
+    const Stretch& place = contents.pages[number];
+    return pages_.get({id, number}, place.length, [&] {
+      const Bytes bytes = read_bytes(*file(id), place.offset, place.length);
+      return parsing(path(id), [&] {
+        if (checksum(bytes) != place.checksum) {
+          fail(ErrorCode::kCorrupt, "the list of chunks at byte {} has the wrong checksum",
+               place.offset);
+        }
+        const std::int64_t data_length = record(id).length - record(id).footer_length;
+        return std::make_shared<Page>(decode_page(bytes, contents.chunks_in(number), data_length));
+      });
+    });
+  }
+
   /// The footer's record of a piece, once it is known to agree with the index.
   const ChunkedPiece& locate(const Fetch& fetch, const Footer& contents) const {
     return parsing(path(fetch.piece.file),
@@ -101,10 +120,22 @@ class DataReader final : public Reader {
         }
       }
     };
-    for (const Chunk& chunk : contents->chunks) {
-      check_up_to(chunk.offset);
-      position = chunk.offset + chunk.length;
+    auto next_page = contents->pages.begin();
+    const auto pass = [&](const Stretch& used) {
+      check_up_to(used.offset);
+      position = used.offset + used.length;
+    };
+    const auto pass_pages_before = [&](std::int64_t end) {
+      while (next_page != contents->pages.end() && next_page->offset < end) pass(*next_page++);
+    };
+    for (std::int64_t number = 0; number < std::ssize(contents->pages); ++number) {
+      const auto chunks = page(row.id, *contents, number);
+      for (const Stretch& chunk : *chunks) {
+        pass_pages_before(chunk.offset);
+        pass(chunk);
+      }
     }
+    pass_pages_before(row.length);
     check_up_to(row.length - row.footer_length);
   }
 
@@ -112,7 +143,8 @@ class DataReader final : public Reader {
   const Path folder_;
   const FileTable files_;
   FileCache<ReadableFile> open_{kMaxOpenFiles};
-  FileCache<Footer> footers_{kFooterCacheBytes};
+  FileCache<Footer> footers_;
+  FileCache<Page, std::pair<std::uint64_t, std::int64_t>> pages_;
 };
 
 class ChunkScan final : public Scan {
@@ -180,8 +212,9 @@ class ChunkScan final : public Scan {
     return !wanted_.empty();
   }
 
-  Block describe(std::int64_t number) const {
-    const Chunk& chunk = footer_->chunks[first_chunk_ + number];
+  Block describe(std::int64_t number) {
+    const auto [page, row] = std::div(first_chunk_ + number, footer_->chunks_per_page);
+    const Stretch chunk = (*reader_.page(fetches_[item_].piece.file, *footer_, page))[row];
     Block block = {item_, fetches_[item_].dtype, grid_.cell(number),
                    0,     chunk.offset,          chunk.checksum};
     if (block.size() != chunk.length) refuse(block, "length");
@@ -196,7 +229,7 @@ class ChunkScan final : public Scan {
   // The current piece.
   std::size_t item_ = 0;
   std::shared_ptr<const Footer> footer_;
-  std::size_t first_chunk_ = 0;
+  std::int64_t first_chunk_ = 0;
   Grid grid_ = {{}, {}};
   std::vector<std::int64_t> wanted_;  ///< The numbers of its remaining chunks, last first.
 };
@@ -207,8 +240,9 @@ std::unique_ptr<Scan> DataReader::scan(const std::vector<Fetch>& fetches) {
 
 }  // namespace
 
-std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files) {
-  return std::make_unique<DataReader>(storage, std::move(folder), std::move(files));
+std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files,
+                                  std::int64_t cache_bytes) {
+  return std::make_unique<DataReader>(storage, std::move(folder), std::move(files), cache_bytes);
 }
 
 }  // namespace shardkeep::native

@@ -9,7 +9,9 @@
 namespace shardkeep::native {
 
 /// Reads the data files in `files`, each only when it is first needed. Every chunk is checked
-/// before it leaves the scan. `storage` must outlive the result.
-std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files);
+/// before it leaves the scan. `storage` must outlive the result. It keeps up to
+/// `cache_bytes`, as stored, of footers, and as much of their pages.
+std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files,
+                                  std::int64_t cache_bytes);
 
 }  // namespace shardkeep::native

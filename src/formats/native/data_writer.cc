@@ -1,6 +1,7 @@
 #include "formats/native/data_writer.h"
 
 #include <algorithm>
+#include <array>
 
 #include "formats/native/chunking.h"
 #include "formats/native/filenames.h"
@@ -15,6 +16,10 @@ static_assert(kMaxChunkBytes <= kMaxBlockBytes);
 /// Chunks from this size up start on a page, so that they can be read with direct I/O.
 constexpr std::int64_t kLargeChunkBytes = 64 << 10;
 
+/// A page is padded to this, so that the chunks after it stay aligned.
+struct alignas(kAlignment) PageBuffer : std::array<std::byte, 3 * kAlignment> {};
+constexpr std::int64_t kChunksPerPage = 500;
+
 }  // namespace
 
 DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t file_id,
@@ -22,14 +27,13 @@ DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t 
     : create_(std::move(create)),
       pieces_(std::move(pieces)),
       record_{.id = file_id, .name = data_name(save_id, file_id)} {
-  std::size_t chunks = 0;
+  footer_.chunks_per_page = kChunksPerPage;
   footer_.pieces.reserve(pieces_.size());
   for (const NewPiece& piece : pieces_) {
     const Dims chunk_shape = choose_chunk_shape(piece.dtype, piece.box.extent);
-    footer_.pieces.push_back({piece.ordinal, piece.box.extent, chunk_shape, chunks});
-    chunks += Grid(piece.box, chunk_shape).size();
+    footer_.pieces.push_back({piece.ordinal, piece.box.extent, chunk_shape, footer_.chunks});
+    footer_.chunks += Grid(piece.box, chunk_shape).size();
   }
-  footer_.chunks.reserve(chunks);
 }
 
 WritableFile& DataWriter::file() {
@@ -72,15 +76,33 @@ void DataWriter::append(std::span<const Batch* const> batches) {
   std::vector<ByteSpan> parts;
   for (const Batch* batch : batches) {
     for (const Block& block : batch->blocks) {
-      footer_.chunks.push_back({record_.length + block.offset, block.size(), block.checksum});
+      unlisted_.push_back({record_.length + block.offset, block.size(), block.checksum});
     }
     record_.length += batch->size;
     parts.emplace_back(batch->buffer);
   }
   file().append(parts);
+  write_pages(false);
+}
+
+void DataWriter::write_pages(bool at_end) {
+  std::span rest(unlisted_);
+  while (std::ssize(rest) >= (at_end ? 1 : kChunksPerPage)) {
+    const std::size_t count = std::min<std::size_t>(rest.size(), kChunksPerPage);
+    const Bytes page = encode_page(rest.first(count));
+    rest = rest.subspan(count);
+    PageBuffer buffer = {};
+    std::ranges::copy(page, buffer.begin());
+    const ByteSpan written = at_end ? ByteSpan(page) : ByteSpan(buffer);
+    append_bytes(file(), written);
+    footer_.pages.push_back({record_.length, std::ssize(page), checksum(page)});
+    record_.length += std::ssize(written);
+  }
+  unlisted_.erase(unlisted_.begin(), unlisted_.end() - std::ssize(rest));
 }
 
 DataFile DataWriter::finish() {
+  write_pages(true);
   std::ranges::sort(footer_.pieces, {}, &ChunkedPiece::ordinal);
   const Bytes footer = encode_footer(footer_);
   append_bytes(file(), footer);

@@ -47,11 +47,15 @@ class DataWriter final : public Batcher, public Sink {
   /// Whether the rest of the current piece fitted.
   bool add_chunks(Batch& batch, std::int64_t target_bytes);
 
+  /// Writes the pages that are full or, at the end, all.
+  void write_pages(bool at_end);
+
   Create create_;
   std::vector<NewPiece> pieces_;
   DataFile record_;
   std::unique_ptr<WritableFile> file_;
-  Footer footer_;  ///< Its pieces are in the order of pieces_ until finish.
+  Footer footer_;                  ///< Its pieces are in the order of pieces_ until finish.
+  std::vector<Stretch> unlisted_;  ///< The chunks that are in no page yet.
   std::size_t next_piece_ = 0;
   std::int64_t next_chunk_ = 0;
 };

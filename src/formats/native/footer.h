@@ -1,5 +1,9 @@
 #pragma once
 
+// The table of contents of a data file. The chunks are listed in pages, so that neither a writer
+// nor a reader of a part of a very large file needs the whole list.
+
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -10,10 +14,11 @@
 
 namespace shardkeep::native {
 
-/// Fixed by the format, so that any pool can read any checkpoint.
+/// Fixed by the format, so that any pool can read any checkpoint. It holds for pages too.
 inline constexpr std::int64_t kMaxChunkBytes = 1 << 20;
 
-struct Chunk {
+/// Where a chunk or a page lies in its file.
+struct Stretch {
   std::int64_t offset = 0;
   std::int64_t length = 0;
   std::uint64_t checksum = 0;
@@ -23,21 +28,31 @@ struct ChunkedPiece {
   std::uint64_t ordinal = 0;
   Dims extent;
   Dims chunk_shape;
-  std::size_t first_chunk = 0;
+  std::int64_t first_chunk = 0;
 };
 
-/// The table of contents at the end of a data file.
 struct Footer {
   /// Throws kCorrupt if there is no such piece.
   const ChunkedPiece& find(std::uint64_t ordinal) const;
 
+  std::int64_t chunks_in(std::int64_t page) const {
+    return std::min(chunks_per_page, chunks - page * chunks_per_page);
+  }
+
   std::vector<ChunkedPiece> pieces;  ///< By ascending ordinal.
-  std::vector<Chunk> chunks;         ///< In the order of the file.
+  std::int64_t chunks = 0;
+  std::int64_t chunks_per_page = 1;
+  std::vector<Stretch> pages;
 };
 
 Bytes encode_footer(const Footer& footer);
 
-/// Checks that every piece has its chunks, and that those lie in order within `data_length`.
+/// Checks that every piece has its chunks, and that their pages lie in order within `data_length`.
 Footer decode_footer(ByteSpan bytes, std::int64_t data_length);
+
+Bytes encode_page(std::span<const Stretch> chunks);
+
+/// Checks that there are `count` chunks, in order within `data_length`.
+std::vector<Stretch> decode_page(ByteSpan bytes, std::int64_t count, std::int64_t data_length);
 
 }  // namespace shardkeep::native

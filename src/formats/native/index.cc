@@ -9,68 +9,151 @@
 namespace shardkeep::native {
 namespace {
 
-flatbuffers::Offset<fb::Entry> encode_entry(flatbuffers::FlatBufferBuilder& builder,
-                                            const Entry& entry) {
+/// A few bytes can state any number of pieces, and some tools list those of a key.
+constexpr std::int64_t kMaxPieces = 1 << 24;
+
+void add_box(const Box& box, Dims& numbers) {
+  numbers.insert(numbers.end(), box.offset.begin(), box.offset.end());
+  numbers.insert(numbers.end(), box.extent.begin(), box.extent.end());
+}
+
+/// Box number `i` of `numbers`, once it is known to be a part of the tensor that is not empty.
+Box box_at(const Dims& numbers, std::size_t i, const Entry& entry) {
+  const auto axes = std::ssize(entry.shape);
+  const auto start = numbers.begin() + 2 * axes * i;
+  Box box = {Dims(start, start + axes), Dims(start + axes, start + 2 * axes)};
+  check_box(entry.dtype, entry.shape, box);
+  if (box.empty()) fail(ErrorCode::kCorrupt, "a piece or a zone is empty");
+  return box;
+}
+
+template <typename T>
+const std::vector<T>* unless_empty(const std::vector<T>& items) {
+  return items.empty() ? nullptr : &items;
+}
+
+template <typename T>
+std::vector<T> load_any(const flatbuffers::Vector<T>* stored) {
+  return stored == nullptr ? std::vector<T>() : load_numbers(*stored);
+}
+
+flatbuffers::Offset<fb::Record> encode_record(flatbuffers::FlatBufferBuilder& builder,
+                                              const Record& record) {
+  if (builder.GetSize() + record.stored_bytes() > kMaxStructureBytes / 2) {
+    fail(ErrorCode::kUnsupported, "one part of the index would be over 1 GiB");
+  }
+  const Entry& entry = record.entry;
+  Dims zone;
+  if (record.zone) add_box(*record.zone, zone);
   Dims boxes;
   std::vector<std::uint64_t> files;
   std::vector<std::uint64_t> ordinals;
-  for (const Piece& piece : entry.pieces) {
-    boxes.insert(boxes.end(), piece.box.offset.begin(), piece.box.offset.end());
-    boxes.insert(boxes.end(), piece.box.extent.begin(), piece.box.extent.end());
-    files.push_back(piece.file);
-    ordinals.push_back(piece.ordinal);
+  std::vector<fb::Repeat> repeats;
+  for (const Run& run : entry.runs) {
+    for (const Run::Repeat& repeat : run.repeats) {
+      repeats.emplace_back(repeat.count, repeat.file_step, repeat.ordinal_step, files.size(),
+                           repeat.axis);
+    }
+    add_box(run.first.box, boxes);
+    files.push_back(run.first.file);
+    ordinals.push_back(run.first.ordinal);
   }
-  if (builder.GetSize() + 8 * (boxes.size() + 2 * files.size()) > kMaxStructureBytes / 2) {
-    fail(ErrorCode::kUnsupported, "one part of the index would be over 1 GiB");
-  }
-  const auto key = store_bytes(builder, bytes_of(entry.key.encoded()));
-  const auto tied_to = entry.tied_to ? store_bytes(builder, bytes_of(entry.tied_to->encoded())) : 0;
-  const auto shape = builder.CreateVector(entry.shape);
-  const auto stored_boxes = builder.CreateVector(boxes);
-  const auto stored_files = builder.CreateVector(files);
-  return fb::CreateEntry(builder, key, static_cast<std::uint8_t>(entry.kind),
-                         static_cast<std::uint8_t>(entry.dtype), shape, tied_to, stored_boxes,
-                         stored_files, builder.CreateVector(ordinals));
+  using Text = std::vector<std::uint8_t>;
+  const auto text = [](const Key& key) { return Text(key.encoded().begin(), key.encoded().end()); };
+  const Text key = text(entry.key);
+  const Text tied_to = text(entry.tied_to.value_or(Key()));
+  return fb::CreateRecordDirect(
+      builder, &key, static_cast<std::uint8_t>(entry.kind), static_cast<std::uint8_t>(entry.dtype),
+      &entry.shape, unless_empty(tied_to), unless_empty(zone), unless_empty(record.cell),
+      unless_empty(boxes), unless_empty(files), unless_empty(ordinals), unless_empty(repeats));
 }
 
-void decode_pieces(const fb::Entry& stored, Entry& entry) {
-  const Dims boxes = load_numbers(*stored.boxes());
-  const auto files = load_numbers(*stored.files());
-  const auto ordinals = load_numbers(*stored.ordinals());
-  const auto axes = std::ssize(entry.shape);
-  if (ordinals.size() != files.size() || boxes.size() != 2 * axes * files.size()) {
+void decode_zone(const fb::Record& stored, Record& record) {
+  const Entry& entry = record.entry;
+  if (const Dims zone = load_any(stored.zone()); !zone.empty()) {
+    if (zone.size() != 2 * entry.shape.size()) fail(ErrorCode::kCorrupt, "its zone is not a box");
+    record.zone = box_at(zone, 0, entry);
+  }
+  record.cell = load_any(stored.cell());
+  if (!record.is_divided()) return;
+  check_box(entry.dtype, record.box().extent, Box::whole(record.cell));
+  if (volume(record.cell) == 0 || record.cells().size() > Record::kMaxCells) {
+    fail(ErrorCode::kCorrupt, "it is divided into more than {} zones", Record::kMaxCells);
+  }
+}
+
+void add_repeat(const fb::Repeat& stored, Entry& entry) {
+  if (stored.run() >= entry.runs.size() || stored.axis() >= entry.shape.size()) {
+    fail(ErrorCode::kCorrupt, "a repeat has no run or no axis");
+  }
+  Run& run = entry.runs[stored.run()];
+  const Box hull = run.hull();
+  const std::size_t axis = stored.axis();
+  if (stored.count() < 2 ||
+      stored.count() > (entry.shape[axis] - hull.offset[axis]) / hull.extent[axis]) {
+    fail(ErrorCode::kCorrupt, "{} cannot be repeated {} times", to_string(hull), stored.count());
+  }
+  run.repeats.push_back({axis, stored.count(), stored.file_step(), stored.ordinal_step()});
+}
+
+void decode_runs(const fb::Record& stored, Entry& entry) {
+  const Dims boxes = load_any(stored.boxes());
+  const auto files = load_any(stored.files());
+  const auto ordinals = load_any(stored.ordinals());
+  if (ordinals.size() != files.size() || boxes.size() != 2 * entry.shape.size() * files.size()) {
     fail(ErrorCode::kCorrupt, "its columns differ in length");
   }
-  auto next = boxes.begin();
-  for (std::size_t i = 0; i < files.size(); ++i, next += 2 * axes) {
-    Box box = {Dims(next, next + axes), Dims(next + axes, next + 2 * axes)};
-    check_box(entry.dtype, entry.shape, box);
-    if (box.empty()) fail(ErrorCode::kCorrupt, "a piece is empty");
-    entry.pieces.push_back({std::move(box), files[i], ordinals[i]});
+  entry.runs.reserve(files.size());
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    entry.runs.push_back({{box_at(boxes, i, entry), files[i], ordinals[i]}});
+  }
+  for (std::size_t i = 0; stored.repeats() != nullptr && i < stored.repeats()->size(); ++i) {
+    add_repeat(load_struct(*stored.repeats(), i), entry);
   }
 }
 
-void decode_entry(const fb::Entry& stored, Entry& entry) {
+void check_runs(const Record& record) {
+  const Entry& entry = record.entry;
+  if (entry.tied_to || record.is_divided()) {
+    if (!entry.runs.empty()) fail(ErrorCode::kCorrupt, "it is tied or divided, yet has pieces");
+    return;
+  }
+  const Box zone = record.box();
+  const std::vector<Box> hulls = hulls_of(entry.runs);
+  for (const Box& hull : hulls) {
+    if (enclose(hull, zone) != zone) fail(ErrorCode::kCorrupt, "a piece lies outside its zone");
+  }
+  if (const auto fault = find_tiling_fault(zone, pointers_to(hulls))) {
+    fail(ErrorCode::kCorrupt, "its pieces do not cover {} exactly once", to_string(fault->range));
+  }
+  const std::int64_t pieces = count_pieces(entry.runs);
+  if (pieces > kMaxPieces) {
+    fail(ErrorCode::kUnsupported, "a zone has {} pieces, and the limit is {}", pieces, kMaxPieces);
+  }
+  if (entry.kind != EntryKind::kTensor && (pieces != volume(zone.extent) || pieces == 0)) {
+    fail(ErrorCode::kCorrupt, "it is not laid out as a value");
+  }
+}
+
+void decode_record(const fb::Record& stored, Record& record) {
+  Entry& entry = record.entry;
   entry.kind = static_cast<EntryKind>(stored.kind());
   entry.dtype = static_cast<DType>(stored.dtype());
   entry.shape = load_numbers(*stored.shape());
+  if (stored.tied_to() != nullptr)
+    entry.tied_to = Key::decode(text_of(load_bytes(stored.tied_to())));
   if (entry.kind > EntryKind::kPerRankValue) {
     fail(ErrorCode::kUnsupported, "unknown kind {}", stored.kind());
   }
   check_tensor(entry.dtype, entry.shape);
   const std::size_t value_axes = entry.kind == EntryKind::kPerRankValue ? 1 : 0;
-  decode_pieces(stored, entry);
   if (entry.kind != EntryKind::kTensor &&
-      (entry.dtype != DType::kU8 || entry.shape.size() != value_axes ||
-       std::ssize(entry.pieces) != volume(entry.shape) || entry.pieces.empty())) {
+      (entry.dtype != DType::kU8 || entry.shape.size() != value_axes || entry.tied_to)) {
     fail(ErrorCode::kCorrupt, "it is not laid out as a value");
   }
-  if (stored.tied_to() != nullptr) {
-    entry.tied_to = Key::decode(text_of(load_bytes(stored.tied_to())));
-    if (!entry.pieces.empty()) fail(ErrorCode::kCorrupt, "it is tied, yet has pieces");
-  } else if (const auto fault = find_tiling_fault(entry.shape, boxes_of(entry.pieces))) {
-    fail(ErrorCode::kCorrupt, "its pieces do not cover {} exactly once", to_string(fault->range));
-  }
+  decode_zone(stored, record);
+  decode_runs(stored, entry);
+  check_runs(record);
 }
 
 DataFile decode_file(const fb::File& stored) {
@@ -87,11 +170,17 @@ DataFile decode_file(const fb::File& stored) {
 
 }  // namespace
 
-Bytes encode_index(const std::vector<Entry>& entries, const std::vector<DataFile>& files) {
+FileTable table_of(std::vector<DataFile> files) {
+  FileTable table;
+  for (DataFile& file : files) table[file.id] = std::move(file);
+  return table;
+}
+
+Bytes encode_index(const std::vector<Record>& records, const std::vector<DataFile>& files) {
   flatbuffers::FlatBufferBuilder builder;
-  std::vector<flatbuffers::Offset<fb::Entry>> stored_entries;
-  stored_entries.reserve(entries.size());
-  for (const Entry& entry : entries) stored_entries.push_back(encode_entry(builder, entry));
+  std::vector<flatbuffers::Offset<fb::Record>> stored_records;
+  stored_records.reserve(records.size());
+  for (const Record& record : records) stored_records.push_back(encode_record(builder, record));
   std::vector<flatbuffers::Offset<fb::File>> stored_files;
   stored_files.reserve(files.size());
   for (const DataFile& file : files) {
@@ -99,17 +188,17 @@ Bytes encode_index(const std::vector<Entry>& entries, const std::vector<DataFile
                                           file.length, file.footer_length, file.footer_checksum));
   }
   fb::FinishIndexBuffer(builder, fb::CreateIndexDirect(builder, kFormatVersion, nullptr,
-                                                       &stored_entries, &stored_files));
+                                                       &stored_records, &stored_files));
   return finished_bytes(builder);
 }
 
 Index decode_index(ByteSpan bytes) {
   const auto& stored = open_structure<fb::Index>(bytes, fb::IndexIdentifier());
   Index index;
-  for (const fb::Entry* stored_entry : *stored.entries()) {
-    Entry& entry = index.entries.emplace_back();
-    entry.key = Key::decode(text_of(load_bytes(stored_entry->key())));
-    about([&] { return quote(entry.key); }, [&] { decode_entry(*stored_entry, entry); });
+  for (const fb::Record* stored_record : *stored.records()) {
+    Record& record = index.records.emplace_back();
+    record.entry.key = Key::decode(text_of(load_bytes(stored_record->key())));
+    about([&] { return quote(record.entry.key); }, [&] { decode_record(*stored_record, record); });
   }
   for (const fb::File* file : *stored.files()) index.files.push_back(decode_file(*file));
   return index;

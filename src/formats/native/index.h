@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "codec/checksum.h"
-#include "plan/entry.h"
+#include "plan/record.h"
 #include "shardkeep/value.h"
 
 namespace shardkeep::native {
@@ -27,15 +27,17 @@ struct DataFile {
 
 using FileTable = std::map<std::uint64_t, DataFile>;
 
-/// One part of the index. Tied entries have no pieces here.
+FileTable table_of(std::vector<DataFile> files);
+
+/// One part of the index.
 struct Index {
-  std::vector<Entry> entries;
+  std::vector<Record> records;
   std::vector<DataFile> files;
 };
 
-Bytes encode_index(const std::vector<Entry>& entries, const std::vector<DataFile>& files);
+Bytes encode_index(const std::vector<Record>& records, const std::vector<DataFile>& files);
 
-/// Checks all that can be checked within one part, such as that pieces tile their tensor.
+/// Checks all that can be checked within one part, such as that pieces tile their zone.
 Index decode_index(ByteSpan bytes);
 
 }  // namespace shardkeep::native

@@ -44,7 +44,7 @@ Members follow_index(Storage& storage, const Path& index) {
 Members search_folder(Storage& storage, const Path& folder) {
   std::vector<std::string> indexes;
   std::vector<std::string> files;
-  for (const std::string& name : storage.list(folder)) {
+  for (const std::string& name : sorted_names(storage, folder)) {
     if (is_index_name(name)) indexes.push_back(name);
     if (matches("*.safetensors", name)) files.push_back(name);
   }

@@ -39,7 +39,7 @@ Publisher::Publisher(Storage& storage, const Path& destination, Target target, b
 Publisher::~Publisher() { remove_quietly(storage_, leftovers_); }
 
 void Publisher::check_folder() const {
-  for (const std::string& name : storage_.list(folder_)) {
+  for (const std::string& name : sorted_names(storage_, folder_)) {
     if (name == native::kManifestName) {
       fail(ErrorCode::kAlreadyExists,
            "{} holds a Shardkeep checkpoint, which an export does not replace", quote(folder_));
@@ -73,7 +73,7 @@ std::vector<std::string> Publisher::old_files() const {
   std::vector<std::string> listed;
   error_from([&] { listed = find_members(storage_, folder_ / kIndexName).files; });
   std::vector<std::string> old;
-  for (const std::string& name : storage_.list(folder_)) {
+  for (const std::string& name : sorted_names(storage_, folder_)) {
     if (name == kIndexName) {
       old.insert(old.begin(), name);
     } else if (is_model_file_name(name) ||

@@ -137,7 +137,7 @@ void add_tensors(const Members& members, std::size_t file, const Header& header,
     if (listed != members.weight_map.end() && listed->second != members.files[file]) continue;
     Entry entry = {tensor.name, EntryKind::kTensor, tensor.dtype, tensor.shape, {}, {}};
     if (volume(tensor.shape) > 0) {
-      entry.pieces = {{Box::whole(tensor.shape), file, static_cast<std::uint64_t>(tensor.offset)}};
+      entry.runs = {{{Box::whole(tensor.shape), file, static_cast<std::uint64_t>(tensor.offset)}}};
     }
     if (!entries.emplace(tensor.name, std::move(entry)).second) {
       fail(ErrorCode::kCorrupt, "{} is in several shards, and {} does not say which to use",
@@ -149,8 +149,8 @@ void add_tensors(const Members& members, std::size_t file, const Header& header,
 /// Adds the value that carries `metadata`, if there is any to speak of, and returns its bytes.
 Bytes add_metadata(const TextMap& metadata, Entries& entries) {
   if (metadata.empty() || metadata == TextMap{{"format", "pt"}}) return {};
-  entries[kMetadataName] = {kMetadataName,        EntryKind::kValue, DType::kU8, {}, {},
-                            {{{}, kMetadataFile}}};
+  entries[kMetadataName] = {
+      kMetadataName, EntryKind::kValue, DType::kU8, {}, {}, {Run{{{}, kMetadataFile}}}};
   return encode_value(Value::Map(metadata.begin(), metadata.end()));
 }
 

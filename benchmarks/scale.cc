@@ -1,0 +1,175 @@
+// Counts what saving and loading cost each rank in metadata, and prints a line of JSON for each
+// call. docs/scale.md has the method.
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "convert/convert.h"
+#include "engine/engine.h"
+#include "scale/hollow.h"
+#include "scale/meter.h"
+#include "scale/workloads.h"
+#include "shardkeep/mpi.h"
+#include "storage/posix_storage.h"
+#include "support/simulation.h"
+
+namespace shardkeep::scale {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr Duration kPatience = std::chrono::hours(1);
+
+struct Trial {
+  std::string workload;
+  std::string action;
+  Path path;
+  int ranks = 0;
+  bool each_rank = false;
+};
+
+Json summarize(const std::vector<Costs>& all, std::int64_t Costs::* figure, bool each_rank) {
+  Dims numbers;
+  for (const Costs& costs : all) numbers.push_back(costs.*figure);
+  Json json = {{"rank_0", numbers[0]}};
+  if (each_rank) json["ranks"] = numbers;
+  json["most_of_others"] = *std::max_element(numbers.begin() + (all.size() > 1), numbers.end());
+  std::ranges::sort(numbers);
+  json["median"] = numbers[numbers.size() / 2];
+  json["most"] = numbers.back();
+  return json;
+}
+
+/// As if each step ended when its slowest rank did, and messages took no time.
+double critical_seconds(const std::vector<Costs>& all) {
+  Dims longest;
+  for (const Costs& costs : all) {
+    longest.resize(std::max(longest.size(), costs.steps.size()));
+    for (std::size_t i = 0; i < costs.steps.size(); ++i)
+      longest[i] = std::max(longest[i], costs.steps[i]);
+  }
+  return 1e-9 * static_cast<double>(std::reduce(longest.begin(), longest.end()));
+}
+
+std::int64_t metadata_file_bytes(const Path& folder) {
+  std::uintmax_t bytes = 0;
+  for (const auto& file : std::filesystem::directory_iterator(folder)) {
+    if (!file.path().filename().string().starts_with("data-")) bytes += file.file_size();
+  }
+  return static_cast<std::int64_t>(bytes);
+}
+
+void print(const Trial& trial, const char* call, const std::vector<Costs>& all) {
+  Json json = {{"workload", trial.workload},
+               {"call", call},
+               {"ranks", all.size()},
+               {"plan_seconds", critical_seconds(all)},
+               {"plan_steps", all[0].steps.size()},
+               {"index_bytes", metadata_file_bytes(trial.path)}};
+  std::int64_t moved = 0;
+  std::int64_t shares = 0;
+  double most_over_share = 0;
+  for (const Costs& costs : all) {
+    moved += costs.moved;
+    shares += costs.share;
+    most_over_share = std::max(most_over_share,
+                               static_cast<double>(costs.moved) / static_cast<double>(costs.share));
+  }
+  json.update(
+      {{"moved_bytes", moved}, {"state_bytes", shares}, {"most_over_share", most_over_share}});
+  for (const auto& [name, figure] : {std::pair("memory", &Costs::memory),
+                                     {"messages", &Costs::messages},
+                                     {"message_bytes", &Costs::message_bytes},
+                                     {"plan_bytes", &Costs::plan_bytes},
+                                     {"commit_bytes", &Costs::commit_bytes},
+                                     {"peers", &Costs::peers},
+                                     {"files", &Costs::files}}) {
+    json[name] = summarize(all, figure, trial.each_rank);
+  }
+  fmt::print("{}\n", json.dump());
+}
+
+void run_rank(const Trial& trial, const std::shared_ptr<Communicator>& communicator) {
+  const RankState own = state_of(trial.workload, communicator->rank(), communicator->size());
+  const auto meter = std::make_shared<Meter>(communicator);
+  Engine engine(meter, hollow_storage([&](const Path& file) { meter->note_file(file); }),
+                {.staging_bytes = 4 << 20, .timeout = kPatience});
+  const auto measure = [&](const char* name, const std::function<Report(const Observer&)>& call) {
+    Costs costs = meter->measure(call);
+    costs.share = std::llround(own.share);
+    const auto all =
+        wire::decode_all<Costs>(communicator->exchange({{0, wire::encode(costs)}}, kPatience));
+    if (!all.empty()) print(trial, name, all);
+  };
+  if (trial.action == "load") {
+    measure("load", [&](const Observer& observer) {
+      return engine.load(*own.state, trial.path,
+                         {.per_rank = LoadOptions::PerRank::kOwnOrSkip,
+                          .replicas = LoadOptions::Replicas::kReadOnce,
+                          .observer = observer});
+    });
+    return;
+  }
+  for (const char* name : {"first save", "repeated save"}) {
+    measure(name, [&](const Observer& observer) {
+      return engine.save(*own.state, trial.path, {.overwrite = true, .observer = observer});
+    });
+  }
+}
+
+/// What each rank holds, for another planner to be given the same.
+void describe(const Trial& trial) {
+  for (int rank = 0; rank < trial.ranks; ++rank) {
+    Json shards;
+    const RankState own = state_of(trial.workload, rank, trial.ranks);
+    for (const auto& [key, view, placement] : own.state->shards()) {
+      shards.push_back({key.to_string(), placement.global_shape, placement.offset, view.shape});
+    }
+    fmt::print("{}\n", shards.dump());
+  }
+}
+
+int run(int argc, char** argv) {
+  Trial trial;
+  Path destination;
+  CLI::App app("Counts what metadata costs each rank. Tensors are holes in sparse files.");
+  app.add_option("action", trial.action)
+      ->required()
+      ->check(CLI::IsMember({"save", "load", "convert", "describe"}));
+  app.add_option("workload", trial.workload)
+      ->required()
+      ->check(CLI::IsMember({"fsdp", "dp", "llama", "moe"}));
+  app.add_option("path", trial.path, "The checkpoint. A tmpfs can hold the largest");
+  app.add_option("destination", destination, "Of the one-rank checkpoint that convert writes");
+  app.add_option("--simulate", trial.ranks, "So many ranks in this process, in place of MPI's");
+  app.add_flag("--each-rank", trial.each_rank, "Print the figures of every rank too");
+  CLI11_PARSE(app, argc, argv);
+
+  if (trial.action == "describe") {
+    describe(trial);
+  } else if (trial.action == "convert") {
+    Monitor monitor;
+    convert(*hollow_storage([](const Path&) {}), trial.path, destination, {}, monitor);
+  } else if (trial.ranks > 0) {
+    test::simulate(trial.ranks, [&](const auto& communicator) { run_rank(trial, communicator); });
+  } else {
+    int level = 0;
+    MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
+    run_rank(trial, mpi::communicator(MPI_COMM_WORLD));
+    MPI_Finalize();
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace shardkeep::scale
+
+int main(int argc, char** argv) {
+  try {
+    return shardkeep::scale::run(argc, argv);
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "bench-scale: {}\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,77 @@
+#include "plan/record.h"
+
+#include <iterator>
+
+#include "tensor/errors.h"
+
+namespace shardkeep {
+namespace {
+
+using Records = std::map<Digest, Record>;
+
+void add_runs(const Records& records, const std::optional<Box>& zone, int divisions, Entry& entry) {
+  const auto found = records.find(RecordName(entry.tied_to.value_or(entry.key), zone).digest());
+  check_supplier(entry, found == records.end() ? nullptr : &found->second, divisions);
+  const Record& record = found->second;
+  entry.runs.insert(entry.runs.end(), record.entry.runs.begin(), record.entry.runs.end());
+  if (!record.is_divided()) return;
+  const Grid cells = record.cells();
+  for (std::int64_t i = 0; i < cells.size(); ++i) {
+    add_runs(records, cells.cell(i), divisions + 1, entry);
+  }
+}
+
+}  // namespace
+
+void Record::merge(Record later) {
+  std::ranges::move(later.entry.runs, std::back_inserter(entry.runs));
+}
+
+std::uint64_t Record::stored_bytes() const {
+  const std::uint64_t box_bytes = 16 * entry.shape.size();
+  std::uint64_t bytes = 64 + entry.key.encoded().size() + (zone ? 2 : 1) * box_bytes;
+  for (const Run& run : entry.runs) bytes += box_bytes + 16 + 32 * run.repeats.size();
+  return bytes;
+}
+
+RecordName::RecordName(const Key& key, const std::optional<Box>& zone) {
+  std::string name = key.encoded();
+  if (zone) {
+    name += '\xff';  // No step of a key begins so.
+    name += text_of(std::as_bytes(std::span(zone->offset)));
+    name += text_of(std::as_bytes(std::span(zone->extent)));
+  }
+  route_hash_ = checksum(bytes_of(name));
+  digest_ = digest_of(bytes_of(name));
+}
+
+void check_supplier(const Entry& entry, const Record* record, int divisions) {
+  const auto refuse = [&](const char* fault) {
+    fail(ErrorCode::kCorrupt, "{} {}", quote(entry.key), fault);
+  };
+  if (record == nullptr) refuse(divisions == 0 ? "is tied to nothing" : "lacks one of its zones");
+  const Entry& other = record->entry;
+  if (other.tied_to || other.kind != entry.kind || other.dtype != entry.dtype ||
+      other.shape != entry.shape) {
+    refuse(divisions == 0 ? "is tied to a tensor that is not like it"
+                          : "has a zone that is not like it");
+  }
+  if (record->is_divided() && divisions == Record::kMaxDivisions) refuse("is divided too often");
+}
+
+Entries join_records(std::vector<Record> records) {
+  Records by_name;
+  for (Record& record : std::exchange(records, {})) {
+    const auto [place, is_new] = by_name.emplace(RecordName(record).digest(), std::move(record));
+    if (!is_new) fail(ErrorCode::kCorrupt, "{} is listed twice", quote(place->second.entry.key));
+  }
+  Entries entries;
+  for (const auto& [name, record] : by_name) {
+    if (record.zone) continue;
+    Entry& entry = entries[record.entry.key] = record.entry.without_runs();
+    add_runs(by_name, std::nullopt, 0, entry);
+  }
+  return entries;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,41 @@
+#include "scale/heap.h"
+
+#include <malloc.h>
+
+#include <cstdlib>
+#include <new>
+
+namespace shardkeep::scale {
+namespace {
+
+std::atomic<HeapAccount*> charged = nullptr;
+
+void charge(void* block, std::int64_t sign) {
+  HeapAccount* account = charged.load(std::memory_order_relaxed);
+  if (account == nullptr || block == nullptr) return;
+  const auto bytes = static_cast<std::int64_t>(malloc_usable_size(block) + 8);
+  const std::int64_t held = account->held += sign * bytes;
+  if (held > account->peak) account->peak = held;
+}
+
+}  // namespace
+
+Charge::Charge(HeapAccount* account) : before_(charged.exchange(account)) {}
+
+Charge::~Charge() { charged = before_; }
+
+}  // namespace shardkeep::scale
+
+void* operator new(std::size_t bytes) {
+  void* block = std::malloc(bytes);
+  if (block == nullptr) throw std::bad_alloc();
+  shardkeep::scale::charge(block, 1);
+  return block;
+}
+
+void operator delete(void* block) noexcept {
+  shardkeep::scale::charge(block, -1);
+  std::free(block);
+}
+
+void operator delete(void* block, std::size_t /*bytes*/) noexcept { operator delete(block); }

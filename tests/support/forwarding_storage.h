@@ -1,0 +1,28 @@
+#pragma once
+
+#include "storage/posix_storage.h"
+
+namespace shardkeep::test {
+
+/// The real file system, for a stand-in to change a part of.
+class ForwardingStorage : public Storage {
+ public:
+  std::unique_ptr<WritableFile> create(const Path& path) override { return real_->create(path); }
+  std::unique_ptr<ReadableFile> open(const Path& path) override { return real_->open(path); }
+  std::optional<FileStatus> status(const Path& path) override { return real_->status(path); }
+  void list(const Path& folder, const std::function<void(const std::string&)>& visit) override {
+    real_->list(folder, visit);
+  }
+  bool make_folder(const Path& folder) override { return real_->make_folder(folder); }
+  void sync_folder(const Path& folder) override { real_->sync_folder(folder); }
+  void rename(const Path& from, const Path& to, bool replace) override {
+    real_->rename(from, to, replace);
+  }
+  bool link(const Path& from, const Path& to) override { return real_->link(from, to); }
+  void remove(const Path& path) override { real_->remove(path); }
+
+ private:
+  std::shared_ptr<Storage> real_ = posix_storage();
+};
+
+}  // namespace shardkeep::test
