@@ -60,10 +60,11 @@ std::int64_t metadata_file_bytes(const Path& folder) {
   return static_cast<std::int64_t>(bytes);
 }
 
-void print(const Trial& trial, const char* call, const std::vector<Costs>& all) {
+void print(const Trial& trial, const char* call, int hosts, const std::vector<Costs>& all) {
   Json json = {{"workload", trial.workload},
                {"call", call},
                {"ranks", all.size()},
+               {"hosts", hosts},
                {"plan_seconds", critical_seconds(all)},
                {"plan_steps", all[0].steps.size()},
                {"index_bytes", metadata_file_bytes(trial.path)}};
@@ -100,7 +101,7 @@ void run_rank(const Trial& trial, const std::shared_ptr<Communicator>& communica
     costs.share = std::llround(own.share);
     const auto all =
         wire::decode_all<Costs>(communicator->exchange({{0, wire::encode(costs)}}, kPatience));
-    if (!all.empty()) print(trial, name, all);
+    if (!all.empty()) print(trial, name, communicator->size() / communicator->ranks_on_host(), all);
   };
   if (trial.action == "load") {
     measure("load", [&](const Observer& observer) {

@@ -10,7 +10,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 declare -A apt_packages=(
   [build]="g++ cmake ninja-build ccache flatbuffers-compiler libflatbuffers-dev libfmt-dev libhwy-dev
            libxxhash-dev libcli11-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin"
-  [test]="libgtest-dev librapidcheck-dev python3-venv ca-certificates time"
+  [test]="libgtest-dev librapidcheck-dev python3-venv ca-certificates time iproute2"
   [lint]="clang-format-19 clang-tidy-19 shellcheck git"
 )
 declare -A conda_packages=(

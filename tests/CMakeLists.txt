@@ -21,12 +21,19 @@ endfunction()
 
 add_test_program(unit_tests
   tensor/box_test.cc tensor/cast_test.cc tensor/copy_test.cc tensor/merge_test.cc
-  codec/value_test.cc plan/plan_test.cc formats/native_test.cc
+  codec/value_test.cc plan/plan_test.cc plan/run_test.cc formats/native_test.cc
   device/host_memory_test.cc engine/async_test.cc engine/observer_test.cc
   engine/pipeline_test.cc engine/single_process_test.cc convert/convert_test.cc)
 target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
+
+# Simulated ranks take turns, so ThreadSanitizer has nothing to find, and is slow with so many.
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
+  add_test_program(simulated_tests plan/router_test.cc engine/many_ranks_test.cc)
+  target_link_libraries(simulated_tests PRIVATE GTest::gtest_main)
+  add_test(NAME simulated_ranks COMMAND simulated_tests)
+endif()
 
 # This one replaces some system calls, so it is a program of its own.
 add_test_program(posix_tests storage/posix_test.cc)
@@ -49,7 +56,7 @@ target_link_libraries(test_gpu PUBLIC test_support ${CMAKE_DL_LIBS})
 
 add_test_program(mpi_tests support/job.cc comm/mpi_test.cc comm/nccl_test.cc
   engine/async_job_test.cc engine/bad_input_test.cc engine/fault_test.cc engine/gather_test.cc
-  engine/read_once_test.cc engine/reshard_test.cc)
+  engine/read_once_test.cc engine/replica_check_test.cc engine/reshard_test.cc)
 target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl simulated_nccl test_gpu)
 set(on_ranks ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)
 add_test(NAME mpi COMMAND ${on_ranks})
@@ -74,9 +81,9 @@ if(EXISTS /dev/nvidiactl AND NOT sanitized)
   add_test(NAME cuda_real COMMAND cuda_tests --gtest_filter=Cuda.*)
 endif()
 
-# These measure resident memory, which a sanitizer multiplies.
+# These measure memory or take much of it, and a sanitizer multiplies that.
 if(NOT sanitized)
-  add_test_program(large_tests engine/large_test.cc)
+  add_test_program(large_tests engine/large_test.cc plan/save_plan_test.cc)
   target_link_libraries(large_tests PRIVATE GTest::gtest_main)
   add_test(NAME large COMMAND large_tests)
 

@@ -165,7 +165,7 @@ void Load::fetch_file_table() {
   for (const auto& row : router_.look_up(addresses, find_row)) {
     if (row) table.emplace(row->id, *row);  // If not, the reader says so.
   }
-  reader_ = native::open_data(storage(), folder_, std::move(table), kCacheBytes);
+  reader_ = native::open_data(storage(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
 }
 
 void Load::add_tensor(const Reading& reading) {

@@ -252,7 +252,7 @@ void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int
 
 void Save::witness_and_index(Monitor& monitor) {
   for (const native::DataFile& file : witnessed_files_) {
-    await_visible(folder_ / file.name, file.length, static_cast<int>(file.id), monitor);
+    await_visible(folder_ / file.name_in(id_), file.length, static_cast<int>(file.id), monitor);
   }
   if (owner_) {
     own_part_ =

@@ -81,8 +81,10 @@ Checkpoint open_native(Storage& storage, const Path& folder) {
       about([&] { return fmt::format("the index of {} is damaged", quote(folder)); },
             [&] { return join_records(std::move(index.records)); });
   native::FileTable files = native::table_of(std::move(index.files));
-  for (const auto& [id, file] : files) checkpoint.data_files.push_back(folder / file.name);
-  checkpoint.reader = native::open_data(storage, folder, std::move(files), kCacheBytes);
+  for (const auto& [id, file] : files)
+    checkpoint.data_files.push_back(folder / file.name_in(manifest.save_id));
+  checkpoint.reader =
+      native::open_data(storage, folder, manifest.save_id, std::move(files), kCacheBytes);
   return checkpoint;
 }
 

@@ -1,28 +1,47 @@
 #include "plan/directory.h"
 
+#include <iterator>
+#include <numeric>
+
 #include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {
 
-/// Encloses all that some ranks want of a record, so that each stop on the way back is sent little
-/// more than the ranks behind it need.
-struct Bounds {
-  static auto fields(auto& self) { return std::tie(self.box); }
-  void merge(const Bounds& later) {
-    if (box && later.box && box->axes() == later.box->axes()) box = enclose(*box, *later.box);
+/// So few are sent unasked, which spares a regular layout a second question.
+constexpr std::size_t kFewRuns = 2;
+
+/// Covers all that some ranks want of a record, so that each stop on the way back is sent little
+/// more than the ranks behind it need. It never gets longer than the record itself.
+struct Wanted {
+  static auto fields(auto& self) { return std::tie(self.boxes, self.runs); }
+  void merge(Wanted later) {
+    std::ranges::move(later.boxes, std::back_inserter(boxes));
+    runs = std::max(runs, later.runs);
+    shorten();
   }
 
-  std::optional<Box> box;
+  void shorten() {
+    if (boxes.size() <= runs) return;
+    std::ranges::sort(boxes);
+    boxes.erase(std::unique(boxes.begin(), boxes.end()), boxes.end());
+    if (boxes.size() <= runs / 2) return;
+    boxes = {std::accumulate(boxes.begin(), boxes.end(), boxes[0], enclose)};
+  }
+
+  std::vector<Box> boxes;
+  std::size_t runs = 0;
 };
 
-Record within(const Record& record, const Bounds& bounds) {
+Directory::Answer narrow(const Record& record, std::size_t runs, const Wanted& wanted) {
+  if (runs <= kFewRuns) return {record, runs};
   Record part = {record.entry.without_runs(), record.zone, record.cell};
-  if (!bounds.box || bounds.box->axes() != record.entry.shape.size()) return part;
-  for (const Run& run : record.entry.runs) {
-    if (overlap(run.hull(), *bounds.box)) part.entry.runs.push_back(run);
+  if (!wanted.boxes.empty()) {
+    const BoxIndex index(pointers_to(wanted.boxes));
+    std::ranges::copy_if(record.entry.runs, std::back_inserter(part.entry.runs),
+                         [&](const Run& run) { return !index.overlapping(run.hull()).empty(); });
   }
-  return part;
+  return {std::move(part), runs};
 }
 
 }  // namespace
@@ -42,21 +61,24 @@ Address Directory::address_of(const RecordName& name) const {
   return router_.address_at(owners_.rank_for(name.route_hash()), name.digest());
 }
 
-std::vector<std::optional<Record>> Directory::ask(const std::vector<Question>& questions) {
-  std::vector<Letter<Bounds>> letters;
+std::vector<std::optional<Directory::Answer>> Directory::ask(std::vector<Question> questions) {
+  std::vector<Letter<Wanted>> letters;
   letters.reserve(questions.size());
-  for (const auto& [name, box] : questions) letters.push_back({address_of(name), {box}});
-  using Answer = std::optional<Record>;
+  for (auto& [name, boxes, runs] : std::exchange(questions, {})) {
+    letters.push_back({address_of(name), {std::move(boxes), runs}});
+    letters.back().body.shorten();
+  }
   return router_.ask(
       letters,
-      [&](const Address& address, const Bounds& bounds) -> Answer {
+      [&](const Address& address, const Wanted& wanted) -> std::optional<Answer> {
         const auto found = held_.find(address);
         if (found == held_.end()) return std::nullopt;
-        found->second.asked = true;
-        return within(found->second.record, bounds);
+        auto& [record, asked] = found->second;
+        asked = true;
+        return narrow(record, record.entry.runs.size(), wanted);
       },
-      [](const Answer& all, const Bounds& bounds) {
-        return all ? within(*all, bounds) : Answer();
+      [](const std::optional<Answer>& all, const Wanted& wanted) {
+        return all ? narrow(all->record, all->runs, wanted) : all;
       });
 }
 

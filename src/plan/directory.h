@@ -14,14 +14,22 @@ class Directory {
  public:
   struct Question {
     RecordName name;
-    std::optional<Box> within = {};  ///< Without it, the answer has no runs.
+    std::vector<Box> boxes = {};  ///< Asks for the runs that overlap them. It needs `runs`.
+    std::size_t runs = 0;         ///< As an earlier answer gave it.
+  };
+
+  struct Answer {
+    static auto fields(auto& self) { return std::tie(self.record, self.runs); }
+
+    Record record;         ///< With at least the runs that were asked for, and all if they are few.
+    std::size_t runs = 0;  ///< How many it has in all.
   };
 
   /// `records` are those of this rank's bucket. Throws kCorrupt if one is there twice.
   Directory(const Router& router, const Owners& owners, std::vector<Record> records);
 
-  /// Collective. An answer has at least those runs of its record that overlap the box.
-  std::vector<std::optional<Record>> ask(const std::vector<Question>& questions);
+  /// Collective.
+  std::vector<std::optional<Answer>> ask(std::vector<Question> questions);
 
   /// The keys of this rank's bucket that nobody has asked about.
   std::vector<Key> unasked() const;

@@ -54,16 +54,18 @@ void share_targets(const Layout& layout, const TransportGroup& transport, const 
 
 /// A zone of a key, and the targets that overlap it.
 struct Search {
-  Reading* reading;
-  std::optional<Box> zone;
-  std::vector<std::size_t> targets;
-
   Directory::Question question() const {
-    Box bounds = reading->targets[targets[0]].box;
-    for (const std::size_t i : targets) bounds = enclose(bounds, reading->targets[i].box);
-    return {RecordName(origin_of(reading->match.stored), zone),
-            zone ? intersect(bounds, *zone) : bounds};
+    Directory::Question question = {RecordName(origin_of(reading->match.stored), zone), {}, runs};
+    if (runs == 0) return question;
+    for (const std::size_t i : targets) question.boxes.push_back(reading->targets[i].box);
+    return question;
   }
+
+  Reading* reading;
+  std::optional<Box> zone = {};
+  std::vector<std::size_t> targets = {};
+  int divisions = 0;
+  std::size_t runs = 0;  ///< Of its record, once that is known.
 };
 
 void search_cells(const Search& search, const Grid& cells, std::vector<Search>& further) {
@@ -74,7 +76,7 @@ void search_cells(const Search& search, const Grid& cells, std::vector<Search>& 
     }
   }
   for (auto& [cell, targets] : by_cell) {
-    further.push_back({search.reading, cells.cell(cell), std::move(targets)});
+    further.push_back({search.reading, cells.cell(cell), std::move(targets), search.divisions + 1});
   }
 }
 
@@ -90,31 +92,39 @@ void add_reads(const Search& search, const std::vector<Run>& runs) {
     search.reading->reads.push_back({piece, std::move(targets)});
 }
 
+void follow(Search search, const std::optional<Directory::Answer>& answer,
+            std::vector<Search>& further) {
+  check_supplier(search.reading->match.stored, answer ? &answer->record : nullptr,
+                 search.divisions);
+  const Record& record = answer->record;
+  if (record.is_divided()) {
+    search_cells(search, record.cells(), further);
+  } else if (search.runs == 0 && record.entry.runs.size() < answer->runs) {
+    search.runs = answer->runs;
+    further.push_back(std::move(search));
+  } else {
+    add_reads(search, record.entry.runs);
+  }
+}
+
 void find_pieces(std::vector<Reading>& readings, Directory& directory, Peers& peers) {
   std::vector<Search> searches;
   for (Reading& reading : readings) {
     if (reading.targets.empty()) continue;
-    Search& search = searches.emplace_back(Search{&reading, {}, {}});
+    Search& search = searches.emplace_back(Search{&reading});
     for (std::size_t i = 0; i < reading.targets.size(); ++i) search.targets.push_back(i);
   }
-  for (int divisions = 0; peers.sum(searches.size()) > 0; ++divisions) {
+  while (peers.sum(searches.size()) > 0) {
     std::vector<Directory::Question> questions;
     questions.reserve(searches.size());
     for (const Search& search : searches) questions.push_back(search.question());
-    const auto records = directory.ask(std::exchange(questions, {}));
-    const auto follow = [&] {
-      auto record = records.begin();
-      for (const Search& search : std::exchange(searches, {})) {
-        check_supplier(search.reading->match.stored, *record ? &**record : nullptr, divisions);
-        if ((*record)->is_divided()) {
-          search_cells(search, (*record)->cells(), searches);
-        } else {
-          add_reads(search, (*record)->entry.runs);
-        }
-        ++record;
-      }
+    const auto answers = directory.ask(std::move(questions));
+    const auto follow_all = [&] {
+      auto answer = answers.begin();
+      for (Search& search : std::exchange(searches, {}))
+        follow(std::move(search), *answer++, searches);
     };
-    peers.attempt([&] { about([] { return "its index is damaged"; }, follow); },
+    peers.attempt([&] { about([] { return "its index is damaged"; }, follow_all); },
                   Peers::Blame::kNobody);
   }
 }

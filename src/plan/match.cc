@@ -127,21 +127,21 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, Directory& 
   std::vector<Directory::Question> questions;
   questions.reserve(layout.holdings().size());
   for (const Holding& holding : layout.holdings()) questions.push_back({RecordName(holding.key)});
-  std::vector<std::optional<Record>> records = directory.ask(std::exchange(questions, {}));
+  auto answers = directory.ask(std::move(questions));
 
   Matches matches;
   Mail<Remark> remarks;
-  matches.own.reserve(records.size());
+  matches.own.reserve(answers.size());
   for (const Holding& holding : layout.holdings()) {
-    auto& record = records[holding.number];
-    Remark remark =
-        judge(record ? &record->entry : nullptr, holding, router.peers().rank(), options);
+    auto& answer = answers[holding.number];
+    const Entry* stored = answer ? &answer->record.entry : nullptr;
+    Remark remark = judge(stored, holding, router.peers().rank(), options);
     const bool fits = !remark.missing && remark.mismatch.empty();
-    if (fits) matches.own.push_back({holding.number, std::move(record->entry)});
+    if (fits) matches.own.push_back({holding.number, stored->without_runs()});
     if (fits && !remark.cast && !remark.padded) continue;
     remarks.post(RecordName(holding.key).digest(), std::move(remark));
   }
-  records = decltype(records)();
+  answers = decltype(answers)();
   for (const Key& key : directory.unasked()) {
     remarks.post(RecordName(key).digest(), {.key = key, .unused = true});
   }

@@ -23,7 +23,7 @@ int bucket_of(std::uint64_t hash, int buckets);
 class Owners {
  public:
   /// About what a row of the file table takes in the index.
-  static constexpr std::uint64_t kBytesPerFile = 104;
+  static constexpr std::uint64_t kBytesPerFile = 48;
 
   /// As many as it takes to share out an index of `index_bytes` in a job of `ranks`.
   Owners(int ranks, std::uint64_t index_bytes);

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "engine/flows.h"
 #include "engine/pipeline.h"
 #include "scale/meter.h"
@@ -13,8 +15,11 @@ namespace shardkeep {
 namespace scale {
 namespace {
 
-/// The address of a buffer that has no contents.
+/// The address of a batch's buffer, which has no contents but for the values.
 std::byte hole;
+
+/// Those of the batch that is being appended, by their offsets in it.
+thread_local std::map<std::int64_t, Bytes> values;
 
 class SparseFile final : public WritableFile {
  public:
@@ -26,9 +31,10 @@ class SparseFile final : public WritableFile {
 
   void append(std::span<const ByteSpan> parts) override {
     for (const ByteSpan part : parts) {
-      if (part.data() != &hole &&
-          ::pwrite(file_, part.data(), part.size(), size_) != std::ssize(part)) {
-        fail_with_errno("write", path_);
+      if (part.data() == &hole) {
+        for (const auto& [offset, bytes] : values) write_at(size_ + offset, bytes);
+      } else {
+        write_at(size_, part);
       }
       size_ += std::ssize(part);
     }
@@ -38,6 +44,12 @@ class SparseFile final : public WritableFile {
   void close() override {}
 
  private:
+  void write_at(std::int64_t offset, ByteSpan bytes) const {
+    if (::pwrite(file_, bytes.data(), bytes.size(), offset) != std::ssize(bytes)) {
+      fail_with_errno("write", path_);
+    }
+  }
+
   Path path_;
   int file_;
   std::int64_t size_ = 0;
@@ -60,20 +72,13 @@ class HollowStorage final : public test::ForwardingStorage {
   std::function<void(const Path&)> opened_;
 };
 
-bool is_value(const Block& block) { return block.dtype == DType::kU8; }
-
-void move_values(Batch& batch, Source& source, Sink& sink, Bytes& buffer) {
+void move_value(Block& block, Source& source, Sink& sink) {
   static std::array<std::byte, kMaxBlockBytes> scratch;
-  buffer.resize(batch.size);
-  batch.buffer = buffer;
-  Batch values = batch;
-  std::erase_if(values.blocks, std::not_fn(is_value));
-  source.fill(values, scratch);
-  sink.take(values, scratch);
-  auto moved = values.blocks.begin();
-  for (Block& block : batch.blocks) {
-    if (is_value(block)) block = *moved++;
-  }
+  Batch alone = {{block}, block.size(), values[block.offset] = Bytes(block.size())};
+  alone.blocks[0].offset = 0;
+  source.fill(alone, scratch);
+  sink.take(alone, scratch);
+  block.checksum = alone.blocks[0].checksum;
 }
 
 }  // namespace
@@ -86,14 +91,12 @@ std::shared_ptr<Storage> hollow_storage(std::function<void(const Path&)> opened)
 
 int choose_threads(int /*requested*/) { return 1; }
 
-// Batches are as short as can be, so that little more than the values has to be written.
 std::int64_t run_pipeline(Batcher& batcher, Source& source, Sink& sink, const Staging& /*staging*/,
                           Monitor& monitor) {
-  Bytes buffer;
-  for (Batch batch; !(batch = batcher.next(kAlignment)).blocks.empty();) {
+  for (Batch batch; !(batch = batcher.next(32 << 20)).blocks.empty(); scale::values.clear()) {
     batch.buffer = {&scale::hole, static_cast<std::size_t>(batch.size)};
-    if (std::ranges::any_of(batch.blocks, scale::is_value)) {
-      scale::move_values(batch, source, sink, buffer);
+    for (Block& block : batch.blocks) {
+      if (block.dtype == DType::kU8) scale::move_value(block, source, sink);
     }
     sink.append(std::array<const Batch*, 1>{&batch});
     monitor.advance(batch.payload());

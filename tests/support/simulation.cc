@@ -1,5 +1,7 @@
 #include "support/simulation.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
@@ -72,6 +74,25 @@ class Job {
   Round full_;
 };
 
+/// While it lives, new threads get no guard page. With one, each stack is two mappings of the
+/// 65,530 that Linux allows a process.
+class UnguardedStacks {
+ public:
+  UnguardedStacks() { set_guard(0); }
+  UnguardedStacks(const UnguardedStacks&) = delete;
+  UnguardedStacks& operator=(const UnguardedStacks&) = delete;
+  ~UnguardedStacks() { set_guard(4096); }
+
+ private:
+  static void set_guard(std::size_t bytes) {
+    pthread_attr_t attributes;
+    pthread_getattr_default_np(&attributes);
+    pthread_attr_setguardsize(&attributes, bytes);
+    pthread_setattr_default_np(&attributes);
+    pthread_attr_destroy(&attributes);
+  }
+};
+
 class Member final : public Communicator {
  public:
   Member(Job& job, int rank) : job_(job), rank_(rank) {}
@@ -140,6 +161,7 @@ void simulate(int ranks, const std::function<void(const std::shared_ptr<Communic
   Job job(ranks);
   std::vector<std::optional<Error>> errors(ranks);
   {
+    const UnguardedStacks unguarded;
     std::vector<std::jthread> threads(ranks);
     for (int rank = ranks; rank-- > 0;) {  // Rank 0 is last, since it starts at once.
       threads[rank] = std::jthread([&, rank] {

@@ -16,9 +16,11 @@ using Page = std::vector<Stretch>;
 
 class DataReader final : public Reader {
  public:
-  DataReader(Storage& storage, Path folder, FileTable files, std::int64_t cache_bytes)
+  DataReader(Storage& storage, Path folder, std::string save_id, FileTable files,
+             std::int64_t cache_bytes)
       : storage_(storage),
         folder_(std::move(folder)),
+        save_id_(std::move(save_id)),
         files_(std::move(files)),
         footers_(cache_bytes),
         pages_(cache_bytes) {}
@@ -48,7 +50,7 @@ class DataReader final : public Reader {
     return faults;
   }
 
-  Path path(std::uint64_t id) const { return folder_ / record(id).name; }
+  Path path(std::uint64_t id) const { return folder_ / record(id).name_in(save_id_); }
 
   std::shared_ptr<const ReadableFile> file(std::uint64_t id) {
     return open_.get(id, 1, [&] { return open_member(storage_, path(id), record(id).length); });
@@ -141,6 +143,7 @@ class DataReader final : public Reader {
 
   Storage& storage_;
   const Path folder_;
+  const std::string save_id_;
   const FileTable files_;
   FileCache<ReadableFile> open_{kMaxOpenFiles};
   FileCache<Footer> footers_;
@@ -240,9 +243,10 @@ std::unique_ptr<Scan> DataReader::scan(const std::vector<Fetch>& fetches) {
 
 }  // namespace
 
-std::unique_ptr<Reader> open_data(Storage& storage, Path folder, FileTable files,
-                                  std::int64_t cache_bytes) {
-  return std::make_unique<DataReader>(storage, std::move(folder), std::move(files), cache_bytes);
+std::unique_ptr<Reader> open_data(Storage& storage, Path folder, std::string save_id,
+                                  FileTable files, std::int64_t cache_bytes) {
+  return std::make_unique<DataReader>(storage, std::move(folder), std::move(save_id),
+                                      std::move(files), cache_bytes);
 }
 
 }  // namespace shardkeep::native

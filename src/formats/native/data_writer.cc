@@ -26,7 +26,8 @@ DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t 
                        std::vector<NewPiece> pieces)
     : create_(std::move(create)),
       pieces_(std::move(pieces)),
-      record_{.id = file_id, .name = data_name(save_id, file_id)} {
+      name_(data_name(save_id, file_id)),
+      record_{.id = file_id} {
   footer_.chunks_per_page = kChunksPerPage;
   footer_.pieces.reserve(pieces_.size());
   for (const NewPiece& piece : pieces_) {
@@ -37,7 +38,7 @@ DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t 
 }
 
 WritableFile& DataWriter::file() {
-  if (!file_) file_ = create_(record_.name);
+  if (!file_) file_ = create_(name_);
   return *file_;
 }
 

@@ -52,6 +52,7 @@ class DataWriter final : public Batcher, public Sink {
 
   Create create_;
   std::vector<NewPiece> pieces_;
+  std::string name_;
   DataFile record_;
   std::unique_ptr<WritableFile> file_;
   Footer footer_;                  ///< Its pieces are in the order of pieces_ until finish.

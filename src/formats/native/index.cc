@@ -1,6 +1,7 @@
 #include "formats/native/index.h"
 
 #include "codec/envelope.h"
+#include "formats/native/filenames.h"
 #include "index_generated.h"
 #include "storage/files.h"
 #include "tensor/packing.h"
@@ -157,18 +158,22 @@ void decode_record(const fb::Record& stored, Record& record) {
 }
 
 DataFile decode_file(const fb::File& stored) {
-  DataFile file = {stored.id(), stored.name()->str(), stored.length(), stored.footer_length(),
-                   stored.footer_checksum()};
-  if (!stays_in_folder(file.name)) {
+  DataFile file = {stored.id(), flatbuffers::GetString(stored.name()), stored.length(),
+                   stored.footer_length(), stored.footer_checksum()};
+  if (stored.name() != nullptr && !stays_in_folder(file.name)) {
     fail(ErrorCode::kCorrupt, "the name {} leads outside the folder", quote(file.name));
   }
   if (file.footer_length < 0 || file.footer_length > std::min(file.length, kMaxStructureBytes)) {
-    fail(ErrorCode::kCorrupt, "the footer of {} does not fit in it", quote(file.name));
+    fail(ErrorCode::kCorrupt, "the footer of file {} does not fit in it", file.id);
   }
   return file;
 }
 
 }  // namespace
+
+std::string DataFile::name_in(std::string_view save_id) const {
+  return name.empty() ? data_name(save_id, id) : name;
+}
 
 FileTable table_of(std::vector<DataFile> files) {
   FileTable table;
@@ -184,8 +189,9 @@ Bytes encode_index(const std::vector<Record>& records, const std::vector<DataFil
   std::vector<flatbuffers::Offset<fb::File>> stored_files;
   stored_files.reserve(files.size());
   for (const DataFile& file : files) {
-    stored_files.push_back(fb::CreateFile(builder, file.id, builder.CreateString(file.name),
-                                          file.length, file.footer_length, file.footer_checksum));
+    const auto name = file.name.empty() ? 0 : builder.CreateString(file.name);
+    stored_files.push_back(fb::CreateFile(builder, file.id, name, file.length, file.footer_length,
+                                          file.footer_checksum));
   }
   fb::FinishIndexBuffer(builder, fb::CreateIndexDirect(builder, kFormatVersion, nullptr,
                                                        &stored_records, &stored_files));

@@ -18,8 +18,10 @@ struct DataFile {
     return std::tie(self.id, self.name, self.length, self.footer_length, self.footer_checksum);
   }
 
+  std::string name_in(std::string_view save_id) const;
+
   std::uint64_t id = 0;
-  std::string name;
+  std::string name;  ///< Empty if it is the usual one.
   std::int64_t length = 0;
   std::int64_t footer_length = 0;
   std::uint64_t footer_checksum = 0;
