@@ -13,7 +13,7 @@ class Transport;  // Opaque. Get one from shardkeep/nccl.h.
 
 struct Options {
   /// A hard cap on the host memory that tensor bytes pass through, of at least 4 MiB. With 0, a
-  /// blocking call takes 32 MiB, and save_async as much as the state needs if that is free.
+  /// blocking call takes 64 MiB, and save_async as much as the state needs if that is free.
   std::size_t staging_bytes = 0;
   /// Threads that copy, checksum and do I/O during a call; 0 chooses.
   int threads = 0;

@@ -7,10 +7,9 @@ namespace {
 
 constexpr std::int64_t kMiB = 1 << 20;
 constexpr std::int64_t kSmallestPool = 4 * kMiB;
-constexpr std::int64_t kDefaultPool = 32 * kMiB;
 
-/// Streaming gains nothing from more, whatever the cap.
-constexpr std::int64_t kLargestStreamingPool = 64 * kMiB;
+/// A disk writes one half while the other is filled, and gains nothing from longer writes.
+constexpr std::int64_t kStreamingPool = 64 * kMiB;
 
 /// Disks and copy engines like long requests, and gain little beyond this.
 constexpr std::int64_t kLargestBatch = 4 * kMiB;
@@ -68,14 +67,10 @@ void Workspace::release() noexcept {
   pool_.release();
 }
 
-std::int64_t Workspace::streaming_bytes() const {
-  return options_.staging_bytes == 0 ? kDefaultPool : kLargestStreamingPool;
-}
-
 /// The ranks of a host share half of what would be free if they had no pools.
 std::int64_t Workspace::allowance() const {
   if (options_.staging_bytes != 0) return static_cast<std::int64_t>(options_.staging_bytes);
-  std::int64_t share = kDefaultPool;  // If the system does not say.
+  std::int64_t share = kStreamingPool;  // If the system does not say.
   error_from(
       [&] { share = (host_memory().free / ranks_on_host_ + std::ssize(pool_.memory())) / 2; });
   return std::max(share, kSmallestPool);
@@ -85,7 +80,7 @@ std::vector<std::string> Workspace::provide_pool(std::int64_t bytes_to_hold) {
   std::vector<std::string> warnings;
   const std::int64_t to_hold =
       bytes_to_hold > 0 ? pool_to_hold(bytes_to_hold, options_.threads) : 0;
-  const std::int64_t wanted = std::max(streaming_bytes(), to_hold);
+  const std::int64_t wanted = std::max(kStreamingPool, to_hold);
   const std::int64_t had = std::ssize(pool_.memory());
   if (wanted > had) {
     std::int64_t size = whole_pages(std::min(wanted, allowance()));
@@ -110,7 +105,7 @@ std::vector<std::string> Workspace::provide_pool(std::int64_t bytes_to_hold) {
 }
 
 Staging Workspace::staging(bool direct_io) const {
-  const std::int64_t size = std::min(std::ssize(pool_.memory()), streaming_bytes());
+  const std::int64_t size = std::min(std::ssize(pool_.memory()), kStreamingPool);
   Staging staging = {pool_.memory().first(size), options_.threads};
   if (direct_io || devices_.any_in_use()) {
     staging.batch_bytes = std::clamp(whole_pages(size / 8), kMaxBlockBytes, kLargestBatch);

@@ -47,7 +47,6 @@ class Workspace {
 
  private:
   void shed_unsafe_pool() noexcept;
-  std::int64_t streaming_bytes() const;
   std::int64_t allowance() const;
 
   std::shared_ptr<Storage> storage_;

@@ -20,6 +20,13 @@ constexpr std::int64_t kSmallestStream = 16 << 10;
 
 void copy_same_dtype(CopyPlan plan, DType dtype, Reuse reuse) {
   const std::int64_t bytes = plan.run * bit_width(dtype) / 8;
+  std::int64_t total = bytes;
+  for (const Loop& loop : plan.loops) total *= loop.count;
+  // Reads in order are prefetched, and long writes cost the same in any order.
+  if (bytes >= kShortestStreamedRun) {
+    std::ranges::sort(plan.loops, std::greater(),
+                      [](const Loop& loop) { return std::abs(loop.from_step); });
+  }
   const Loop inner = plan.take_inner_loop();
 
   // If each side is contiguous along another axis, a plain loop would miss the cache at every turn.
@@ -31,10 +38,11 @@ void copy_same_dtype(CopyPlan plan, DType dtype, Reuse reuse) {
         [&](std::byte* to, const std::byte* from) { transpose(to, from, bytes, outer, inner); });
     return;
   }
-  const bool streams = reuse == Reuse::kNotSoon && bytes >= kShortestStreamedRun &&
-                       bytes * inner.count >= kSmallestStream;
+  const bool streams =
+      reuse == Reuse::kNotSoon && bytes >= kShortestStreamedRun && total >= kSmallestStream;
   const auto copy = streams ? stream_runs : copy_runs;
   plan.for_each([&](std::byte* to, const std::byte* from) { copy(to, from, bytes, inner); });
+  if (streams) end_streams();
 }
 
 void copy_with_cast(CopyPlan plan, DType to_dtype, DType from_dtype) {

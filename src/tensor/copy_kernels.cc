@@ -151,7 +151,7 @@ void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes
     }
     if (tail < bytes) std::memcpy(target + tail, source + tail, bytes - tail);
   }
-  hwy::FlushStream();
+
 #endif
 }
 
@@ -180,6 +180,8 @@ void copy_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const L
 void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop) {
   HWY_DYNAMIC_DISPATCH(stream_runs_kernel)(to, from, bytes, loop);
 }
+
+void end_streams() { hwy::FlushStream(); }
 
 void transpose(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& outer,
                const Loop& inner) {

@@ -15,6 +15,9 @@ void copy_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const L
 /// The same, but past the cache, which saves reading the destination before it is overwritten.
 void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop);
 
+/// Call it after stream_runs, before another thread or a device reads the bytes.
+void end_streams();
+
 constexpr bool can_transpose(std::int64_t bytes) {
   return bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8;
 }

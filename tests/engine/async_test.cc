@@ -190,7 +190,7 @@ TEST_F(Async, TheAutomaticPoolIsThisRanksShareOfHalfOfWhatIsFree) {
   const auto [roomy, warnings] = pool_for(100'000, 1000);
   EXPECT_TRUE(roomy > 1000 && roomy < 1100 && warnings == 0) << roomy;
   EXPECT_EQ(pool_for(800, 1000), std::pair(100L, 1UL));
-  EXPECT_EQ(pool_for(100'000, 0), std::pair(32L, 0UL));
+  EXPECT_EQ(pool_for(100'000, 0), std::pair(64L, 0UL));
   EXPECT_EQ(pool_for(0, 0), std::pair(4L, 0UL));
 }
 

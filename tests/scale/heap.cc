@@ -38,4 +38,15 @@ void operator delete(void* block) noexcept {
   std::free(block);
 }
 
+void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  void* block = std::aligned_alloc(static_cast<std::size_t>(alignment), bytes);
+  if (block == nullptr) throw std::bad_alloc();
+  shardkeep::scale::charge(block, 1);
+  return block;
+}
+
+void operator delete(void* block, std::align_val_t /*alignment*/) noexcept {
+  operator delete(block);
+}
+
 void operator delete(void* block, std::size_t /*bytes*/) noexcept { operator delete(block); }

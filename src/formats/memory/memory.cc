@@ -6,6 +6,47 @@
 #include "tensor/errors.h"
 
 namespace shardkeep {
+namespace {
+
+/// How many of `blocks`, from the first on, are alike and lie side by side, both along the rows of
+/// their tensor and at even distances in the buffer.
+std::size_t count_abreast(std::span<const Block> blocks) {
+  const Block& first = blocks[0];
+  const std::size_t axes = first.box.axes();
+  if (axes < 2 || axes == kMaxAxes || group_size(first.dtype) > 1) return 1;
+  std::size_t count = 1;
+  for (; count < blocks.size(); ++count) {
+    const Block& last = blocks[count - 1];
+    const Block& next = blocks[count];
+    const std::int64_t distance = next.offset - last.offset;
+    if (next.item != first.item || next.box.extent != first.box.extent ||
+        next.box.offset.back() != last.box.end(axes - 1) ||
+        !std::equal(first.box.offset.begin(), first.box.offset.end() - 1,
+                    next.box.offset.begin()) ||
+        distance != blocks[1].offset - first.offset || distance * 8 % bit_width(first.dtype) != 0) {
+      break;
+    }
+  }
+  return count;
+}
+
+/// Fills blocks that are abreast in one copy, which then reads whole rows: tile by tile it takes
+/// up to half as long again.
+void fill_abreast(const Batch& batch, std::span<const Block> blocks, const Window& window,
+                  Reuse reuse) {
+  const Block& first = blocks[0];
+  Operand to = batch.operand_of(first);
+  Operand from = Operand(window.view).at(first.box, window.box);
+  if (blocks.size() == 1) return copy_elements(first.box.extent, to, from, reuse);
+  Dims shape = first.box.extent;
+  const std::size_t across = shape.size();
+  to.strides[across] = (blocks[1].offset - first.offset) * 8 / bit_width(first.dtype);
+  from.strides[across] = from.strides[across - 1] * shape.back();
+  shape.push_back(std::ssize(blocks));
+  copy_elements(shape, to, from, reuse);
+}
+
+}  // namespace
 
 std::shared_lock<std::shared_mutex> Loan::use() {
   std::shared_lock lock(mutex_);
@@ -25,14 +66,15 @@ void Loan::end() {
 Fences MemorySource::fill(Batch& batch, std::span<std::byte> scratch) {
   const auto use = loan_.use();
   Transfer transfer(devices_, scratch);
-  for (const Block& block : batch.blocks) {
-    const Window& from = windows_[block.item];
+  for (std::span<const Block> rest = batch.blocks; !rest.empty();) {
+    const Window& from = windows_[rest[0].item];
+    const std::size_t count = from.view.location.is_host() ? count_abreast(rest) : 1;
     if (from.view.location.is_host()) {
-      copy_elements(block.box.extent, batch.operand_of(block),
-                    Operand(from.view).at(block.box, from.box), reuse_);
+      fill_abreast(batch, rest.first(count), from, reuse_);
     } else {
-      transfer.stage(batch.window_of(block).view, from.view_of(block.box));
+      transfer.stage(batch.window_of(rest[0]).view, from.view_of(rest[0].box));
     }
+    rest = rest.subspan(count);
   }
   return transfer.finish();
 }

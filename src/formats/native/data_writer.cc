@@ -5,7 +5,7 @@
 
 #include "formats/native/chunking.h"
 #include "formats/native/filenames.h"
-#include "storage/files.h"
+
 #include "tensor/grid.h"
 
 namespace shardkeep::native {
@@ -82,36 +82,33 @@ void DataWriter::append(std::span<const Batch* const> batches) {
     record_.length += batch->size;
     parts.emplace_back(batch->buffer);
   }
+  std::vector<PageBuffer> pages(unlisted_.size() / kChunksPerPage);
+  auto next = unlisted_.begin();
+  for (PageBuffer& page : pages) {
+    std::ranges::copy(add_page({next, kChunksPerPage}), page.begin());
+    next += kChunksPerPage;
+    record_.length += std::ssize(parts.emplace_back(page));
+  }
+  unlisted_.erase(unlisted_.begin(), next);
   file().append(parts);
-  write_pages(false);
 }
 
-void DataWriter::write_pages(bool at_end) {
-  std::span rest(unlisted_);
-  while (std::ssize(rest) >= (at_end ? 1 : kChunksPerPage)) {
-    const std::size_t count = std::min<std::size_t>(rest.size(), kChunksPerPage);
-    const Bytes page = encode_page(rest.first(count));
-    rest = rest.subspan(count);
-    PageBuffer buffer = {};
-    std::ranges::copy(page, buffer.begin());
-    const ByteSpan written = at_end ? ByteSpan(page) : ByteSpan(buffer);
-    append_bytes(file(), written);
-    footer_.pages.push_back({record_.length, std::ssize(page), checksum(page)});
-    record_.length += std::ssize(written);
-  }
-  unlisted_.erase(unlisted_.begin(), unlisted_.end() - std::ssize(rest));
+Bytes DataWriter::add_page(std::span<const Stretch> chunks) {
+  Bytes page = encode_page(chunks);
+  footer_.pages.push_back({record_.length, std::ssize(page), checksum(page)});
+  return page;
 }
 
 DataFile DataWriter::finish() {
-  write_pages(true);
+  const Bytes last_page = unlisted_.empty() ? Bytes() : add_page(unlisted_);
   std::ranges::sort(footer_.pieces, {}, &ChunkedPiece::ordinal);
   const Bytes footer = encode_footer(footer_);
-  append_bytes(file(), footer);
+  file().append(std::array<ByteSpan, 2>{last_page, footer});
   file().sync();
   file().close();
   record_.footer_length = std::ssize(footer);
   record_.footer_checksum = checksum(footer);
-  record_.length += record_.footer_length;
+  record_.length += std::ssize(last_page) + record_.footer_length;
   return record_;
 }
 

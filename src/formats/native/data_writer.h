@@ -47,8 +47,8 @@ class DataWriter final : public Batcher, public Sink {
   /// Whether the rest of the current piece fitted.
   bool add_chunks(Batch& batch, std::int64_t target_bytes);
 
-  /// Writes the pages that are full or, at the end, all.
-  void write_pages(bool at_end);
+  /// Returns the page that lists `chunks`, which must be the next thing in the file.
+  Bytes add_page(std::span<const Stretch> chunks);
 
   Create create_;
   std::vector<NewPiece> pieces_;
