@@ -7,6 +7,7 @@
 
 #include "convert/convert.h"
 #include "engine/engine.h"
+#include "formats/native/catalog.h"
 #include "scale/hollow.h"
 #include "scale/meter.h"
 #include "scale/workloads.h"
@@ -60,14 +61,26 @@ std::int64_t metadata_file_bytes(const Path& folder) {
   return static_cast<std::int64_t>(bytes);
 }
 
+std::int64_t footer_bytes(const Path& folder) {
+  const auto storage = posix_storage();
+  const native::Manifest manifest = native::read_manifest(*storage, folder);
+  const native::Index index = native::read_bucket(*storage, folder, manifest, Owners(1, 0), 0);
+  std::int64_t bytes = 0;
+  for (const native::DataFile& file : index.files) bytes += file.footer_length;
+  return bytes;
+}
+
 void print(const Trial& trial, const char* call, int hosts, const std::vector<Costs>& all) {
   Json json = {{"workload", trial.workload},
                {"call", call},
                {"ranks", all.size()},
                {"hosts", hosts},
-               {"plan_seconds", critical_seconds(all)},
+
                {"plan_steps", all[0].steps.size()},
-               {"index_bytes", metadata_file_bytes(trial.path)}};
+               {"index_bytes", metadata_file_bytes(trial.path)},
+               {"footer_bytes", footer_bytes(trial.path)}};
+  // A load reads the index on other threads, whose time is not counted.
+  if (trial.action == "save") json["plan_seconds"] = critical_seconds(all);
   std::int64_t moved = 0;
   std::int64_t shares = 0;
   double most_over_share = 0;

@@ -21,8 +21,12 @@ def print_table(rows: list[Row]) -> None:
         "Ranks": lambda row: row["ranks"],
         "Memory, MiB": lambda row: f"{row['memory']['most'] / MIB:.2f}",
         "Rank 0": lambda row: f"{row['memory'].get('rank_0', row['memory']['most']) / MIB:.2f}",
-        "Plan, ms": lambda row: f"{1000 * row['plan_seconds']:.1f}",
+        "Plan, ms": lambda row: (
+            f"{1000 * row['plan_seconds']:.1f}" if "plan_seconds" in row else ""
+        ),
+        "Steps": lambda row: row.get("plan_steps", ""),
         "Index, kB": lambda row: round(row["index_bytes"] / 1000),
+        "Footers, kB": lambda row: round(row.get("footer_bytes", 0) / 1000),
     }
     for title, figure in [
         ("Planning, B", "plan_bytes"),

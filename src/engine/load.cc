@@ -136,7 +136,10 @@ Findings Load::plan() {
   std::optional<Directory> directory;
   team_.attempt([&] {
     about([] { return "its index is damaged"; },
-          [&] { directory.emplace(router_, owners_, std::move(bucket_.records)); });
+          [&] {
+            directory.emplace(router_, owners_, std::move(bucket_.records));
+            owned_files_ = native::table_of(std::move(bucket_.files));
+          });
   });
   LoadPlan plan = plan_load(layout(), options_, handovers_->group(), *directory, router_);
   readings_ = std::move(plan.readings);
@@ -156,7 +159,7 @@ void Load::fetch_file_table() {
   for (const std::uint64_t id : wanted) {
     addresses.push_back(router_.address_at(owners_.rank_for(route_hash(id)), {0, id}));
   }
-  const native::FileTable owned = native::table_of(std::move(bucket_.files));
+  const native::FileTable owned = std::move(owned_files_);
   const auto find_row = [&](const Address& address) {
     const auto row = owned.find(address.low);
     return row == owned.end() ? std::nullopt : std::optional(row->second);

@@ -50,7 +50,8 @@ class Load final : public Operation {
   const Router router_{team_};
   native::Manifest manifest_;
   Owners owners_ = {1, 0};
-  native::Index bucket_;  ///< If this rank is an owner.
+  native::Index bucket_;           ///< If this rank is an owner,
+  native::FileTable owned_files_;  ///< and likewise.
   std::vector<Reading> readings_;
   std::unique_ptr<Reader> reader_;
   std::vector<Fetch> fetches_;

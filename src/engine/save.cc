@@ -251,6 +251,9 @@ void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int
 }
 
 void Save::witness_and_index(Monitor& monitor) {
+  // A rank with no file would not otherwise look at the storage. The last rank is always an owner.
+  if (!has_file())
+    await_visible(folder_ / native::data_name(id_, ranks_ - 1), std::nullopt, ranks_ - 1, monitor);
   for (const native::DataFile& file : witnessed_files_) {
     await_visible(folder_ / file.name_in(id_), file.length, static_cast<int>(file.id), monitor);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/damage.h"
 #include "formats/native/catalog.h"
 #include "formats/native/data_reader.h"
 #include "formats/native/filenames.h"
@@ -77,10 +78,11 @@ Checkpoint open_native(Storage& storage, const Path& folder) {
   const native::Manifest manifest = native::read_manifest(storage, folder);
   native::Index index = native::read_bucket(storage, folder, manifest, Owners(1, 0), 0);
   Checkpoint checkpoint = {Format::kShardkeep, manifest.ranks, {}, {}, {}};
-  checkpoint.entries =
-      about([&] { return fmt::format("the index of {} is damaged", quote(folder)); },
-            [&] { return join_records(std::move(index.records)); });
-  native::FileTable files = native::table_of(std::move(index.files));
+  native::FileTable files;
+  parsing(folder, [&] {
+    checkpoint.entries = join_records(std::move(index.records));
+    files = native::table_of(std::move(index.files));
+  });
   for (const auto& [id, file] : files)
     checkpoint.data_files.push_back(folder / file.name_in(manifest.save_id));
   checkpoint.reader =

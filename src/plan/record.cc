@@ -45,6 +45,15 @@ RecordName::RecordName(const Key& key, const std::optional<Box>& zone) {
   digest_ = digest_of(bytes_of(name));
 }
 
+std::int64_t count_within_limit(const std::vector<Run>& runs) {
+  constexpr std::int64_t kMaxPieces = 1 << 24;
+  const std::int64_t pieces = count_pieces(runs);
+  if (pieces > kMaxPieces) {
+    fail(ErrorCode::kUnsupported, "it has {} pieces, and the limit is {}", pieces, kMaxPieces);
+  }
+  return pieces;
+}
+
 void check_supplier(const Entry& entry, const Record* record, int divisions) {
   const auto refuse = [&](const char* fault) {
     fail(ErrorCode::kCorrupt, "{} {}", quote(entry.key), fault);
@@ -70,6 +79,7 @@ Entries join_records(std::vector<Record> records) {
     if (record.zone) continue;
     Entry& entry = entries[record.entry.key] = record.entry.without_runs();
     add_runs(by_name, std::nullopt, 0, entry);
+    about([&] { return quote(entry.key); }, [&] { count_within_limit(entry.runs); });
   }
   return entries;
 }

@@ -73,10 +73,12 @@ Dims choose_cell(const Holding& holding, const Box& zone, const Crowd& crowd) {
   return cell;
 }
 
-void cut(const Contribution& divided, const Grid& cells, bool to_every_cell,
+/// The contributors take turns to vouch for the cells, so that even one that nobody covers is
+/// checked.
+void cut(const Contribution& divided, const Grid& cells, const Tallied<Crowd>& crowd,
          std::vector<Contribution>& smaller) {
   std::map<std::int64_t, std::vector<Part>> by_cell;
-  for (std::int64_t i = 0; to_every_cell && i < cells.size(); ++i) by_cell.try_emplace(i);
+  for (std::int64_t i = crowd.position; i < cells.size(); i += crowd.count) by_cell.try_emplace(i);
   for (const Part& part : divided.parts) {
     for (const std::int64_t i : cells.overlapping(part.box)) {
       by_cell[i].push_back({part.holding, part.shard, *intersect(part.box, cells.cell(i))});
@@ -116,13 +118,14 @@ std::vector<Contribution> divide_zones(const Layout& layout, std::vector<Contrib
           {RecordName(holding_of(one).key, one.zone).digest(), crowd_of(zone_of(one), one.parts)});
     }
     const std::vector<Tallied<Crowd>> crowds = router.tally(std::move(letters));
-    auto crowd = crowds.begin();
+    auto next = crowds.begin();
     for (Contribution& one : std::exchange(open, {})) {
       const Box zone = zone_of(one);
-      const Dims cell = choose_cell(holding_of(one), zone, crowd->total);
-      const bool is_first = crowd++->position == 0;
+      const Tallied<Crowd>& crowd = *next++;
+      const Dims cell = choose_cell(holding_of(one), zone, crowd.total);
+      const bool is_first = crowd.position == 0;
       if (cell != zone.extent) {
-        cut(one, Grid(zone, cell), is_first, open);
+        cut(one, Grid(zone, cell), crowd, open);
         if (is_first) settled.push_back({one.holding, one.zone, cell});
       } else if (is_first || !one.parts.empty()) {
         settled.push_back(std::move(one));

@@ -145,6 +145,22 @@ TEST(Fault, FilesThatAppearLateAreWaitedForButPrivateDisksFailTheSave) {
   }
 }
 
+TEST(Fault, APrivateDiskFailsTheSaveEvenOnARankThatHasNothingToWrite) {
+  const Path path = new_shared_path();
+  on_ranks(8, [&](Job& job) {
+    Engine engine(
+        job.communicator,
+        faulty_storage([&](auto /*operation*/, const Path& /*file*/, std::int64_t /*bytes*/) {
+          if (job.rank == 2) fail(ErrorCode::kNotFound, "not mounted");
+        }),
+        kImpatient);
+    State state;
+    state.set("step", 1);
+    EXPECT_TRUE(job.all_fail([&] { engine.save(state, path); }, ErrorCode::kStorage,
+                             {"rank 2", "not shared"}));
+  });
+}
+
 /// Goes dead for good when told to.
 class Mortal final : public Communicator {
  public:

@@ -135,7 +135,7 @@ TEST(Index, RunsAndZonesCannotReachBeyondTheirTensorOrStateAbsurdlyMuch) {
     return fails([&] { native::decode_index(native::encode_index({record}, {})); }, code, {words});
   };
   const auto row = [](std::int64_t length, std::int64_t count, std::size_t axis = 0) {
-    const shardkeep::Run run = {{{{0}, {1}}}, {{axis, count}}};
+    const shardkeep::Run run = {{{{0}, {1}}}, {{axis, count, 1}}};
     return Record{{"w", EntryKind::kTensor, DType::kF32, {length}, {}, {run}}};
   };
   EXPECT_EQ(count_pieces(
@@ -169,6 +169,10 @@ TEST(Footer, ALoadOfOneOfManyTensorsReadsOnlyItsPageOfTheChunks) {
   contents[contents.find("SKCP") + 100] ^= 1;
   overwrite(file, contents);
   EXPECT_EQ(verify(open_checkpoint(*posix_storage(), folder / "a")).damaged.size(), 500);
+  Memory all = Memory::blank(shards);
+  EXPECT_TRUE(fails([&] { checkpointer.load(all.state, folder / "a"); }, ErrorCode::kCorrupt,
+                    {file, "list of chunks"}));
+  EXPECT_TRUE(all.is_blank());
   Memory last = Memory::blank({shards.back()});
   checkpointer.load(last.state, folder / "a");
   EXPECT_TRUE(last.is_exact());

@@ -1,6 +1,7 @@
 #include "plan/save_plan.h"
 
 #include "engine/team.h"
+#include "plan/zones.h"
 #include "support/checks.h"
 #include "support/simulation.h"
 
@@ -49,6 +50,21 @@ TEST(SavePlan, OneGapIsFoundAmongAMillionShardsOfAGrid) {
 TEST(SavePlan, OneOverlapIsFoundAmongAMillionShardsThatAreCutAlongAShortAxis) {
   EXPECT_TRUE(fails([] { plan_a_million_shards({{1024, 1 << 20}, {1, 1 << 20}}, 1); },
                     ErrorCode::kInvalidArgument, {"'777'", "overlap at [501:502, ", "rank 15"}));
+}
+
+TEST(Zones, NoRankHasToSpeakForAllTheZonesOfAKey) {
+  simulate(64, [&](const auto& communicator) {
+    Team team(communicator, std::chrono::hours(1));
+    std::byte memory = {};
+    State state;
+    std::vector<Contribution> whole(1);
+    for (std::size_t i = 0; i < 1024; ++i) {
+      const Box box = {{1024L * team.rank() + static_cast<std::int64_t>(i)}, {1}};
+      state.add("w", {&memory, DType::kU8, {1}}, {{1 << 16}, box.offset});
+      whole[0].parts.push_back({0, i, box});
+    }
+    EXPECT_LE(divide_zones(Layout(state, team.rank(), 64), whole, Router(team)).size(), 3);
+  });
 }
 
 }  // namespace

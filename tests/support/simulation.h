@@ -11,8 +11,8 @@ namespace shardkeep::test {
 
 /// Runs `body` on a thread for each rank, and then throws the lowest rank's error, if there is one.
 ///
-/// One rank runs at a time, from one call of its communicator to the next, so ranks may share data
-/// and the process's CPU time is that of the rank. Every call is collective, `transfer` included.
+/// One rank runs at a time, from one call of its communicator to the next, so ranks may share data.
+/// Every call is collective, `transfer` included.
 /// The job says that it has hosts of 8 ranks.
 void simulate(int ranks, const std::function<void(const std::shared_ptr<Communicator>&)>& body);
 

@@ -14,10 +14,16 @@ Index read_part(Storage& storage, const Path& folder, const Manifest& manifest, 
   return parsing(path, [&] {
     if (checksum(bytes) != expected.checksum) fail(ErrorCode::kCorrupt, "its checksum is wrong");
     Index index = decode_index(bytes);
+    const auto is_stray = [&](std::uint64_t hash) {
+      return bucket_of(hash, static_cast<int>(manifest.index.size())) != part;
+    };
     for (const Record& record : index.records) {
-      const auto parts = static_cast<int>(manifest.index.size());
-      if (bucket_of(RecordName(record).route_hash(), parts) == part) continue;
+      if (!is_stray(RecordName(record).route_hash())) continue;
       fail(ErrorCode::kCorrupt, "{} belongs in another part", quote(record.entry.key));
+    }
+    for (const DataFile& file : index.files) {
+      if (is_stray(route_hash(file.id)))
+        fail(ErrorCode::kCorrupt, "file {} belongs in another part", file.id);
     }
     return index;
   });

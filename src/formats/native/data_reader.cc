@@ -38,7 +38,19 @@ class DataReader final : public Reader {
 
   std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override;
 
-  void check(const Fetch& fetch) override { locate(fetch, *footer(fetch.piece.file)); }
+  void check(const Fetch& fetch) override {
+    const auto contents = footer(fetch.piece.file);
+    const ChunkedPiece& piece = locate(fetch, *contents);
+    const Grid grid(fetch.piece.box, piece.chunk_shape);
+    std::int64_t checked = -1;
+    for (const Window& target : fetch.targets) {
+      for (const std::int64_t number : grid.overlapping(target.box)) {
+        const std::int64_t listed_in = (piece.first_chunk + number) / contents->chunks_per_page;
+        if (std::exchange(checked, listed_in) != listed_in)
+          page(fetch.piece.file, *contents, listed_in);
+      }
+    }
+  }
 
   std::vector<std::string> check_remainder() override {
     std::vector<std::string> faults;

@@ -83,6 +83,10 @@ Footer decode_footer(ByteSpan bytes, std::int64_t data_length) {
   footer.pages.reserve(stored.pages()->size());
   for (std::size_t i = 0; i < stored.pages()->size(); ++i) {
     add_in_order(load_struct(*stored.pages(), i), "the page", data_length, footer.pages);
+    if (footer.pages.back().length <
+        footer.chunks_in(std::ssize(footer.pages) - 1) * std::int64_t{sizeof(fb::Chunk)}) {
+      fail(ErrorCode::kCorrupt, "page {} is too short for its chunks", i);
+    }
   }
   footer.pieces.reserve(stored.pieces()->size());
   for (const fb::Piece* piece : *stored.pieces()) {

@@ -10,9 +10,6 @@
 namespace shardkeep::native {
 namespace {
 
-/// A few bytes can state any number of pieces, and some tools list those of a key.
-constexpr std::int64_t kMaxPieces = 1 << 24;
-
 void add_box(const Box& box, Dims& numbers) {
   numbers.insert(numbers.end(), box.offset.begin(), box.offset.end());
   numbers.insert(numbers.end(), box.extent.begin(), box.extent.end());
@@ -94,6 +91,9 @@ void add_repeat(const fb::Repeat& stored, Entry& entry) {
       stored.count() > (entry.shape[axis] - hull.offset[axis]) / hull.extent[axis]) {
     fail(ErrorCode::kCorrupt, "{} cannot be repeated {} times", to_string(hull), stored.count());
   }
+  if (stored.file_step() == 0 && stored.ordinal_step() == 0) {
+    fail(ErrorCode::kCorrupt, "one stored piece stands for several");
+  }
   run.repeats.push_back({axis, stored.count(), stored.file_step(), stored.ordinal_step()});
 }
 
@@ -127,10 +127,7 @@ void check_runs(const Record& record) {
   if (const auto fault = find_tiling_fault(zone, pointers_to(hulls))) {
     fail(ErrorCode::kCorrupt, "its pieces do not cover {} exactly once", to_string(fault->range));
   }
-  const std::int64_t pieces = count_pieces(entry.runs);
-  if (pieces > kMaxPieces) {
-    fail(ErrorCode::kUnsupported, "a zone has {} pieces, and the limit is {}", pieces, kMaxPieces);
-  }
+  const std::int64_t pieces = count_within_limit(entry.runs);
   if (entry.kind != EntryKind::kTensor && (pieces != volume(zone.extent) || pieces == 0)) {
     fail(ErrorCode::kCorrupt, "it is not laid out as a value");
   }
@@ -177,7 +174,11 @@ std::string DataFile::name_in(std::string_view save_id) const {
 
 FileTable table_of(std::vector<DataFile> files) {
   FileTable table;
-  for (DataFile& file : files) table[file.id] = std::move(file);
+  for (DataFile& file : files) {
+    const std::uint64_t id = file.id;
+    if (!table.emplace(id, std::move(file)).second)
+      fail(ErrorCode::kCorrupt, "file {} is listed twice", id);
+  }
   return table;
 }
 

@@ -29,6 +29,7 @@ struct DataFile {
 
 using FileTable = std::map<std::uint64_t, DataFile>;
 
+/// Throws kCorrupt if two have the same id.
 FileTable table_of(std::vector<DataFile> files);
 
 /// One part of the index.
