@@ -7,6 +7,7 @@ set(SHARDKEEP_CUDA AUTO CACHE STRING "Support CUDA views: ON, OFF, or AUTO if cu
 option(SHARDKEEP_TOOLS "Build ckpt-convert and ckpt-inspect" ON)
 option(SHARDKEEP_EXAMPLES "Build the examples and the benchmarks" OFF)
 option(SHARDKEEP_TESTS "Build the tests" OFF)
+option(SHARDKEEP_FUZZ "With the tests, clang and a sanitizer: build the fuzzer" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced by the other scripts. `install_for build|test|lint` installs what is missing for that and
-# the stages before it, and puts it on the path.
+# Sourced by the other scripts. `install_for build|test|asan|lint` installs what is missing for that
+# and the stages before it, and puts it on the path.
 #
 # It uses apt as root or with sudo, and otherwise conda-forge, into build/conda. Set
 # SHARDKEEP_PACKAGES to apt or conda to choose, or to none to install no system package.
@@ -11,12 +11,14 @@ declare -A apt_packages=(
   [build]="g++ cmake ninja-build ccache flatbuffers-compiler libflatbuffers-dev libfmt-dev libhwy-dev
            libxxhash-dev libcli11-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin"
   [test]="libgtest-dev librapidcheck-dev python3-venv ca-certificates time iproute2"
+  [asan]="clang-19 libclang-rt-19-dev"
   [lint]="clang-format-19 clang-tidy-19 shellcheck git"
 )
 declare -A conda_packages=(
   [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
            nlohmann_json openmpi"
   [test]="gtest rapidcheck python time"
+  [asan]="clangxx=19 compiler-rt=19"
   [lint]="clang-format=19 clang-tools=19 shellcheck git"
 )
 
@@ -86,7 +88,7 @@ install_python_packages() {
 
 install_for() {
   local stage from_apt=() from_conda=() packages
-  for stage in build test lint; do
+  for stage in build test asan lint; do
     read -rd '' -a from_apt <<<"${from_apt[*]} ${apt_packages[$stage]}" || true
     read -rd '' -a from_conda <<<"${from_conda[*]} ${conda_packages[$stage]}" || true
     [[ $stage != "$1" ]] || break
@@ -102,8 +104,13 @@ install_for() {
   export CCACHE_BASEDIR=$PWD
 }
 
-# Configures and builds a preset of CMakePresets.json, into build/PRESET.
+llvm_tool() { type -P "$1-19" || type -P "$1"; }
+
+# Configures and builds a preset of CMakePresets.json, into build/PRESET. Any other arguments are for
+# `cmake --build`.
 build_preset() {
-  cmake --preset "$1" --log-level=WARNING >/dev/null
-  cmake --build "build/$1" --parallel "$(nproc)"
+  local compilers=()
+  [[ $1 != asan ]] || compilers=(CC="$(llvm_tool clang)" CXX="$(llvm_tool clang++)")
+  env "${compilers[@]}" cmake --preset "$1" --log-level=WARNING >/dev/null
+  cmake --build "build/$1" --parallel "$(nproc)" "${@:2}"
 }

@@ -19,6 +19,12 @@ target_link_libraries(shardkeep PRIVATE
   fmt::fmt hwy::hwy ${XXHASH_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
 set(libraries shardkeep)
 
+if(SHARDKEEP_FUZZ)  # Only the code that looks into files guides the fuzzer.
+  list(FILTER sources INCLUDE REGEX "/src/(codec|formats|plan|tensor)/")
+  list(FILTER sources EXCLUDE REGEX "/(cast|copy|copy_kernels|router|wire)\\.cc$")
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+endif()
+
 include(CheckLibraryExists)
 check_library_exists(${XXHASH_LIBRARY} XXH3_64bits_dispatch "" XXHASH_HAS_DISPATCH)
 if(XXHASH_HAS_DISPATCH AND EXISTS ${XXHASH_INCLUDE_DIR}/xxh_x86dispatch.h)

@@ -10,7 +10,7 @@ endif()
 
 add_library(test_support STATIC
             support/checks.cc support/faulty_storage.cc support/model.cc support/random.cc
-            support/simulation.cc)
+            support/simulated_disk.cc support/simulation.cc support/versions.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardkeep shardkeep_internal GTest::gtest rapidcheck)
 
@@ -21,8 +21,9 @@ endfunction()
 
 add_test_program(unit_tests
   tensor/box_test.cc tensor/cast_test.cc tensor/copy_test.cc tensor/merge_test.cc
-  codec/value_test.cc plan/plan_test.cc plan/run_test.cc formats/native_test.cc
-  device/host_memory_test.cc engine/async_test.cc engine/observer_test.cc
+  codec/value_test.cc plan/plan_test.cc plan/run_test.cc formats/limits_test.cc
+  formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
+  engine/observer_test.cc
   engine/pipeline_test.cc engine/single_process_test.cc convert/convert_test.cc)
 target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
@@ -33,10 +34,14 @@ if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
   add_test_program(simulated_tests plan/router_test.cc engine/many_ranks_test.cc)
   target_link_libraries(simulated_tests PRIVATE GTest::gtest_main)
   add_test(NAME simulated_ranks COMMAND simulated_tests)
+
+  add_test_program(safety_tests safety/crash_test.cc safety/damage_test.cc safety/race_test.cc)
+  target_link_libraries(safety_tests PRIVATE shardkeep_convert GTest::gtest_main)
+  add_test(NAME safety COMMAND safety_tests)
 endif()
 
 # This one replaces some system calls, so it is a program of its own.
-add_test_program(posix_tests storage/posix_test.cc)
+add_test_program(posix_tests storage/posix_test.cc safety/mount_test.cc)
 target_link_libraries(posix_tests PRIVATE GTest::gtest_main)
 add_test(NAME posix COMMAND posix_tests)
 
@@ -56,11 +61,13 @@ target_link_libraries(test_gpu PUBLIC test_support ${CMAKE_DL_LIBS})
 
 add_test_program(mpi_tests support/job.cc comm/mpi_test.cc comm/nccl_test.cc
   engine/async_job_test.cc engine/bad_input_test.cc engine/fault_test.cc engine/gather_test.cc
-  engine/read_once_test.cc engine/replica_check_test.cc engine/reshard_test.cc)
+  engine/manager_job_test.cc engine/read_once_test.cc engine/replica_check_test.cc
+  engine/reshard_test.cc)
 target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl simulated_nccl test_gpu)
 set(on_ranks ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)
 add_test(NAME mpi COMMAND ${on_ranks})
-add_test(NAME mpi_thread_multiple COMMAND ${on_ranks} --thread-multiple --gtest_filter=AsyncJob.*)
+add_test(NAME mpi_thread_multiple 
+         COMMAND ${on_ranks} --thread-multiple --gtest_filter=AsyncJob.*:ManagerJob.*)
 # Open MPI leaks by design, and its own threads are not instrumented.
 set_tests_properties(mpi mpi_thread_multiple PROPERTIES ENVIRONMENT
   "ASAN_OPTIONS=detect_leaks=0;TSAN_OPTIONS=ignore_noninstrumented_modules=1 detect_deadlocks=0")
@@ -87,12 +94,21 @@ if(NOT sanitized)
   target_link_libraries(large_tests PRIVATE GTest::gtest_main)
   add_test(NAME large COMMAND large_tests)
 
+  add_test_program(victim safety/victim.cc)
+  target_link_libraries(victim PRIVATE shardkeep::mpi)
+
   # Objects, and not a library, so that they take the place of those that they replace.
   add_executable(bench-scale ${PROJECT_SOURCE_DIR}/benchmarks/scale.cc support/simulation.cc
                  scale/heap.cc scale/hollow.cc scale/meter.cc scale/workloads.cc)
   target_include_directories(bench-scale PRIVATE .)
   target_link_libraries(bench-scale PRIVATE shardkeep_convert shardkeep::mpi CLI11::CLI11
                         nlohmann_json::nlohmann_json)
+endif()
+
+if(SHARDKEEP_FUZZ)
+  add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/targets.cc)
+  target_include_directories(fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  target_link_libraries(fuzz PRIVATE shardkeep_cli -fsanitize=fuzzer)
 endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)

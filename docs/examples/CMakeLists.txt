@@ -8,6 +8,9 @@ endif()
 add_executable(example-quickstart quickstart.cc)
 target_link_libraries(example-quickstart PRIVATE shardkeep::shardkeep)
 
+add_executable(example-resume resume.cc)
+target_link_libraries(example-resume PRIVATE shardkeep::shardkeep)
+
 if(TARGET shardkeep::mpi)
   add_executable(example-reshard reshard.cc)
   target_link_libraries(example-reshard PRIVATE shardkeep::mpi)

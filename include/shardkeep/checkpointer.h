@@ -75,6 +75,9 @@ class Checkpointer {
   void release();
 
  private:
+  friend class Manager;
+  Engine& engine();
+
   std::unique_ptr<Engine> engine_;
 };
 

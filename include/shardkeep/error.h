@@ -11,6 +11,7 @@ enum class ErrorCode {
   kNotFound,         ///< There is no checkpoint at the path.
   kAlreadyExists,    ///< The path is taken, and overwriting was not asked for.
   kCorrupt,          ///< A file is damaged, incomplete or missing.
+  kReplaced,         ///< The checkpoint was replaced or removed while it was being read.
   kUnsupported,      ///< A foreign or newer format, or a feature that this build lacks.
   kStorage,          ///< The file system refused or failed.
   kDevice,           ///< The accelerator's driver refused or failed.

@@ -28,6 +28,7 @@ struct Report {
   std::int64_t pool_peak = 0;  ///< The most bytes that were staged in the pool at once.
   int slowest_rank = 0;        ///< At moving its bytes. It is the same on all ranks.
   std::vector<std::string> warnings;
+  std::vector<std::int64_t> removed_steps;  ///< By a Manager, after its save.
 };
 
 struct Progress {

@@ -7,6 +7,7 @@
 #include "shardkeep/error.h"
 #include "shardkeep/key.h"
 #include "shardkeep/listing.h"
+#include "shardkeep/manager.h"
 #include "shardkeep/memory.h"
 #include "shardkeep/options.h"
 #include "shardkeep/report.h"

@@ -1,5 +1,8 @@
 #include "cli/list.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
@@ -17,6 +20,9 @@ using Json = nlohmann::ordered_json;
 /// Longer values are not read just to be listed.
 constexpr std::int64_t kLongestShownValue = 64 << 10;
 
+constexpr std::int64_t kLargestShownGrid = 1 << 16;
+constexpr std::size_t kWidestColumn = 120;
+
 const char* name_of(Format format) {
   return format == Format::kShardkeep ? "shardkeep" : "safetensors";
 }
@@ -29,8 +35,10 @@ std::int64_t stored_bytes(const Entry& entry) {
 /// "whole", "4 x 2 pieces" for a grid, or else "7 pieces".
 std::string describe_pieces(const Entry& entry) {
   if (entry.tied_to) return "tied to " + printable(entry.tied_to->to_string());
+  const std::int64_t count = count_pieces(entry.runs);
+  if (count <= 1) return "whole";
+  if (count > kLargestShownGrid) return count_of(count, "piece");
   const std::vector<Piece> pieces = pieces_of(entry.runs);
-  if (pieces.size() <= 1) return "whole";
   Dims cuts;
   std::string grid;
   for (std::size_t axis = 0; axis < entry.shape.size(); ++axis) {
@@ -54,7 +62,18 @@ std::string show_value(Reader& reader, const Entry& entry) {
   return error ? fmt::format("unreadable: {}", error->what()) : text;
 }
 
-Json to_json(Reader& reader, const Entry& entry) {
+/// As text, since a tree of millions would take many times the memory.
+std::string pieces_as_json(const Entry& entry) {
+  std::string text;
+  for (const Piece& piece : pieces_of(entry.runs)) {
+    text +=
+        fmt::format(R"({}{{"offset":[{}],"extent":[{}],"file":{}}})", text.empty() ? "" : ",",
+                    fmt::join(piece.box.offset, ","), fmt::join(piece.box.extent, ","), piece.file);
+  }
+  return text;
+}
+
+std::string to_json(Reader& reader, const Entry& entry) {
   Json json = {{"name", entry.key.to_string()}, {"path", Json::array()}};
   for (const Key::Step& step : entry.key.steps()) {
     json["path"].push_back(step.kind == Key::Step::Kind::kText ? Json(step.text)
@@ -68,15 +87,13 @@ Json to_json(Reader& reader, const Entry& entry) {
     json.update({{"kind", "tensor"},
                  {"dtype", to_string(entry.dtype)},
                  {"shape", entry.shape},
-                 {"bytes", byte_size(entry.dtype, entry.shape)},
-                 {"pieces", Json::array()}});
+                 {"bytes", byte_size(entry.dtype, entry.shape)}});
     if (entry.tied_to) json["tied_to"] = entry.tied_to->to_string();
-    for (const Piece& piece : pieces_of(entry.runs)) {
-      json["pieces"].push_back(
-          {{"offset", piece.box.offset}, {"extent", piece.box.extent}, {"file", piece.file}});
-    }
   }
-  return json;
+  std::string text = json.dump(-1, ' ', true, Json::error_handler_t::replace);
+  if (entry.kind == EntryKind::kTensor)
+    text.insert(text.size() - 1, R"(,"pieces":[)" + pieces_as_json(entry) + "]");
+  return text;
 }
 
 }  // namespace
@@ -95,7 +112,7 @@ std::string list_as_table(const Checkpoint& checkpoint) {
     rows.push_back({name, std::string(to_string(entry->dtype)), to_string(entry->shape),
                     format_size(byte_size(entry->dtype, entry->shape)), describe_pieces(*entry)});
     for (std::size_t i = 0; i < widths.size(); ++i)
-      widths[i] = std::max(widths[i], rows.back()[i].size());
+      widths[i] = std::max(widths[i], std::min(rows.back()[i].size(), kWidestColumn));
     bytes += stored_bytes(*entry);
   }
   std::string text;
@@ -116,8 +133,7 @@ std::string list_as_json(const Checkpoint& checkpoint) {
   std::int64_t bytes = 0;
   for (const Entry* entry : sorted_by_name(checkpoint.entries)) {
     entries += entries.empty() ? "\n  " : ",\n  ";
-    entries +=
-        to_json(*checkpoint.reader, *entry).dump(-1, ' ', true, Json::error_handler_t::replace);
+    entries += to_json(*checkpoint.reader, *entry);
     bytes += stored_bytes(*entry);
   }
   return fmt::format(R"({{"format":"{}","ranks":{},"files":{},"bytes":{},"entries":[{}{}]}}{})",

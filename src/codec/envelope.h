@@ -29,7 +29,7 @@ flatbuffers::Verifier check_envelope(ByteSpan buffer, const char* magic);
 template <typename Root>
 const Root& open_structure(ByteSpan buffer, const char* magic) {
   if (!check_envelope(buffer, magic).VerifyBuffer<Root>(magic)) {
-    fail(ErrorCode::kCorrupt, "its structure is malformed");
+    fail(ErrorCode::kCorrupt, "its structure is malformed, or nested too deep");
   }
   return *flatbuffers::GetRoot<Root>(buffer.data());
 }

@@ -50,7 +50,7 @@ class NodeWriter {
 
  private:
   void make_room(std::size_t bytes) const {
-    if (builder_.GetSize() + bytes > std::size_t{1} << 30) {
+    if (builder_.GetSize() + bytes > kMaxValueBytes) {
       fail(ErrorCode::kInvalidArgument, "it is over 1 GiB; store it as a tensor");
     }
   }
@@ -72,13 +72,14 @@ class NodeWriter {
 };
 
 /// `budget` is how many more bytes the leaves may hold: shared ones could otherwise multiply.
-Value read_node(const fb::Node& node, std::size_t& budget) {
+Value read_node(const fb::Node& node, int depth, std::size_t& budget) {
+  check_limit("levels of nesting", depth, kMaxValueDepth);
   const ByteSpan bytes = load_bytes(node.bytes());
   if (bytes.size() > budget) fail(ErrorCode::kCorrupt, "it holds more than its own size");
   budget -= bytes.size();
   Value::List items;
   if (node.items() != nullptr) {
-    for (const fb::Node* item : *node.items()) items.push_back(read_node(*item, budget));
+    for (const fb::Node* item : *node.items()) items.push_back(read_node(*item, depth + 1, budget));
   }
   switch (node.kind()) {
     case fb::Kind::Null:
@@ -117,12 +118,13 @@ Bytes encode_value(const Value& value) {
   flatbuffers::FlatBufferBuilder builder;
   const auto root = NodeWriter(builder).write(value);
   fb::FinishStoredValueBuffer(builder, fb::CreateStoredValue(builder, kFormatVersion, 0, root));
+  check_limit("bytes in a value", builder.GetSize(), kMaxValueBytes);
   return finished_bytes(builder);
 }
 
 Value decode_value(const Bytes& bytes) {
   std::size_t budget = bytes.size();
-  return read_node(*open_structure<fb::StoredValue>(bytes, fb::StoredValueIdentifier()).root(),
+  return read_node(*open_structure<fb::StoredValue>(bytes, fb::StoredValueIdentifier()).root(), 1,
                    budget);
 }
 

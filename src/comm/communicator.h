@@ -44,6 +44,9 @@ class Communicator {
   virtual void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
                         Duration timeout) = 0;
 
+  /// The same ranks, on a line of their own. Null if this kind has no second one.
+  virtual std::shared_ptr<Communicator> duplicate() { return nullptr; }
+
   /// Says that until further notice the calls above come from a background thread, while the
   /// caller's goes about its own communication.
   virtual void set_background(bool /*background*/) {}

@@ -180,6 +180,11 @@ class MpiCommunicator final : public Communicator {
     call_.reset();
   }
 
+  std::shared_ptr<Communicator> duplicate() override {
+    if (call_) fail(ErrorCode::kCommunication, "an earlier MPI call failed");
+    return communicator(comm_);
+  }
+
   void set_background(bool background) override {
     relaying_ = background && thread_level_ < MPI_THREAD_MULTIPLE;
   }

@@ -18,6 +18,7 @@ class SingleProcess final : public Communicator {
                 Duration /*timeout*/) override {
     std::copy(sent.begin(), sent.end(), received.begin());
   }
+  std::shared_ptr<Communicator> duplicate() override { return single_process(); }
 };
 
 }  // namespace

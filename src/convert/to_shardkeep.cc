@@ -87,7 +87,11 @@ Conversion write_shardkeep(const ConvertJob& job) {
     if (!publishing || !native::Commit::may_have_published(current_error())) commit.abandon();
     throw;
   }
-  for (std::string& warning : commit.retire([] {})) sharding.notes.push_back(std::move(warning));
+  const native::Leftovers leftovers = commit.leftovers();
+  for (const auto& warnings : {leftovers.warnings, native::remove_rest(job.storage, job.destination,
+                                                                       leftovers.saves, [] {})}) {
+    sharding.notes.insert(sharding.notes.end(), warnings.begin(), warnings.end());
+  }
   return {.files = job.options.ranks, .notes = std::move(sharding.notes)};
 }
 

@@ -11,16 +11,24 @@ namespace {
 
 /// A scan checks what it yields, so it is enough to ask for everything and keep nothing.
 std::int64_t read_tensor(Reader& reader, const Entry& entry, Staging staging) {
-  std::vector<Fetch> fetches;
-
-  for (const Piece& piece : pieces_of(entry.runs)) {
-    fetches.push_back({&entry.key, entry.dtype, piece, {{piece.box, {}}}});
-  }
+  constexpr std::size_t kPiecesAtOnce = 1 << 14;
   if (byte_size(entry.dtype, entry.shape) <= staging.batch_bytes) staging.threads = 1;
-  const std::unique_ptr<Scan> scan = reader.scan(fetches);
-  Sink nowhere;
   Monitor monitor;
-  run_pipeline(*scan, *scan, nowhere, staging, monitor);
+  std::vector<Fetch> fetches;
+  const auto flush = [&] {
+    const std::unique_ptr<Scan> scan = reader.scan(fetches);
+    Sink nowhere;
+    run_pipeline(*scan, *scan, nowhere, staging, monitor);
+  };
+  for (const Run& run : entry.runs) {
+    run.find(run.hull(), [&](const Piece& piece) {
+      fetches.push_back({&entry.key, entry.dtype, piece, {{piece.box, {}}}});
+      if (fetches.size() < kPiecesAtOnce) return;
+      flush();
+      fetches.clear();
+    });
+  }
+  flush();
   return monitor.bytes();
 }
 
@@ -41,6 +49,7 @@ Verdict verify(const Checkpoint& checkpoint) {
       }
     });
     if (!error) continue;
+    if (error->code() == ErrorCode::kReplaced) throw Error(*error);
     verdict.damaged.push_back(entry->key);
     verdict.faults.push_back(fmt::format("{}: {}", quote(entry->key), error->what()));
   }

@@ -4,17 +4,6 @@
 #include "storage/posix_storage.h"
 
 namespace shardkeep {
-namespace {
-
-Engine& usable(const std::unique_ptr<Engine>& engine) {
-  if (!engine) fail(ErrorCode::kInvalidArgument, "this Checkpointer has been moved from");
-  if (engine->is_orphan()) {
-    fail(ErrorCode::kInvalidArgument, "this Checkpointer belongs to the parent process");
-  }
-  return *engine;
-}
-
-}  // namespace
 
 Checkpointer::Checkpointer(const Options& options) : Checkpointer(single_process(), options) {}
 
@@ -36,26 +25,34 @@ Checkpointer::~Checkpointer() {
   if (engine_ && engine_->is_orphan()) abandon(std::move(engine_));
 }
 
+Engine& Checkpointer::engine() {
+  if (!engine_) fail(ErrorCode::kInvalidArgument, "this Checkpointer has been moved from");
+  if (engine_->is_orphan()) {
+    fail(ErrorCode::kInvalidArgument, "this Checkpointer belongs to the parent process");
+  }
+  return *engine_;
+}
+
 Report Checkpointer::save(const State& state, const Path& path, const SaveOptions& options) {
-  return usable(engine_).save(state, path, options);
+  return engine().save(state, path, options);
 }
 
 Saving Checkpointer::save_async(const State& state, const Path& path, const SaveOptions& options) {
-  return usable(engine_).save_async(state, path, options);
+  return engine().save_async(state, path, options);
 }
 
 LoadReport Checkpointer::load(State& state, const Path& path, const LoadOptions& options) {
-  return usable(engine_).load(state, path, options);
+  return engine().load(state, path, options);
 }
 
 GatheredTensors Checkpointer::gather(const State& state, const GatherOptions& options) {
-  return usable(engine_).gather(state, options);
+  return engine().gather(state, options);
 }
 
 GatheredBatches Checkpointer::gather_batches(const View& batch, const GatherOptions& options) {
-  return usable(engine_).gather_batches(batch, options);
+  return engine().gather_batches(batch, options);
 }
 
-void Checkpointer::release() { usable(engine_).release(); }
+void Checkpointer::release() { engine().release(); }
 
 }  // namespace shardkeep

@@ -23,16 +23,18 @@ std::shared_ptr<Kind> Engine::start(const Args&... args) {
   return std::make_shared<Kind>(team_, workspace_, args...);
 }
 
-Report Engine::save(const State& state, const Path& path, const SaveOptions& options) {
-  const auto save = start<Save>(options, Save::Mode::kBlocking);
+Report Engine::save(const State& state, const Path& path, const SaveOptions& options,
+                    const std::optional<native::Retention>& retention) {
+  const auto save = start<Save>(options, Save::Mode::kBlocking, retention);
   return save->guard([&] {
     save->begin(state, path, plan_);
     return save->finish();
   });
 }
 
-Saving Engine::save_async(const State& state, const Path& path, const SaveOptions& options) {
-  const auto save = start<Save>(options, Save::Mode::kAsync);
+Saving Engine::save_async(const State& state, const Path& path, const SaveOptions& options,
+                          const std::optional<native::Retention>& retention) {
+  const auto save = start<Save>(options, Save::Mode::kAsync, retention);
   const Clock::time_point called = Clock::now();
   save->guard([&] {
     save->begin(state, path, plan_);
@@ -44,9 +46,20 @@ Saving Engine::save_async(const State& state, const Path& path, const SaveOption
   return Saving(background_);
 }
 
-LoadReport Engine::load(State& state, const Path& path, const LoadOptions& options) {
-  const auto load = start<Load>(options);
-  return load->guard([&] { return load->run(state, path); });
+// A checkpoint that is overwritten before any destination has changed is simply read afresh.
+LoadReport Engine::load(State& state, const Path& path, const LoadOptions& options,
+                        LoadAttempt* attempt) {
+  constexpr int kMostTries = 3;
+  for (int tries = 1;; ++tries) {
+    const auto load = start<Load>(options);
+    try {
+      return load->guard([&] { return load->run(state, path); });
+    } catch (const Error& error) {
+      if (attempt != nullptr) *attempt = {load->has_modified(), load->missing()};
+      if (error.code() != ErrorCode::kReplaced || load->has_modified() || tries == kMostTries)
+        throw;
+    }
+  }
 }
 
 GatheredTensors Engine::gather(const State& state, const GatherOptions& options) {
@@ -57,6 +70,23 @@ GatheredTensors Engine::gather(const State& state, const GatherOptions& options)
 GatheredBatches Engine::gather_batches(const View& batch, const GatherOptions& options) {
   const auto gather = start<Gather>(options);
   return gather->guard([&] { return gather->batches(batch); });
+}
+
+Bytes Engine::on_coordinator(const char* verb, const Path& path, const std::string& options,
+                             const Errand::Work& work) {
+  const auto errand = start<Errand>(verb, work);
+  return errand->guard([&] { return errand->run(path, options); });
+}
+
+std::shared_ptr<Communicator> Engine::duplicate_communicator() {
+  team_.communicator().finish_background();
+  auto duplicate = team_.communicator().duplicate();
+  if (!duplicate) fail(ErrorCode::kUnsupported, "this communicator cannot be duplicated");
+  return duplicate;
+}
+
+void Engine::serve_background() {
+  if (background_) background_->done();
 }
 
 void Engine::release() {

@@ -3,14 +3,22 @@
 #include <memory>
 
 #include "comm/communicator.h"
+#include "engine/errand.h"
 #include "engine/process_identity.h"
 #include "engine/team.h"
 #include "engine/workspace.h"
+#include "formats/native/steps.h"
 #include "shardkeep/checkpointer.h"
 
 namespace shardkeep {
 
 struct RankPlan;
+
+/// How far a load that failed had come. It is the same on all ranks.
+struct LoadAttempt {
+  bool modified = false;
+  std::vector<Key> missing;  ///< These were not.
+};
 
 /// A Checkpointer with its seams in view.
 class Engine {
@@ -21,12 +29,24 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine() { finish_background(); }
 
-  Report save(const State& state, const Path& path, const SaveOptions& options = {});
-  Saving save_async(const State& state, const Path& path, const SaveOptions& options = {});
-  LoadReport load(State& state, const Path& path, const LoadOptions& options = {});
+  /// With `retention`, `path` is that step of a run.
+  Report save(const State& state, const Path& path, const SaveOptions& options = {},
+              const std::optional<native::Retention>& retention = {});
+  Saving save_async(const State& state, const Path& path, const SaveOptions& options = {},
+                    const std::optional<native::Retention>& retention = {});
+  LoadReport load(State& state, const Path& path, const LoadOptions& options = {},
+                  LoadAttempt* attempt = nullptr);
   GatheredTensors gather(const State& state, const GatherOptions& options = {});
   GatheredBatches gather_batches(const View& batch, const GatherOptions& options = {});
   void release();
+
+  /// See Errand. `options` must be the same on all ranks.
+  Bytes on_coordinator(const char* verb, const Path& path, const std::string& options,
+                       const Errand::Work& work);
+  std::shared_ptr<Communicator> duplicate_communicator();
+
+  /// Lets a background save get on, where it needs the caller's thread for that. It never blocks.
+  void serve_background();
 
   Workspace& workspace() const { return *workspace_; }
   bool is_orphan() const { return process_.is_forked(); }

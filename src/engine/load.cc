@@ -1,7 +1,6 @@
 #include "engine/load.h"
 
 #include <algorithm>
-
 #include <set>
 
 #include "codec/value_codec.h"
@@ -47,14 +46,15 @@ LoadReport Load::run(State& state, const Path& path) {
   for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
   owners_ = Owners(ranks_, index_bytes);
   team_.run("reading the index", step(&Load::read_index, owners_.owner_at(rank_).has_value()));
-  Findings findings = plan();
+  findings_ = plan();
   fetch_file_table();
   team_.run("opening the data", step(&Load::check_files));
 
+  modified_ = true;
   try {
     fill_destinations();
   } catch (const Error& error) {
-    fail(error.code(), "{}; destinations were modified", error.what());
+    fail(error.code(), "{}{}", error.what(), kModified);
   }
   for (IncomingValue& incoming : values_) {
     if (incoming.holding->kind == EntryKind::kValue) {
@@ -63,8 +63,8 @@ LoadReport Load::run(State& state, const Path& path) {
       state.set_per_rank(incoming.holding->key, std::move(incoming.value));
     }
   }
-  return {recorder_.finish(), std::move(findings.missing), std::move(findings.unused),
-          std::move(findings.cast), std::move(findings.padded)};
+  return {recorder_.finish(), std::move(findings_.missing), std::move(findings_.unused),
+          std::move(findings_.cast), std::move(findings_.padded)};
 }
 
 // On one host the page cache already reads each byte once, and hands it on faster than we can.

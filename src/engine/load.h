@@ -12,6 +12,8 @@
 
 namespace shardkeep {
 
+inline constexpr const char* kModified = "; destinations were modified";
+
 /// One rank's part in one load. docs/architecture.md describes the steps.
 class Load final : public Operation {
  public:
@@ -19,6 +21,10 @@ class Load final : public Operation {
       : Operation("load", team, std::move(workspace), options.observer), options_(options) {}
 
   LoadReport run(State& state, const Path& path);
+
+  // For when `run` has thrown.
+  bool has_modified() const { return modified_; }
+  const std::vector<Key>& missing() const { return findings_.missing; }
 
  private:
   struct IncomingValue {
@@ -52,6 +58,7 @@ class Load final : public Operation {
   Owners owners_ = {1, 0};
   native::Index bucket_;           ///< If this rank is an owner,
   native::FileTable owned_files_;  ///< and likewise.
+  Findings findings_;
   std::vector<Reading> readings_;
   std::unique_ptr<Reader> reader_;
   std::vector<Fetch> fetches_;
@@ -61,6 +68,7 @@ class Load final : public Operation {
 
   std::int64_t bytes_to_read_ = 0;
   std::int64_t pool_peak_ = 0;
+  bool modified_ = false;
   bool broadcasting_ = false;
 };
 

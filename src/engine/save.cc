@@ -30,6 +30,12 @@ void Save::begin(const State& state, const Path& path, std::shared_ptr<const Ran
   call.options =
       fmt::format("{}{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "",
                   check_replicas_ ? ", checking replicas" : "");
+  if (retention_) {
+    call.options += fmt::format(", keeping {} steps and the multiples of {}", retention_->keep,
+                                retention_->keep_every);
+    if (retention_->step < 0)
+      call.error = Error(ErrorCode::kInvalidArgument, "the step is negative");
+  }
   if (!call.error) call.error = error_from([&] { layout().refuse_repeats(); });
   Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
   call.unchanged = plan && plan->fingerprint == fingerprint;
@@ -100,6 +106,7 @@ void Save::compare_replicas() {
 Report Save::finish() {
   or_undo([&] { write_and_stage(); });
   publish();
+  if (overwrite_ || retention_) clear_away();
   return recorder_.finish();
 }
 
@@ -173,6 +180,7 @@ void Save::collect_index_parts() {
     parts.post(router_.address_at(0, {0, static_cast<std::uint64_t>(*owner_)}), {own_part_});
   }
   manifest_ = {id_, ranks_, {}};
+  if (retention_) manifest_.step = retention_->step;
   for (const auto& [address, part] : router_.deliver(std::move(parts))) {
     manifest_.index.push_back(part.item);
   }
@@ -191,11 +199,26 @@ void Save::publish() {
     undo();
     throw;
   }
-  if (!overwrite_) return;
-  if (team_.tidy("removing old files", step(&Save::retire_replaced, is_coordinator()))) {
-    recorder_.warn("files of the checkpoint that was replaced may have been left");
-  } else {
+}
+
+// The new checkpoint stands whatever happens here, so every failure is only a warning.
+void Save::clear_away() {
+  const auto error = team_.forgive([&] {
+    team_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
+    leftovers_ = team_.broadcast(leftovers_, 0);
+    for (const std::string& warning : leftovers_.warnings) recorder_.warn(warning);
+    recorder_.report.removed_steps = leftovers_.steps;
+    for (const std::int64_t removed : leftovers_.steps) {
+      recorder_.log(LogLevel::kInfo, fmt::format("save: removing step {}", removed));
+    }
+    if (leftovers_.saves.empty()) return;
+    team_.run("removing old files", step(&Save::remove_share));
+    team_.run("removing old files", step(&Save::remove_rest, is_coordinator()));
     for (const std::string& warning : commit_warnings_) recorder_.warn(warning);
+  });
+  if (error) {
+    recorder_.warn(fmt::format("the checkpoint is saved, but old files may have been left ({})",
+                               error->what()));
   }
 }
 
@@ -241,10 +264,11 @@ void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int
   for (const Backoff backoff(patience, std::chrono::milliseconds(200));; monitor.advance()) {
     const auto status = storage().status(path);
     if (status && size.value_or(status->size) == status->size) return;
+    if (is_coordinator()) commit_->check_claim();
     if (!backoff.pause()) {
       fail(ErrorCode::kStorage,
            "{}, which rank {} wrote, cannot be seen here after {:g} s: the storage is not shared "
-           "by all ranks",
+           "by all ranks, or another job removed it",
            quote(path), writer, seconds(patience));
     }
   }
@@ -267,8 +291,28 @@ void Save::stage_manifest(Monitor& /*monitor*/) { commit_->stage(manifest_); }
 
 void Save::publish_manifest(Monitor& /*monitor*/) { commit_->publish(); }
 
-void Save::retire_replaced(Monitor& monitor) {
-  commit_warnings_ = commit_->retire([&] { monitor.advance(); });
+void Save::find_leftovers(Monitor& monitor) {
+  leftovers_ = commit_->leftovers();
+  if (!retention_) return;
+  const auto error = error_from([&] {
+    native::withdraw_expired(
+        storage(), parent_of(folder_), *retention_, [&] { monitor.advance(); }, leftovers_);
+  });
+  if (const auto unmade =
+          error_from([&] { storage().create(folder_ / native::receipt_name(id_))->close(); })) {
+    leftovers_.warnings.push_back(
+        fmt::format("the step is saved, but has no receipt: {}", unmade->what()));
+  }
+  if (error) leftovers_.warnings.push_back(fmt::format("old steps were left: {}", error->what()));
+}
+
+void Save::remove_share(Monitor& monitor) {
+  native::remove_share(storage(), folder_, leftovers_.saves, rank_, [&] { monitor.advance(); });
+}
+
+void Save::remove_rest(Monitor& monitor) {
+  commit_warnings_ =
+      native::remove_rest(storage(), folder_, leftovers_.saves, [&] { monitor.advance(); });
 }
 
 void Save::remove_own_files(Monitor& /*monitor*/) {

@@ -9,6 +9,7 @@
 #include "engine/outgoing.h"
 #include "engine/rank_plan.h"
 #include "formats/native/commit.h"
+#include "formats/native/steps.h"
 
 namespace shardkeep {
 
@@ -17,12 +18,14 @@ class Save final : public Operation {
  public:
   enum class Mode : std::uint8_t { kBlocking, kAsync };
 
-  Save(Team& team, std::shared_ptr<Workspace> workspace, const SaveOptions& options, Mode mode)
+  Save(Team& team, std::shared_ptr<Workspace> workspace, const SaveOptions& options, Mode mode,
+       std::optional<native::Retention> retention)
       : Operation("save", team, std::move(workspace), options.observer),
         overwrite_(options.overwrite),
         async_(mode == Mode::kAsync),
         lazy_(async_ && options.lazy),
-        check_replicas_(options.check_replicas) {}
+        check_replicas_(options.check_replicas),
+        retention_(std::move(retention)) {}
 
   /// All that needs `state` or the caller's thread, and all that refuses bad input. `plan` is that
   /// of the last save, or null, and becomes that of this one.
@@ -49,6 +52,7 @@ class Save final : public Operation {
   void announce_file();
   void collect_index_parts();
   void publish();
+  void clear_away();
   void undo();
 
   bool has_file() const;
@@ -62,7 +66,9 @@ class Save final : public Operation {
   void witness_and_index(Monitor& monitor);
   void stage_manifest(Monitor& monitor);
   void publish_manifest(Monitor& monitor);
-  void retire_replaced(Monitor& monitor);
+  void find_leftovers(Monitor& monitor);
+  void remove_share(Monitor& monitor);
+  void remove_rest(Monitor& monitor);
   void remove_own_files(Monitor& monitor);
   void remove_remains(Monitor& monitor);
 
@@ -70,6 +76,7 @@ class Save final : public Operation {
   const bool async_;
   const bool lazy_;
   const bool check_replicas_;
+  const std::optional<native::Retention> retention_;  ///< If this is a step of a run.
   const Router router_{team_};
   std::string id_;
   std::shared_ptr<const RankPlan> plan_;
@@ -87,6 +94,7 @@ class Save final : public Operation {
   std::vector<native::DataFile> indexed_files_;
   native::IndexPart own_part_;
   native::Manifest manifest_;
+  native::Leftovers leftovers_;
   std::vector<std::string> commit_warnings_;
 };
 

@@ -161,9 +161,12 @@ Team::Outcome Team::run(const char* doing, Task::Work work, const Watcher& watch
 }
 
 std::optional<Error> Team::tidy(const char* doing, Task::Work work) {
+  return forgive([&] { run_with(doing, std::move(work), std::min(timeout_, kGrace), {}); });
+}
+
+std::optional<Error> Team::forgive(const std::function<void()>& steps) {
   if (broken_by_) return broken_by_;
-  auto error =
-      error_from([&] { run_with(doing, std::move(work), std::min(timeout_, kGrace), {}); });
+  auto error = error_from(steps);
   if (error && error->code() == ErrorCode::kCommunication) broken_by_ = error;
   return error;
 }

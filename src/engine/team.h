@@ -67,6 +67,9 @@ class Team final : public Peers {
   /// As `run`, but for tidying up: it is less patient, and returns the error.
   std::optional<Error> tidy(const char* doing, Task::Work work);
 
+  /// For steps whose failure cannot change the outcome of the call. Returns the error.
+  std::optional<Error> forgive(const std::function<void()>& steps);
+
   std::vector<Message> exchange(std::vector<Message> outgoing) override;
   std::uint64_t sum(std::uint64_t number) override {
     return communicator_->sum(number, reply_timeout());

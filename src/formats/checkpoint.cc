@@ -47,7 +47,7 @@ Format detect_file(Storage& storage, const Path& path) {
 }
 
 Format detect_folder(Storage& storage, const Path& folder) {
-  if (storage.status(folder / native::kManifestName)) return Format::kShardkeep;
+  if (native::has_manifest(storage, folder)) return Format::kShardkeep;
   const std::vector<std::string> names = sorted_names(storage, folder);
   const auto has = [&](const auto& matches) { return std::ranges::any_of(names, matches); };
   const auto has_suffix = [&](std::string_view suffix) {
@@ -56,6 +56,11 @@ Format detect_folder(Storage& storage, const Path& folder) {
   if (has_suffix(".safetensors") || has(safetensors::is_index_name)) return Format::kSafetensors;
   if (has_suffix(".distcp")) refuse(folder, "a PyTorch distributed checkpoint");
   if (has_suffix("_CHECKPOINT_METADATA")) refuse(folder, "an Orbax checkpoint");
+  if (has(native::is_receipt)) {
+    if (native::has_manifest(storage, folder)) return Format::kShardkeep;  // It has just come.
+    fail(ErrorCode::kCorrupt, "{} is missing, though its save was committed",
+         quote(folder / native::kManifestName));
+  }
   if (has([](const std::string& name) { return native::save_id_of(name).has_value(); })) {
     fail(ErrorCode::kNotFound, "{} has no manifest: its save was never committed", quote(folder));
   }

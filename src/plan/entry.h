@@ -14,6 +14,11 @@
 
 namespace shardkeep {
 
+inline constexpr std::int64_t kMaxKeyBytes = 16 << 10;  ///< Once encoded.
+
+/// Of one key. A few bytes can state any number, and some tools list them.
+inline constexpr std::int64_t kMaxPieces = 1 << 24;
+
 /// A value is laid out like a tensor whose elements are whole values: a scalar if it is common, and
 /// one element for each rank if not. So its length can change without a new plan.
 struct Entry {

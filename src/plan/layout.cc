@@ -120,6 +120,8 @@ Layout::Layout(const State& state, int rank, int ranks) {
   for (const auto& keyed : shards_by_key) {
     Holding& holding = holdings_.emplace_back();
     holding.key = keyed.first;
+    about([&] { return abbreviate(quote(holding.key)); },
+          [&] { check_limit("bytes in a key", std::ssize(holding.key.encoded()), kMaxKeyBytes); });
     holding.number = holdings_.size() - 1;
     if (keyed.second.empty()) {
       hold_value(state.values().at(holding.key).per_rank, rank, ranks, holding);

@@ -7,6 +7,9 @@
 namespace shardkeep {
 namespace {
 
+/// Each tie has its own copy of the runs that it shares.
+constexpr std::int64_t kMaxTiedRuns = 1 << 21;
+
 using Records = std::map<Digest, Record>;
 
 void add_runs(const Records& records, const std::optional<Box>& zone, int divisions, Entry& entry) {
@@ -45,15 +48,6 @@ RecordName::RecordName(const Key& key, const std::optional<Box>& zone) {
   digest_ = digest_of(bytes_of(name));
 }
 
-std::int64_t count_within_limit(const std::vector<Run>& runs) {
-  constexpr std::int64_t kMaxPieces = 1 << 24;
-  const std::int64_t pieces = count_pieces(runs);
-  if (pieces > kMaxPieces) {
-    fail(ErrorCode::kUnsupported, "it has {} pieces, and the limit is {}", pieces, kMaxPieces);
-  }
-  return pieces;
-}
-
 void check_supplier(const Entry& entry, const Record* record, int divisions) {
   const auto refuse = [&](const char* fault) {
     fail(ErrorCode::kCorrupt, "{} {}", quote(entry.key), fault);
@@ -75,11 +69,15 @@ Entries join_records(std::vector<Record> records) {
     if (!is_new) fail(ErrorCode::kCorrupt, "{} is listed twice", quote(place->second.entry.key));
   }
   Entries entries;
+  std::int64_t tied_runs = 0;
   for (const auto& [name, record] : by_name) {
     if (record.zone) continue;
     Entry& entry = entries[record.entry.key] = record.entry.without_runs();
     add_runs(by_name, std::nullopt, 0, entry);
-    about([&] { return quote(entry.key); }, [&] { count_within_limit(entry.runs); });
+    about([&] { return quote(entry.key); },
+          [&] { check_limit("pieces of one key", count_pieces(entry.runs), kMaxPieces); });
+    tied_runs += entry.tied_to ? std::ssize(entry.runs) : 0;
+    check_limit("runs of pieces under tied keys", tied_runs, kMaxTiedRuns);
   }
   return entries;
 }

@@ -47,10 +47,6 @@ class RecordName {
   Digest digest_;
 };
 
-/// The pieces of `runs`. Throws kUnsupported if they are too many for one key: a few bytes can
-/// state any number, and some tools list them.
-std::int64_t count_within_limit(const std::vector<Run>& runs);
-
 /// Throws kCorrupt unless `record` is there, and can supply pieces for `entry`.
 void check_supplier(const Entry& entry, const Record* record, int divisions);
 

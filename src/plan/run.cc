@@ -14,9 +14,9 @@ std::int64_t length_of(const Piece& first, std::span<const Run::Repeat> repeats,
 }
 
 void find_within(const Piece& first, std::span<const Run::Repeat> repeats, const Box& box,
-                 std::vector<Piece>& pieces) {
+                 const std::function<void(const Piece&)>& visit) {
   if (repeats.empty()) {
-    if (overlap(first.box, box)) pieces.push_back(first);
+    if (overlap(first.box, box)) visit(first);
     return;
   }
   const Run::Repeat& last = repeats.back();
@@ -29,7 +29,7 @@ void find_within(const Piece& first, std::span<const Run::Repeat> repeats, const
     copy.box.offset[last.axis] = start + i * stride;
     copy.file = first.file + i * last.file_step;
     copy.ordinal = first.ordinal + i * last.ordinal_step;
-    find_within(copy, repeats, box, pieces);
+    find_within(copy, repeats, box, visit);
   }
 }
 
@@ -87,8 +87,8 @@ Box Run::hull() const {
   return box;
 }
 
-void Run::find(const Box& box, std::vector<Piece>& pieces) const {
-  find_within(first, repeats, box, pieces);
+void Run::find(const Box& box, const std::function<void(const Piece&)>& visit) const {
+  find_within(first, repeats, box, visit);
 }
 
 std::int64_t count_pieces(const std::vector<Run>& runs) {
@@ -99,7 +99,9 @@ std::int64_t count_pieces(const std::vector<Run>& runs) {
 
 std::vector<Piece> pieces_of(const std::vector<Run>& runs) {
   std::vector<Piece> pieces;
-  for (const Run& run : runs) run.find(run.hull(), pieces);
+  pieces.reserve(count_pieces(runs));
+  for (const Run& run : runs)
+    run.find(run.hull(), [&](const Piece& piece) { pieces.push_back(piece); });
   std::ranges::sort(pieces);
   return pieces;
 }
@@ -127,7 +129,8 @@ std::vector<Run> compact(std::vector<Run> runs) {
 
 std::vector<Piece> RunIndex::overlapping(const Box& box) const {
   std::vector<Piece> pieces;
-  for (const std::size_t i : index_.overlapping(box)) runs_[i].find(box, pieces);
+  for (const std::size_t i : index_.overlapping(box))
+    runs_[i].find(box, [&](const Piece& piece) { pieces.push_back(piece); });
   return pieces;
 }
 

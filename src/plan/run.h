@@ -3,6 +3,7 @@
 // Pieces, and the compact form of a regular grid of them.
 
 #include <cstdint>
+#include <functional>
 #include <tuple>
 #include <vector>
 
@@ -40,8 +41,8 @@ struct Run {
   /// The box that it fills.
   Box hull() const;
 
-  /// Appends those of its pieces that overlap `box`.
-  void find(const Box& box, std::vector<Piece>& pieces) const;
+  /// Calls `visit` with those of its pieces that overlap `box`.
+  void find(const Box& box, const std::function<void(const Piece&)>& visit) const;
 
   Piece first;
   std::vector<Repeat> repeats = {};

@@ -172,6 +172,9 @@ class PosixReadableFile final : public ReadableFile {
       const iovec rest = {buffer.data(), buffer.size()};
       const ssize_t got =
           retry_interrupted([&] { return ::preadv(file_.get(), &rest, 1, offset); });
+      if (got < 0 && errno == ESTALE) {  // NFS does not keep a deleted file for its readers.
+        fail(ErrorCode::kReplaced, "{} was removed while it was being read", quote(path_));
+      }
       if (got < 0) fail_with_errno("read", path_);
       if (got == 0) fail(ErrorCode::kCorrupt, "{} is cut short at byte {}", quote(path_), offset);
       buffer = buffer.subspan(got);
@@ -205,6 +208,8 @@ std::unique_ptr<ReadableFile> open_posix_file(const Path& path) {
 }
 
 void sync_posix_folder(const Path& folder) {
+  // A parent that may be entered but not read cannot be opened, and so not synced.
+  if (::faccessat(AT_FDCWD, folder.c_str(), R_OK, AT_EACCESS) != 0 && errno == EACCES) return;
   const Descriptor opened(folder, O_RDONLY | O_DIRECTORY, "open the folder");
   // File systems that cannot sync a folder, such as many network ones, make its changes at once.
   if (retry_interrupted([&] { return ::fsync(opened.get()); }) != 0 && !not_supported()) {

@@ -17,6 +17,12 @@
 namespace shardkeep {
 namespace {
 
+/// The ways in which file systems say that they have no such operation.
+bool is_beyond_this_mount() {
+  return errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP || errno == EPERM ||
+         errno == EXDEV;
+}
+
 class PosixStorage final : public Storage {
  public:
   explicit PosixStorage(WriteMode mode) : mode_(mode) {}
@@ -29,7 +35,11 @@ class PosixStorage final : public Storage {
 
   std::optional<FileStatus> status(const Path& path) override {
     struct stat found = {};
-    if (::stat(path.c_str(), &found) == 0) return FileStatus{S_ISDIR(found.st_mode), found.st_size};
+    const bool is_named = ::lstat(path.c_str(), &found) == 0;
+    const bool is_link = is_named && S_ISLNK(found.st_mode);
+    if (is_link ? ::stat(path.c_str(), &found) == 0 : is_named) {
+      return FileStatus{S_ISDIR(found.st_mode), found.st_size, is_link};
+    }
     if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
     fail_with_errno("examine", path);
   }
@@ -60,7 +70,7 @@ class PosixStorage final : public Storage {
                     RENAME_NOREPLACE) == 0) {
         return;
       }
-      if (errno != EINVAL && errno != ENOSYS && errno != EPERM) fail_with_errno("create", to);
+      if (!is_beyond_this_mount()) fail_with_errno("create", to);
       // NFS lacks that flag, but a link is just as exclusive. Without links, checking has to do.
       if (link(from, to)) {
         ::unlink(from.c_str());
@@ -68,12 +78,14 @@ class PosixStorage final : public Storage {
       }
       if (status(to)) fail(ErrorCode::kAlreadyExists, "{} exists", quote(to));
     }
-    if (std::rename(from.c_str(), to.c_str()) != 0) fail_with_errno("create", to);
+    if (std::rename(from.c_str(), to.c_str()) == 0) return;
+    if (!is_beyond_this_mount()) fail_with_errno("create", to);
+    fail(ErrorCode::kUnsupported, "cannot create {}: its file system cannot rename", quote(to));
   }
 
   bool link(const Path& from, const Path& to) override {
     if (::link(from.c_str(), to.c_str()) == 0) return true;
-    if (errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP || errno == EXDEV) return false;
+    if (is_beyond_this_mount()) return false;
     // NFS repeats a request whose reply was lost, and then finds the link that it made itself.
     const int cause = errno;
     std::error_code ignored;

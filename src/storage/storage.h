@@ -56,6 +56,7 @@ class ReadableFile {
 struct FileStatus {
   bool is_folder = false;
   std::int64_t size = 0;
+  bool is_link = false;  ///< Whether the last part of the path is one.
 };
 
 /// Thread-safe.
@@ -77,7 +78,8 @@ class Storage {
   virtual bool make_folder(const Path& folder) = 0;
   virtual void sync_folder(const Path& folder) = 0;
 
-  /// Atomic. Unless `replace` is set, throws kAlreadyExists if `to` is taken.
+  /// Atomic. Unless `replace` is set, throws kAlreadyExists if `to` is taken. Throws kUnsupported,
+  /// having done nothing, if this file system cannot rename.
   virtual void rename(const Path& from, const Path& to, bool replace) = 0;
 
   /// Gives a file a second name. False if this file system cannot.

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -17,6 +18,9 @@ template <typename... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));
 }
+
+/// Throws kUnsupported if there are too many of `what`, such as "bytes in a key".
+void check_limit(std::string_view what, std::int64_t count, std::int64_t limit);
 
 /// The exception being handled, of whatever type, as an Error.
 Error current_error();
@@ -42,7 +46,8 @@ auto about(const Subject& subject, const Work& work) {
   }
 }
 
-/// `text` with control characters escaped: a name from a file must not steer a terminal.
+/// `text` with control characters, and bytes that are not UTF-8, escaped: a name from a file must
+/// not steer a terminal.
 std::string printable(std::string_view text);
 
 /// `text`, or its start and an ellipsis if it would not fit on a line.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "tensor/errors.h"
+
 // Count how many boxes hold each element, and take the difference of that count along every axis in
 // turn. All that is left of a box is +1 or -1 at each of its corners. So boxes tile a region just
 // when their signed corners cancel against the region's own, and the first corner that does not
@@ -10,6 +12,10 @@
 
 namespace shardkeep {
 namespace {
+
+/// A box that is cut along n axes has 2^n corners.
+constexpr std::int64_t kMaxCutAxes = 8;
+constexpr std::int64_t kMaxLooseCorners = 1 << 21;
 
 using Corners = std::map<Dims, std::int64_t>;
 
@@ -48,7 +54,13 @@ std::optional<TilingFault> find_tiling_fault(const Box& region,
   Dims corner = region.offset;
   Corners corners = {{corner, -1}};
   for (const Box* box : boxes) {
-    if (!box->empty()) add_corners(region, *box, 0, 1, corner, corners);
+    if (box->empty()) continue;
+    std::int64_t cut_axes = 0;
+    for (std::size_t axis = 0; axis < region.axes(); ++axis)
+      cut_axes += box->end(axis) < region.end(axis) ? 1 : 0;
+    check_limit("axes along which one shard is cut", cut_axes, kMaxCutAxes);
+    add_corners(region, *box, 0, 1, corner, corners);
+    check_limit("corners of shards that meet no other", std::ssize(corners), kMaxLooseCorners);
   }
   if (corners.empty()) return std::nullopt;
 

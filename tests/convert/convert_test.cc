@@ -91,7 +91,7 @@ TEST_F(Convert, AModelThatIsReplacedWhileItIsReadIsNotMixed) {
   run("saved", "hub", options);
   const Checkpoint opened = open("hub");
   run("saved", "hub", options);
-  EXPECT_TRUE(fails([&] { diff(opened, open("saved")); }, ErrorCode::kStorage, {"replaced"}));
+  EXPECT_TRUE(fails([&] { diff(opened, open("saved")); }, ErrorCode::kReplaced, {"replaced"}));
 }
 
 TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {

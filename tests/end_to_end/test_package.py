@@ -1,6 +1,7 @@
 """The demo, and Shardkeep as an installed package."""
 
 import os
+import subprocess
 
 from tools import BIN, BUILD, ROOT, mpirun, run
 
@@ -37,6 +38,19 @@ def test_a_build_without_cuda_or_mpi_works_and_says_what_it_lacks(tmp_path):
     shown = run(tmp_path / "user/device_view", tmp_path / "checkpoint").stdout
     assert "'w'" in shown
     assert "built without CUDA" in shown
+
+
+def test_a_job_that_is_terminated_saves_and_the_next_carries_on(tmp_path):
+    command = [BIN / "example-resume", tmp_path, str(10**9)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "from step 0\n"
+        job.terminate()
+        step = int(job.stdout.read().split()[2].rstrip(","))
+    assert job.returncode == 0
+    last = step + 3000
+    shown = run(BIN / "example-resume", tmp_path, last).stdout
+    assert shown == f"from step {step}\nto step {last}, sum {last * (last + 1) // 2}\n"
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_the_benchmarks_run(tmp_path):

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <future>
+#include <map>
 #include <mutex>
 
 #include "engine/engine.h"
@@ -141,6 +142,45 @@ TEST(Fault, FilesThatAppearLateAreWaitedForButPrivateDisksFailTheSave) {
         EXPECT_TRUE(job.all_fail(save, ErrorCode::kStorage, {"not shared", "which rank 1 wrote"}));
         EXPECT_FALSE(std::filesystem::exists(path));
       }
+    });
+  }
+}
+
+TEST(Fault, StorageThatShowsTheFolderAndOtherRanksFilesTwoSecondsLateStillCommits) {
+  const Path path = new_shared_path();
+  on_ranks(3, [&](Job& job) {
+    std::mutex mutex;
+    std::map<Path, Clock::time_point> first_asked;
+    const auto lag = [&](std::string_view operation, const Path& file, std::int64_t /*bytes*/) {
+      const bool is_others =
+          file == path
+              ? job.rank != 0
+              : is_named(file, "data") && !file.string().ends_with(fmt::format("-{}", job.rank));
+      if (operation != "status" || !is_others) return;
+      const std::lock_guard lock(mutex);
+      if (Clock::now() - first_asked.try_emplace(file, Clock::now()).first->second < 2000ms) {
+        fail(ErrorCode::kNotFound, "not yet");
+      }
+    };
+    Engine(job.communicator, faulty_storage(lag), {})
+        .save(Memory::filled(shards_of(job)).state, path);
+    EXPECT_TRUE(holds(job, path, 1));
+  });
+}
+
+TEST(Fault, ARenameWhoseReplyWasLostIsStillACommit) {
+  for (const bool overwrite : {false, true}) {
+    const Path path = new_shared_path();
+    on_ranks(2, [&](Job& job) {
+      const auto repeat = [&](std::string_view operation, const Path& file,
+                              std::int64_t /*bytes*/) {
+        if (operation == "rename") std::filesystem::copy(files_in(path, "pending")[0], file);
+        if (operation == "rename" && overwrite)
+          std::filesystem::remove(files_in(path, "pending")[0]);
+      };
+      Engine(job.communicator, faulty_storage(repeat), {})
+          .save(Memory::filled(shards_of(job)).state, path, {.overwrite = overwrite});
+      EXPECT_TRUE(holds(job, path, 1));
     });
   }
 }

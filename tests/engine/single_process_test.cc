@@ -214,10 +214,16 @@ TEST_F(OneProcess, WhatIsAtAPathIsNeverLost) {
   checkpointer_.save(empty, folder_.path(), {.overwrite = true});
   EXPECT_EQ(contents_of(folder_ / "notes"), "mine");
 
-  overwrite(folder_ / "manifest", "a list of cargo");
-  EXPECT_TRUE(fails([&] { checkpointer_.save(empty, folder_.path(), {.overwrite = true}); },
+  const TempFolder ship;
+  overwrite(ship / "manifest", "a list of cargo");
+  EXPECT_TRUE(fails([&] { checkpointer_.save(empty, ship.path(), {.overwrite = true}); },
                     ErrorCode::kUnsupported, {"will not replace"}));
-  EXPECT_EQ(contents_of(folder_ / "manifest"), "a list of cargo");
+  EXPECT_EQ(contents_of(ship / "manifest"), "a list of cargo");
+
+  // Beside the files of a save, it is a manifest that has been damaged.
+  overwrite(folder_ / "manifest", std::string(100, '\0'));
+  EXPECT_EQ(checkpointer_.save(empty, folder_.path(), {.overwrite = true}).warnings.size(), 2);
+  EXPECT_EQ(files_in(folder_.path(), "index").size(), 2);
 }
 
 TEST_F(OneProcess, APathThatIsNoCheckpointIsDescribed) {

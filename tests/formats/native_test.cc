@@ -1,10 +1,9 @@
-#include "codec/envelope.h"
+
 #include "convert/verify.h"
 #include "formats/native/chunking.h"
 #include "formats/native/footer.h"
 #include "formats/native/index.h"
-#include "formats/native/manifest.h"
-#include "manifest_generated.h"
+
 #include "storage/posix_storage.h"
 #include "support/checks.h"
 #include "support/random.h"
@@ -12,111 +11,6 @@
 
 namespace shardkeep::test {
 namespace {
-
-class Damage : public testing::Test {
- protected:
-  Damage() { save(path_); }
-
-  void save(const Path& path) {
-    Memory memory = Memory::filled(shards_);
-    memory.state.set("step", 7);
-    checkpointer_.save(memory.state, path);
-  }
-
-  /// The error of a load. If there is none, the data must be exact.
-  std::optional<Error> load() {
-    Memory memory = Memory::blank(shards_);
-    memory.state.set("step", nullptr);
-    auto error = error_from([&] { checkpointer_.load(memory.state, path_); });
-    if (!error) {
-      EXPECT_TRUE(memory.is_exact() && memory.state.value("step") == Value(7));
-    } else if (std::string_view(error->what()).find("were modified") == std::string_view::npos) {
-      EXPECT_TRUE(memory.is_blank()) << error->what();
-    }
-    return error;
-  }
-
-  TempFolder folder_;
-  Path path_ = folder_ / "checkpoint";
-  Checkpointer checkpointer_{{.staging_bytes = 4 << 20, .threads = 1}};
-  std::vector<Shard> shards_ = {whole({"a", DType::kF32, {5, 3}}), whole({"b", DType::kU8, {9}})};
-};
-
-TEST_F(Damage, AFlippedBitGivesExactDataOrAnErrorThatNamesTheFile) {
-  for (const Path& file : files_in(path_)) {
-    const std::string sound = contents_of(file);
-    for (std::size_t i = 0; i < sound.size(); ++i) {
-      if (i > 300 && i + 400 < sound.size()) continue;  // The middle of the padding.
-      std::string flipped = sound;
-      flipped[i] = static_cast<char>(flipped[i] ^ (1 << i % 8));
-      overwrite(file, flipped);
-      if (const auto error = load()) {
-        ASSERT_NE(std::string(error->what()).find(file.filename()), std::string::npos)
-            << error->what();
-      } else {
-        ASSERT_TRUE(sound[i] == 0 && sound.size() > kAlignment) << "only padding goes unread";
-      }
-    }
-    overwrite(file, sound);
-  }
-  EXPECT_FALSE(load());
-}
-
-TEST_F(Damage, ADamagedChunkNamesItsKeyAndNeverReachesTheDestination) {
-  const Path file = files_in(path_, "data")[0];
-  std::string contents = contents_of(file);
-  contents[0] ^= 1;
-  overwrite(file, contents);
-  Memory memory = Memory::blank({shards_[0]});
-  EXPECT_TRUE(fails([&] { checkpointer_.load(memory.state, path_); }, ErrorCode::kCorrupt,
-                    {file.filename(), "'a' [0:5, 0:3]", "checksum"}));
-  EXPECT_TRUE(memory.is_blank());
-
-  Memory other = Memory::blank({shards_[1]});
-  checkpointer_.load(other.state, path_);
-  EXPECT_TRUE(other.is_exact());
-}
-
-TEST_F(Damage, AShortMissingOrSwappedFileIsNamedBeforeAnythingChanges) {
-  shards_[0].tensor.seed = 2;
-  save(folder_ / "other");
-  shards_[0].tensor.seed = 1;
-  for (const char* kind : {"data", "index"}) {
-    const Path file = files_in(path_, kind)[0];
-    const std::string sound = contents_of(file);
-    overwrite(file, sound.substr(0, sound.size() - 1));
-    EXPECT_TRUE(is_error(load(), ErrorCode::kCorrupt, {file.filename(), "cut short"}));
-    overwrite(file, contents_of(files_in(folder_ / "other", kind)[0]));
-    EXPECT_TRUE(is_error(load(), ErrorCode::kCorrupt, {file.filename(), "checksum"}));
-    std::filesystem::remove(file);
-    EXPECT_TRUE(is_error(load(), ErrorCode::kCorrupt, {file.filename(), "missing"}));
-    overwrite(file, sound);
-  }
-  std::filesystem::remove(path_ / "manifest");
-  EXPECT_TRUE(is_error(load(), ErrorCode::kNotFound, {"never committed"}));
-}
-
-Bytes manifest_with(std::uint32_t version, const std::vector<std::string>& features) {
-  flatbuffers::FlatBufferBuilder builder;
-  const auto stored_features = builder.CreateVectorOfStrings(features);
-  const auto id = builder.CreateString(std::string(32, 'a'));
-  const auto routing = builder.CreateString("xxh3-64/range");
-  const auto parts = builder.CreateVectorOfStructs(std::vector<fb::IndexPart>(1));
-  fb::FinishManifestBuffer(
-      builder, fb::CreateManifest(builder, version, stored_features, id, 1, routing, parts));
-  Bytes bytes = finished_bytes(builder);
-  const std::uint64_t sum = checksum(bytes);
-  for (int i = 0; i < 8; ++i) bytes.push_back(static_cast<std::byte>(sum >> (8 * i)));
-  return bytes;
-}
-
-TEST(Manifest, ANewerVersionOrAnUnknownFeatureIsRefusedByName) {
-  EXPECT_EQ(native::decode_manifest(manifest_with(1, {})).ranks, 1);
-  EXPECT_TRUE(fails([] { native::decode_manifest(manifest_with(2, {})); }, ErrorCode::kUnsupported,
-                    {"version 2"}));
-  EXPECT_TRUE(fails([] { native::decode_manifest(manifest_with(1, {"warp"})); },
-                    ErrorCode::kUnsupported, {"'warp'"}));
-}
 
 TEST(Index, WhatAChecksumCannotCatchIsCheckedToo) {
   const auto decode = [](const Box& box, const std::string& name) {

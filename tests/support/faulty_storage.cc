@@ -1,7 +1,6 @@
 #include "support/faulty_storage.h"
 
 #include "shardkeep/error.h"
-#include "storage/posix_storage.h"
 
 namespace shardkeep::test {
 namespace {
@@ -53,7 +52,8 @@ class Readable final : public ReadableFile {
 
 class FaultyStorage final : public Storage {
  public:
-  explicit FaultyStorage(Hook hook) : hook_(std::move(hook)) {}
+  FaultyStorage(Hook hook, std::shared_ptr<Storage> real)
+      : hook_(std::move(hook)), real_(std::move(real)) {}
 
   std::unique_ptr<WritableFile> create(const Path& path) override {
     return std::make_unique<Writable>(before("create", path).create(path), path, hook_);
@@ -89,13 +89,13 @@ class FaultyStorage final : public Storage {
   }
 
   Hook hook_;
-  std::shared_ptr<Storage> real_ = posix_storage();
+  std::shared_ptr<Storage> real_;
 };
 
 }  // namespace
 
-std::shared_ptr<Storage> faulty_storage(Hook hook) {
-  return std::make_shared<FaultyStorage>(std::move(hook));
+std::shared_ptr<Storage> faulty_storage(Hook hook, std::shared_ptr<Storage> real) {
+  return std::make_shared<FaultyStorage>(std::move(hook), std::move(real));
 }
 
 }  // namespace shardkeep::test

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "storage/storage.h"
+#include "storage/posix_storage.h"
 
 namespace shardkeep::test {
 
@@ -12,9 +12,9 @@ namespace shardkeep::test {
 /// operation is the name of the method; `bytes` is the length of a read or an append.
 using Hook = std::function<void(std::string_view operation, const Path& path, std::int64_t bytes)>;
 
-/// The real file system, behind `hook`. If the hook throws kNotFound for `status`, that says there
+/// `real`, behind `hook`. If the hook throws kNotFound for `status`, that says there
 /// is no such file.
-std::shared_ptr<Storage> faulty_storage(Hook hook);
+std::shared_ptr<Storage> faulty_storage(Hook hook, std::shared_ptr<Storage> real = posix_storage());
 
 inline bool is_named(const Path& path, std::string_view prefix) {
   return path.filename().string().starts_with(prefix);

@@ -6,7 +6,8 @@
 
 namespace shardkeep::test {
 
-/// Storage whose appends, or some other operation, stand still until `release`.
+/// Storage whose appends, or some other operation, stand still until `release`. The folder can
+/// always be made and claimed.
 class Stall {
  public:
   explicit Stall(bool stalled = true) { *stalled_ = stalled; }
@@ -15,9 +16,9 @@ class Stall {
   ~Stall() { release(); }
 
   std::shared_ptr<Storage> storage(std::string_view at = "append") const {
-    return faulty_storage([at, stalled = stalled_](std::string_view operation, const Path& /*path*/,
+    return faulty_storage([at, stalled = stalled_](std::string_view operation, const Path& path,
                                                    std::int64_t /*bytes*/) {
-      if (operation == at) stalled->wait(true);
+      if (operation == at && !is_named(path, "claim")) stalled->wait(true);
     });
   }
 

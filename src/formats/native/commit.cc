@@ -1,7 +1,5 @@
 #include "formats/native/commit.h"
 
-#include <limits>
-
 #include "formats/native/filenames.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
@@ -14,6 +12,11 @@ namespace {
        quote(folder));
 }
 
+[[noreturn]] void refuse_swept(const Path& folder) {
+  fail(ErrorCode::kStorage,
+       "the files of this save were removed from {}, as by another job's sweep", quote(folder));
+}
+
 }  // namespace
 
 Commit::Commit(Storage& storage, Path folder, std::string save_id, bool overwrite)
@@ -24,8 +27,13 @@ Commit::Commit(Storage& storage, Path folder, std::string save_id, bool overwrit
 
 std::vector<std::string> Commit::prepare() {
   made_folders_ = make_folders(storage_, folder_);
-  if (!made_folders_.empty()) return {};
-  if (storage_.status(folder_ / kManifestName)) {
+  auto warnings = made_folders_.empty() ? check_destination() : std::vector<std::string>();
+  storage_.create(folder_ / claim_name(save_id_))->close();
+  return warnings;
+}
+
+std::vector<std::string> Commit::check_destination() {
+  if (has_manifest(storage_, folder_)) {
     if (!overwrite_) refuse_existing(folder_);
     inspect_existing_manifest();
   }
@@ -36,7 +44,8 @@ std::vector<std::string> Commit::prepare() {
   storage_.list(folder_, [&](const std::string& name) {
     const auto id = save_id_of(name);
     if (id && id != replaced_id_ && remains++ == 0) example = name;
-    if (id || overwrite_) return;
+    if (id || name == kSpareName || overwrite_) return;
+    if (name == kManifestName) refuse_existing(folder_);
     fail(ErrorCode::kAlreadyExists,
          "{} is not empty: it has {}; set overwrite to save beside what is there", quote(folder_),
          quote(name));
@@ -56,53 +65,93 @@ void Commit::inspect_existing_manifest() {
   }
 }
 
+void Commit::check_claim() const {
+  if (!storage_.status(folder_ / claim_name(save_id_))) refuse_swept(folder_);
+}
+
 void Commit::stage(const Manifest& manifest) {
   sync_parents(storage_, made_folders_.empty() ? std::vector<Path>{folder_} : made_folders_);
-  write_file(storage_, folder_ / pending_manifest_name(save_id_), encode_manifest(manifest));
+  manifest_ = encode_manifest(manifest);
+  write_file(storage_, folder_ / pending_manifest_name(save_id_), manifest_);
+  check_claim();
+  storage_.remove(folder_ / claim_name(save_id_));
   storage_.sync_folder(folder_);
-  if (overwrite_) inspect_existing_manifest();  // Another job may have saved here meanwhile.
+  if (!overwrite_) return;
+  if (const auto spare = read_spare(storage_, folder_)) retire_spare(*spare, true);
+  inspect_existing_manifest();  // Another job may have saved here meanwhile.
 }
 
 void Commit::publish() {
   try {
+    rename_into_place();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnsupported) throw;
+    copy_into_place();
+  }
+}
+
+void Commit::rename_into_place() {
+  try {
     storage_.rename(folder_ / pending_manifest_name(save_id_), folder_ / kManifestName, overwrite_);
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::kAlreadyExists) refuse_existing(folder_);
-    throw;
+    const bool is_taken = error.code() == ErrorCode::kAlreadyExists;
+    if (!is_taken && error.code() != ErrorCode::kNotFound) throw;
+    // NFS repeats a request whose reply was lost, and then trips over what it did itself.
+    std::string standing;
+    const auto unread = error_from([&] { standing = read_manifest(storage_, folder_).save_id; });
+    if (unread && unread->code() == ErrorCode::kStorage) throw Error(*unread);
+    if (standing != save_id_ && is_taken) refuse_existing(folder_);
+    if (standing != save_id_) throw;
   }
   storage_.sync_folder(folder_);
 }
 
-std::vector<std::string> Commit::retire(const std::function<void()>& tick) {
-  if (replaced_is_damaged_) {
-    return {fmt::format("the manifest that was replaced in {} was damaged, so its files were left",
-                        quote(folder_))};
+// A spare that is whole counts before the manifest, so writing it is the commit. A sweep that
+// looked too early to see it has removed the pending manifest by then.
+void Commit::copy_into_place() {
+  if (!overwrite_ && has_manifest(storage_, folder_)) refuse_existing(folder_);
+  if (storage_.status(folder_ / kSpareName)) storage_.remove(folder_ / kSpareName);  // Torn.
+  write_file(storage_, folder_ / kSpareName, manifest_);
+  storage_.sync_folder(folder_);
+  if (!storage_.status(folder_ / pending_manifest_name(save_id_))) {
+    drop_spare();
+    refuse_swept(folder_);
   }
-  if (!replaced_id_) return {};
-  const std::string replaced_id = *replaced_id_;
-  const auto error = error_from([&] { remove_files_of(replaced_id, tick); });
-  if (!error) return {};
-  return {fmt::format("files of the checkpoint that was replaced were left: {}", error->what())};
+  try {
+    retire_spare(manifest_, overwrite_);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kAlreadyExists) throw;
+    if (overwrite_) fail(ErrorCode::kStorage, "another job is saving here: {}", error.what());
+    drop_spare();
+    refuse_existing(folder_);
+  }
+  remove_quietly(storage_, {folder_ / pending_manifest_name(save_id_)});
+}
+
+void Commit::retire_spare(ByteSpan bytes, bool replace) {
+  if (replace) storage_.remove(folder_ / kManifestName);
+  write_file(storage_, folder_ / kManifestName, bytes);
+  storage_.sync_folder(folder_);
+  drop_spare();
+}
+
+void Commit::drop_spare() {
+  storage_.remove(folder_ / kSpareName);
+  storage_.sync_folder(folder_);
+}
+
+Leftovers Commit::leftovers() const {
+  if (replaced_is_damaged_) {
+    return {.warnings = {fmt::format(
+                "the manifest that was replaced in {} was damaged, so its files were left",
+                quote(folder_))}};
+  }
+  return replaced_id_ ? Leftovers{.saves = {{"", *replaced_id_}}} : Leftovers();
 }
 
 void Commit::abandon() {
-  error_from([&] { remove_files_of(save_id_, [] {}); });
+  error_from([&] { remove_files_of(storage_, folder_, save_id_, [] {}); });
   remove_quietly(storage_, made_folders_);
-}
-
-// The names are not gathered first, since there is one for each rank. Some file systems then skip
-// names, so the folder is read again for as long as that finds fewer.
-void Commit::remove_files_of(const std::string& save_id, const std::function<void()>& tick) {
-  for (auto before = std::numeric_limits<std::int64_t>::max(); before > 0;) {
-    std::int64_t found = 0;
-    storage_.list(folder_, [&](const std::string& name) {
-      if (save_id_of(name) != save_id) return;
-      storage_.remove(folder_ / name);
-      ++found;
-      tick();
-    });
-    before = found < before ? found : 0;
-  }
 }
 
 }  // namespace shardkeep::native

@@ -1,22 +1,25 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "formats/native/manifest.h"
+#include "formats/native/removal.h"
 #include "shardkeep/error.h"
 
 namespace shardkeep::native {
 
-/// The coordinator's part in a save. Call the first four in order; write the files after `prepare`.
+/// The coordinator's part in a save. Call `prepare`, write the files, `stage`, and `publish`.
 class Commit {
  public:
   Commit(Storage& storage, Path folder, std::string save_id, bool overwrite);
 
-  /// Refuses a destination that is taken, and makes the folder. Returns any warnings.
+  /// Refuses a destination that is taken, makes the folder and claims it. Returns any warnings.
   std::vector<std::string> prepare();
+
+  /// Throws if another job has swept this save. See sweep_folder.
+  void check_claim() const;
 
   /// Once all other files are synced: makes their names and the new manifest durable, unpublished.
   void stage(const Manifest& manifest);
@@ -24,9 +27,8 @@ class Commit {
   /// The moment of commit. If it throws, ask `may_have_published` before `abandon`.
   void publish();
 
-  /// Removes the save that was replaced. The new one stands regardless, so it only warns.
-  /// It calls `tick` after each file.
-  std::vector<std::string> retire(const std::function<void()>& tick);
+  /// The save that `publish` replaced, for removal.h.
+  Leftovers leftovers() const;
 
   /// Removes all that this save made. It does not throw.
   void abandon();
@@ -38,13 +40,18 @@ class Commit {
 
  private:
   void inspect_existing_manifest();
-  void remove_files_of(const std::string& save_id, const std::function<void()>& tick);
+  std::vector<std::string> check_destination();
+  void rename_into_place();
+  void copy_into_place();
+  void retire_spare(ByteSpan bytes, bool replace);
+  void drop_spare();
 
   Storage& storage_;
   const Path folder_;
   const std::string save_id_;
   const bool overwrite_;
   std::vector<Path> made_folders_;
+  Bytes manifest_;
   std::optional<std::string> replaced_id_;
   bool replaced_is_damaged_ = false;
 };

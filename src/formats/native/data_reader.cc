@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "codec/value_codec.h"
 #include "formats/damage.h"
 #include "formats/file_cache.h"
 #include "formats/native/footer.h"
+#include "formats/native/manifest.h"
 #include "storage/files.h"
 #include "tensor/grid.h"
 
@@ -32,6 +34,7 @@ class DataReader final : public Reader {
       if (extent.size() != 1 || extent[0] > record(piece.file).length) {
         fail(ErrorCode::kCorrupt, "a value has the shape {}", to_string(extent));
       }
+      check_limit("bytes in a value", extent[0], kMaxValueBytes);
       return Piece{Box::whole(extent), piece.file, piece.ordinal};
     });
   }
@@ -56,6 +59,7 @@ class DataReader final : public Reader {
     std::vector<std::string> faults;
     for (const auto& row : files_) {
       if (const auto error = error_from([&] { check_padding(row.second); })) {
+        if (error->code() == ErrorCode::kReplaced) throw Error(*error);
         faults.emplace_back(error->what());
       }
     }
@@ -65,7 +69,10 @@ class DataReader final : public Reader {
   Path path(std::uint64_t id) const { return folder_ / record(id).name_in(save_id_); }
 
   std::shared_ptr<const ReadableFile> file(std::uint64_t id) {
-    return open_.get(id, 1, [&] { return open_member(storage_, path(id), record(id).length); });
+    return open_.get(id, 1, [&] {
+      return open_file_of(storage_, folder_, save_id_, record(id).name_in(save_id_),
+                          record(id).length);
+    });
   }
 
   std::shared_ptr<const Footer> footer(std::uint64_t id) {

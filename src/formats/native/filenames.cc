@@ -2,10 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <charconv>
+
 namespace shardkeep::native {
 namespace {
 
 constexpr std::size_t kIdLength = 32;
+constexpr std::string_view kStepPrefix = "step-";
 
 bool consists_of(std::string_view text, std::string_view letters) {
   return !text.empty() && text.find_first_not_of(letters) == std::string_view::npos;
@@ -25,12 +28,22 @@ std::string pending_manifest_name(std::string_view save_id) {
   return fmt::format("pending-{}-0", save_id);
 }
 
+std::string claim_name(std::string_view save_id) { return fmt::format("claim-{}-0", save_id); }
+
+std::string receipt_name(std::string_view save_id) {
+  return fmt::format("committed-{}-0", save_id);
+}
+
+bool is_receipt(std::string_view name) {
+  return name.starts_with("committed-") && save_id_of(name);
+}
+
 bool is_save_id(std::string_view text) {
   return text.size() == kIdLength && consists_of(text, "0123456789abcdef");
 }
 
 std::optional<std::string> save_id_of(std::string_view name) {
-  for (const std::string_view prefix : {"data-", "index-", "pending-"}) {
+  for (const std::string_view prefix : {"data-", "index-", "pending-", "claim-", "committed-"}) {
     if (!name.starts_with(prefix) || name.size() <= prefix.size() + kIdLength) continue;
     const std::string_view id = name.substr(prefix.size(), kIdLength);
     const std::string_view rest = name.substr(prefix.size() + kIdLength);
@@ -39,6 +52,15 @@ std::optional<std::string> save_id_of(std::string_view name) {
     }
   }
   return std::nullopt;
+}
+
+std::string step_name(std::int64_t step) { return fmt::format("{}{}", kStepPrefix, step); }
+
+std::optional<std::int64_t> step_of(std::string_view name) {
+  if (!name.starts_with(kStepPrefix)) return std::nullopt;
+  std::int64_t step = -1;
+  std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
+  return step >= 0 && step_name(step) == name ? std::optional(step) : std::nullopt;
 }
 
 }  // namespace shardkeep::native

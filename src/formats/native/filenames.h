@@ -11,15 +11,32 @@ namespace shardkeep::native {
 
 inline constexpr std::string_view kManifestName = "manifest";
 
+/// Where there is no rename, this stands in for the manifest while that is being written.
+inline constexpr std::string_view kSpareName = "manifest.new";
+
 std::string data_name(std::string_view save_id, std::uint64_t file_id);
 std::string index_name(std::string_view save_id, int part);
 
 /// The manifest's name until it is committed.
 std::string pending_manifest_name(std::string_view save_id);
 
+/// An empty file that is there while the save is under way.
+std::string claim_name(std::string_view save_id);
+
+/// An empty file that a Manager adds after the commit, so that a manifest that is lost can be told
+/// from one that was never written.
+std::string receipt_name(std::string_view save_id);
+bool is_receipt(std::string_view name);
+
 bool is_save_id(std::string_view text);
 
-/// The save that `name` belongs to, if it is one of the three kinds above.
+/// The save that `name` belongs to, if it is one of the five kinds above.
 std::optional<std::string> save_id_of(std::string_view name);
+
+/// The folder of a step of a run.
+std::string step_name(std::int64_t step);
+
+/// The inverse, for steps that are not negative.
+std::optional<std::int64_t> step_of(std::string_view name);
 
 }  // namespace shardkeep::native

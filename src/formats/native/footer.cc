@@ -5,6 +5,7 @@
 #include "chunk_page_generated.h"
 #include "codec/envelope.h"
 #include "footer_generated.h"
+#include "formats/native/limits.h"
 #include "tensor/grid.h"
 
 namespace shardkeep::native {
@@ -51,9 +52,7 @@ const ChunkedPiece& Footer::find(std::uint64_t ordinal) const {
 Bytes encode_footer(const Footer& footer) {
   const std::size_t estimate =
       1024 + footer.pages.size() * sizeof(fb::Page) + footer.pieces.size() * 96;
-  if (estimate > kMaxStructureBytes / 4) {
-    fail(ErrorCode::kUnsupported, "{} pieces are too many for one file", footer.pieces.size());
-  }
+  check_limit("bytes in a footer", static_cast<std::int64_t>(estimate), kMaxTableBytes);
   flatbuffers::FlatBufferBuilder builder(estimate);
   std::vector<flatbuffers::Offset<fb::Piece>> pieces;
   pieces.reserve(footer.pieces.size());
@@ -69,6 +68,7 @@ Bytes encode_footer(const Footer& footer) {
   fb::FinishFooterBuffer(builder,
                          fb::CreateFooter(builder, kFormatVersion, 0, builder.CreateVector(pieces),
                                           footer.chunks, footer.chunks_per_page, pages));
+  check_limit("bytes in a footer", builder.GetSize(), kMaxTableBytes);
   return finished_bytes(builder);
 }
 

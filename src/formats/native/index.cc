@@ -2,6 +2,7 @@
 
 #include "codec/envelope.h"
 #include "formats/native/filenames.h"
+#include "formats/native/limits.h"
 #include "index_generated.h"
 #include "storage/files.h"
 #include "tensor/packing.h"
@@ -37,9 +38,7 @@ std::vector<T> load_any(const flatbuffers::Vector<T>* stored) {
 
 flatbuffers::Offset<fb::Record> encode_record(flatbuffers::FlatBufferBuilder& builder,
                                               const Record& record) {
-  if (builder.GetSize() + record.stored_bytes() > kMaxStructureBytes / 2) {
-    fail(ErrorCode::kUnsupported, "one part of the index would be over 1 GiB");
-  }
+  check_limit("bytes in an index part", builder.GetSize() + record.stored_bytes(), kMaxTableBytes);
   const Entry& entry = record.entry;
   Dims zone;
   if (record.zone) add_box(*record.zone, zone);
@@ -64,6 +63,11 @@ flatbuffers::Offset<fb::Record> encode_record(flatbuffers::FlatBufferBuilder& bu
       builder, &key, static_cast<std::uint8_t>(entry.kind), static_cast<std::uint8_t>(entry.dtype),
       &entry.shape, unless_empty(tied_to), unless_empty(zone), unless_empty(record.cell),
       unless_empty(boxes), unless_empty(files), unless_empty(ordinals), unless_empty(repeats));
+}
+
+Key decode_key(const StoredBytes* stored) {
+  check_limit("bytes in a key", stored->size(), kMaxKeyBytes);
+  return Key::decode(text_of(load_bytes(stored)));
 }
 
 void decode_zone(const fb::Record& stored, Record& record) {
@@ -127,7 +131,8 @@ void check_runs(const Record& record) {
   if (const auto fault = find_tiling_fault(zone, pointers_to(hulls))) {
     fail(ErrorCode::kCorrupt, "its pieces do not cover {} exactly once", to_string(fault->range));
   }
-  const std::int64_t pieces = count_within_limit(entry.runs);
+  const std::int64_t pieces = count_pieces(entry.runs);
+  check_limit("pieces of one key", pieces, kMaxPieces);
   if (entry.kind != EntryKind::kTensor && (pieces != volume(zone.extent) || pieces == 0)) {
     fail(ErrorCode::kCorrupt, "it is not laid out as a value");
   }
@@ -138,8 +143,7 @@ void decode_record(const fb::Record& stored, Record& record) {
   entry.kind = static_cast<EntryKind>(stored.kind());
   entry.dtype = static_cast<DType>(stored.dtype());
   entry.shape = load_numbers(*stored.shape());
-  if (stored.tied_to() != nullptr)
-    entry.tied_to = Key::decode(text_of(load_bytes(stored.tied_to())));
+  if (stored.tied_to() != nullptr) entry.tied_to = decode_key(stored.tied_to());
   if (entry.kind > EntryKind::kPerRankValue) {
     fail(ErrorCode::kUnsupported, "unknown kind {}", stored.kind());
   }
@@ -149,6 +153,7 @@ void decode_record(const fb::Record& stored, Record& record) {
       (entry.dtype != DType::kU8 || entry.shape.size() != value_axes || entry.tied_to)) {
     fail(ErrorCode::kCorrupt, "it is not laid out as a value");
   }
+  if (entry.kind == EntryKind::kPerRankValue) check_limit("ranks", entry.shape[0], kMaxRanks);
   decode_zone(stored, record);
   decode_runs(stored, entry);
   check_runs(record);
@@ -160,10 +165,33 @@ DataFile decode_file(const fb::File& stored) {
   if (stored.name() != nullptr && !stays_in_folder(file.name)) {
     fail(ErrorCode::kCorrupt, "the name {} leads outside the folder", quote(file.name));
   }
-  if (file.footer_length < 0 || file.footer_length > std::min(file.length, kMaxStructureBytes)) {
+  if (file.footer_length < 0 || file.footer_length > file.length) {
     fail(ErrorCode::kCorrupt, "the footer of file {} does not fit in it", file.id);
   }
+  check_limit("bytes in a footer", file.footer_length, kMaxTableBytes);
   return file;
+}
+
+void check_rows(std::size_t records, std::size_t files) {
+  check_limit("records in an index part", static_cast<std::int64_t>(records), kMaxRows);
+  check_limit("files in an index part", static_cast<std::int64_t>(files), kMaxRows);
+}
+
+template <typename T>
+std::size_t bytes_in(const flatbuffers::Vector<T>* list) {
+  return list == nullptr ? 0 : list->size() * sizeof(std::remove_pointer_t<T>);
+}
+
+/// Rows can share their lists, so a small buffer could otherwise decode to a huge index.
+void refuse_sharing(const fb::Index& stored, std::size_t size) {
+  std::size_t bytes = 0;
+  for (const fb::Record* row : *stored.records()) {
+    bytes += bytes_in(row->key()) + bytes_in(row->shape()) + bytes_in(row->tied_to()) +
+             bytes_in(row->zone()) + bytes_in(row->cell()) + bytes_in(row->boxes()) +
+             bytes_in(row->files()) + bytes_in(row->ordinals()) + bytes_in(row->repeats());
+  }
+  for (const fb::File* row : *stored.files()) bytes += bytes_in<char>(row->name());
+  if (bytes > size) fail(ErrorCode::kCorrupt, "it holds more than its own size");
 }
 
 }  // namespace
@@ -183,6 +211,7 @@ FileTable table_of(std::vector<DataFile> files) {
 }
 
 Bytes encode_index(const std::vector<Record>& records, const std::vector<DataFile>& files) {
+  check_rows(records.size(), files.size());
   flatbuffers::FlatBufferBuilder builder;
   std::vector<flatbuffers::Offset<fb::Record>> stored_records;
   stored_records.reserve(records.size());
@@ -196,15 +225,18 @@ Bytes encode_index(const std::vector<Record>& records, const std::vector<DataFil
   }
   fb::FinishIndexBuffer(builder, fb::CreateIndexDirect(builder, kFormatVersion, nullptr,
                                                        &stored_records, &stored_files));
+  check_limit("bytes in an index part", builder.GetSize(), kMaxTableBytes);
   return finished_bytes(builder);
 }
 
 Index decode_index(ByteSpan bytes) {
   const auto& stored = open_structure<fb::Index>(bytes, fb::IndexIdentifier());
+  check_rows(stored.records()->size(), stored.files()->size());
+  refuse_sharing(stored, bytes.size());
   Index index;
   for (const fb::Record* stored_record : *stored.records()) {
     Record& record = index.records.emplace_back();
-    record.entry.key = Key::decode(text_of(load_bytes(stored_record->key())));
+    record.entry.key = decode_key(stored_record->key());
     about([&] { return quote(record.entry.key); }, [&] { decode_record(*stored_record, record); });
   }
   for (const fb::File* file : *stored.files()) index.files.push_back(decode_file(*file));

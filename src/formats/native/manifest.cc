@@ -3,20 +3,57 @@
 #include "codec/envelope.h"
 #include "formats/damage.h"
 #include "formats/native/filenames.h"
+#include "formats/native/limits.h"
 #include "manifest_generated.h"
 #include "plan/owners.h"
 #include "storage/files.h"
 
 namespace shardkeep::native {
 
+namespace {
+
+constexpr std::size_t kSealBytes = sizeof(std::uint64_t);
+
+/// Whether `bytes` end with the checksum of the rest.
+bool is_sealed(ByteSpan bytes) {
+  if (bytes.size() < kSealBytes) return false;
+  std::uint64_t sum = 0;
+  std::memcpy(&sum, bytes.last(kSealBytes).data(), kSealBytes);
+  return checksum(bytes.first(bytes.size() - kSealBytes)) == sum;
+}
+
+bool has_files_of_a_save(Storage& storage, const Path& folder) {
+  bool found = false;
+  storage.list(folder, [&](const std::string& name) { found = found || save_id_of(name); });
+  return found;
+}
+
+Manifest read_once(Storage& storage, const Path& folder) {
+  std::optional<Bytes> bytes = read_spare(storage, folder);
+  const Path path = folder / (bytes ? kSpareName : kManifestName);
+  if (!bytes) bytes = read_file(storage, path, kMaxManifestBytes);
+  return parsing(path, [&] {
+    if (!has_magic(*bytes, fb::ManifestIdentifier()) && has_files_of_a_save(storage, folder)) {
+      fail(ErrorCode::kCorrupt, "it has no magic number");
+    }
+    return decode_manifest(*bytes);
+  });
+}
+
+}  // namespace
+
 Bytes encode_manifest(const Manifest& manifest) {
   std::vector<fb::IndexPart> parts;
   parts.reserve(manifest.index.size());
   for (const IndexPart& part : manifest.index) parts.emplace_back(part.length, part.checksum);
+  check_limit("ranks", manifest.ranks, kMaxRanks);
+  flatbuffers::Optional<std::int64_t> step;
+  if (manifest.step) step = *manifest.step;
   flatbuffers::FlatBufferBuilder builder;
   fb::FinishManifestBuffer(
-      builder, fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
-                                        manifest.ranks, std::string(kRouting).c_str(), &parts));
+      builder,
+      fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
+                               manifest.ranks, std::string(kRouting).c_str(), &parts, step));
   Bytes bytes = finished_bytes(builder);
   const std::uint64_t sum = checksum(bytes);
   const ByteSpan trailer = std::as_bytes(std::span(&sum, 1));
@@ -25,25 +62,24 @@ Bytes encode_manifest(const Manifest& manifest) {
 }
 
 Manifest decode_manifest(ByteSpan bytes) {
-  std::uint64_t sum = 0;
   if (bytes.empty()) fail(ErrorCode::kCorrupt, "it is empty");
   if (!has_magic(bytes, fb::ManifestIdentifier())) {
     fail(ErrorCode::kUnsupported, "it does not start like a Shardkeep manifest");
   }
-  const ByteSpan body = bytes.first(bytes.size() - sizeof sum);
-  std::memcpy(&sum, bytes.last(sizeof sum).data(), sizeof sum);
-  if (checksum(body) != sum) fail(ErrorCode::kCorrupt, "its checksum is wrong");
+  if (!is_sealed(bytes)) fail(ErrorCode::kCorrupt, "its checksum is wrong");
+  const ByteSpan body = bytes.first(bytes.size() - kSealBytes);
 
   const auto& stored = open_structure<fb::Manifest>(body, fb::ManifestIdentifier());
   if (stored.routing()->str() != kRouting) {
     fail(ErrorCode::kUnsupported, "it has the unknown routing {}", quote(stored.routing()->str()));
   }
+  check_limit("ranks", stored.ranks(), kMaxRanks);
   Manifest manifest = {stored.save_id()->str(), static_cast<int>(stored.ranks()), {}};
+  if (const auto step = stored.step()) manifest.step = *step;
   for (std::size_t i = 0; i < stored.index()->size(); ++i) {
     const fb::IndexPart part = load_struct(*stored.index(), i);
-    if (part.length() < 0 || part.length() > kMaxStructureBytes) {
-      fail(ErrorCode::kCorrupt, "it gives an index part {} bytes", part.length());
-    }
+    if (part.length() < 0) fail(ErrorCode::kCorrupt, "an index part has {} bytes", part.length());
+    check_limit("bytes in an index part", part.length(), kMaxTableBytes);
     manifest.index.push_back({part.length(), part.checksum()});
   }
   if (!is_save_id(manifest.save_id) || manifest.ranks < 1 || manifest.index.empty()) {
@@ -52,10 +88,43 @@ Manifest decode_manifest(ByteSpan bytes) {
   return manifest;
 }
 
+std::optional<Bytes> read_spare(Storage& storage, const Path& folder) {
+  if (!storage.status(folder / kSpareName)) return std::nullopt;
+  try {
+    Bytes bytes = read_file(storage, folder / kSpareName, kMaxManifestBytes);
+    if (is_sealed(bytes)) return bytes;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kNotFound) throw;
+  }
+  return std::nullopt;
+}
+
+bool has_manifest(Storage& storage, const Path& folder) {
+  const auto is_there = [&] { return storage.status(folder / kManifestName).has_value(); };
+  return is_there() || read_spare(storage, folder) || is_there();  // The spare may just have gone.
+}
+
 Manifest read_manifest(Storage& storage, const Path& folder) {
-  const Path path = folder / kManifestName;
-  const Bytes bytes = read_file(storage, path, kMaxManifestBytes);
-  return parsing(path, [&] { return decode_manifest(bytes); });
+  try {
+    return read_once(storage, folder);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kStorage) throw;
+    return read_once(storage, folder);  // Without rename, a commit may have been passing by.
+  }
+}
+
+std::unique_ptr<ReadableFile> open_file_of(Storage& storage, const Path& folder,
+                                           const std::string& save_id, const std::string& name,
+                                           std::int64_t length) {
+  try {
+    return open_member(storage, folder / name, length);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kCorrupt) throw;
+    const bool is_there = has_manifest(storage, folder);
+    if (is_there && read_manifest(storage, folder).save_id == save_id) throw;
+    fail(ErrorCode::kReplaced, "{} was {} while it was being read", quote(folder),
+         is_there ? "replaced" : "removed");
+  }
 }
 
 }  // namespace shardkeep::native

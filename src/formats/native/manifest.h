@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -10,8 +12,6 @@
 
 namespace shardkeep::native {
 
-inline constexpr std::int64_t kMaxManifestBytes = 16 << 20;
-
 struct IndexPart {
   static auto fields(auto& self) { return std::tie(self.length, self.checksum); }
 
@@ -20,11 +20,14 @@ struct IndexPart {
 };
 
 struct Manifest {
-  static auto fields(auto& self) { return std::tie(self.save_id, self.ranks, self.index); }
+  static auto fields(auto& self) {
+    return std::tie(self.save_id, self.ranks, self.index, self.step);
+  }
 
   std::string save_id;
   int ranks = 0;
   std::vector<IndexPart> index;
+  std::optional<std::int64_t> step = {};  ///< If a Manager saved it.
 };
 
 Bytes encode_manifest(const Manifest& manifest);
@@ -32,6 +35,17 @@ Bytes encode_manifest(const Manifest& manifest);
 /// Throws kUnsupported for a foreign or newer file, and kCorrupt for a damaged one.
 Manifest decode_manifest(ByteSpan bytes);
 
+/// The bytes of the spare manifest, if it is there and whole. It is then the one that counts.
+std::optional<Bytes> read_spare(Storage& storage, const Path& folder);
+
+/// Whether a save has been committed in `folder`, however it has fared since.
+bool has_manifest(Storage& storage, const Path& folder);
+
 Manifest read_manifest(Storage& storage, const Path& folder);
+
+/// As open_member, but throws kReplaced if the save `save_id` is no longer the one in `folder`.
+std::unique_ptr<ReadableFile> open_file_of(Storage& storage, const Path& folder,
+                                           const std::string& save_id, const std::string& name,
+                                           std::int64_t length);
 
 }  // namespace shardkeep::native

@@ -11,14 +11,12 @@
 namespace shardkeep::safetensors {
 namespace {
 
-constexpr std::int64_t kMaxIndexBytes = 256 << 20;
-
 bool matches(const char* pattern, std::string_view name) {
   return ::fnmatch(pattern, std::string(name).c_str(), FNM_PERIOD) == 0;  // Not macOS's "._" files.
 }
 
 Members follow_index(Storage& storage, const Path& index) {
-  const Bytes bytes = read_file(storage, index, kMaxIndexBytes);
+  const Bytes bytes = read_file(storage, index, kMaxJsonBytes);
   return parsing(index, [&] {
     Members members = {parent_of(index), {}, index, decode_weight_map(bytes)};
     std::set<std::string> files;

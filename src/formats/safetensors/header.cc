@@ -15,12 +15,34 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::int64_t kLengthBytes = 8;
-constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr std::uint64_t kMaxHeaderBytes = kMaxJsonBytes;
+constexpr std::int64_t kMaxJsonDepth = 64;
+constexpr std::int64_t kMaxJsonItems = 1 << 22;  ///< A tensor in a header is about 9.
 
 void refuse_lfs_pointer(ByteSpan start) {
   if (text_of(start).starts_with("version https://git-lfs")) {
     fail(ErrorCode::kUnsupported, "it is a Git LFS pointer, not the data; run `git lfs pull`");
   }
+}
+
+/// The tree of a text can take fifty times its size, so the text is measured before it is parsed.
+void check_size(std::string_view text) {
+  std::int64_t depth = 0;
+  std::int64_t items = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    if (letter == '"') in_string = !in_string;
+    if (in_string) {
+      i += letter == '\\' ? 1 : 0;
+      continue;
+    }
+    const bool opens = letter == '[' || letter == '{';
+    if (opens) check_limit("levels of nesting in its JSON", ++depth, kMaxJsonDepth);
+    if (letter == ']' || letter == '}') --depth;
+    if (opens || letter == ',') ++items;
+  }
+  check_limit("items in its JSON", items, kMaxJsonItems);
 }
 
 Json parse_object(ByteSpan bytes) {
@@ -29,11 +51,13 @@ Json parse_object(ByteSpan bytes) {
     fail(ErrorCode::kUnsupported, "it is in UTF-16; save it as UTF-8");
   }
   if (text.find('\0') != std::string_view::npos) fail(ErrorCode::kCorrupt, "its JSON has a NUL");
+  check_size(text);
   Json json;
   try {
     json = Json::parse(text);
   } catch (const Json::exception& error) {
-    fail(ErrorCode::kCorrupt, "its JSON is not valid: {:.200}", printable(error.what()));
+    fail(ErrorCode::kCorrupt, "its JSON is not valid: {}",
+         printable(std::string_view(error.what()).substr(0, 200)));
   }
   if (!json.is_object()) fail(ErrorCode::kCorrupt, "its JSON is not an object");
   return json;
@@ -70,7 +94,8 @@ Tensor decode_tensor(const std::string& name, const Json& json) {
   if (!dtype_name.is_string()) fail(ErrorCode::kCorrupt, "its \"dtype\" is not a string");
   const auto dtype = parse_dtype(dtype_name.get<std::string>());
   if (!dtype) {
-    fail(ErrorCode::kUnsupported, "unknown dtype {}", quote(dtype_name.get<std::string>()));
+    fail(ErrorCode::kUnsupported, "unknown dtype {}",
+         abbreviate(quote(dtype_name.get<std::string>())));
   }
   const Dims shape = counts_in(json, "shape");
   check_tensor(*dtype, shape);
@@ -120,7 +145,11 @@ Header read_header(const ReadableFile& file) {
   if (file.size() < kLengthBytes) fail(ErrorCode::kCorrupt, "it has only {} bytes", file.size());
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
-  if (length > kMaxHeaderBytes) fail(ErrorCode::kUnsupported, "it is not a safetensors file");
+  if (length > kMaxHeaderBytes) {
+    fail(ErrorCode::kUnsupported,
+         "it is not a safetensors file: its header would have {} bytes, and the limit is {}",
+         length, kMaxHeaderBytes);
+  }
   const auto data_start = static_cast<std::int64_t>(kLengthBytes + length);
   if (data_start > file.size()) fail(ErrorCode::kCorrupt, "it is cut short within its header");
 
@@ -128,7 +157,7 @@ Header read_header(const ReadableFile& file) {
   const Json json = parse_object(read_bytes(file, kLengthBytes, data_start - kLengthBytes));
   for (const auto& item : json.items()) {
     if (item.key() != kMetadataName) {
-      header.tensors.push_back(about([&] { return quote(item.key()); },
+      header.tensors.push_back(about([&] { return abbreviate(quote(item.key())); },
                                      [&] { return decode_tensor(item.key(), item.value()); }));
     } else if (!item.value().is_null()) {
       header.metadata = text_map(item.value(), kMetadataName);
@@ -155,6 +184,7 @@ Bytes encode_header(const Header& header) {
     fail(ErrorCode::kUnsupported, "{} tensors are too many for one safetensors header",
          header.tensors.size());
   }
+  check_size(text);
   Bytes bytes(kLengthBytes + length);
   std::memcpy(bytes.data(), &length, kLengthBytes);
   std::memcpy(bytes.data() + kLengthBytes, text.data(), length);

@@ -17,6 +17,9 @@ namespace shardkeep::safetensors {
 /// The header's name for its text metadata. It is also the key of the value that carries it.
 inline constexpr std::string_view kMetadataName = "__metadata__";
 
+/// Of a header, as in the reference library, and of an index.
+inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;
+
 using TextMap = std::map<std::string, std::string>;
 
 struct Tensor {

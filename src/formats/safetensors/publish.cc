@@ -40,7 +40,7 @@ Publisher::~Publisher() { remove_quietly(storage_, leftovers_); }
 
 void Publisher::check_folder() const {
   for (const std::string& name : sorted_names(storage_, folder_)) {
-    if (name == native::kManifestName) {
+    if (name == native::kManifestName || name == native::kSpareName) {
       fail(ErrorCode::kAlreadyExists,
            "{} holds a Shardkeep checkpoint, which an export does not replace", quote(folder_));
     }

@@ -44,7 +44,7 @@ class TensorReader final : public Reader {
     const auto reopen = [&] {
       auto file = open_member(storage_, member.path, member.length);
       if (file->stamp() != member.stamp)
-        fail(ErrorCode::kStorage, "{} was replaced while it was being read", quote(member.path));
+        fail(ErrorCode::kReplaced, "{} was replaced while it was being read", quote(member.path));
       return file;
     };
     open_.get(id, 1, reopen)->read(offset, buffer);
@@ -136,6 +136,8 @@ void add_tensors(const Members& members, std::size_t file, const Header& header,
     const auto listed = members.weight_map.find(tensor.name);
     if (listed != members.weight_map.end() && listed->second != members.files[file]) continue;
     Entry entry = {tensor.name, EntryKind::kTensor, tensor.dtype, tensor.shape, {}, {}};
+    about([&] { return quote(members.folder / members.files[file]); },
+          [&] { check_limit("bytes in a key", std::ssize(entry.key.encoded()), kMaxKeyBytes); });
     if (volume(tensor.shape) > 0) {
       entry.runs = {{{Box::whole(tensor.shape), file, static_cast<std::uint64_t>(tensor.offset)}}};
     }

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkeep/checkpointer.h"
+
+namespace shardkeep {
+
+class StepKeeper;
+
+struct ManagerOptions {
+  /// Once a step is committed, so many are kept of it and those below it. 0 keeps all.
+  int keep = 0;
+  /// Multiples of this are kept as well. 0 means none.
+  std::int64_t keep_every = 0;
+  /// Signals, such as SIGTERM, that make `save_requested` true instead of ending the process.
+  std::vector<int> save_on_signals = {};
+};
+
+struct RestoreOptions {
+  /// The step to load, which must exist. The default is the latest.
+  std::optional<std::int64_t> step = {};
+  /// Whether a step that is damaged may be passed over for the one before it.
+  bool fall_back = false;
+  LoadOptions load = {};
+};
+
+struct RestoreReport : LoadReport {
+  std::optional<std::int64_t> step;         ///< Nothing if the run has no step yet.
+  std::vector<std::int64_t> damaged_steps;  ///< That were passed over. The warnings say why.
+};
+
+struct SweepReport {
+  std::int64_t files = 0;  ///< That were removed,
+  std::int64_t bytes = 0;  ///< and their size.
+  std::vector<std::string> warnings;
+};
+
+/// Keeps the checkpoints of a run as the folders `root`/step-N. It deletes only files that a
+/// Manager wrote, and a step only once a higher one is durable.
+///
+/// All but `path_of` are collective, as the Checkpointer's calls are, and so is the constructor if
+/// it is given signals.
+class Manager {
+ public:
+  /// `checkpointer` must outlive the Manager, and stay where it is.
+  Manager(Checkpointer& checkpointer, const std::filesystem::path& root,
+          const ManagerOptions& options = {});
+  Manager(Manager&& other) noexcept;
+  Manager& operator=(Manager&& other) noexcept;
+  ~Manager();
+
+  /// Saves `step`, which is not negative, and then removes the steps that need not be kept. One
+  /// that exists is replaced only with `overwrite`, or if it is a Manager's and `restore` passed it
+  /// over as damaged.
+  Report save(std::int64_t step, const State& state, const SaveOptions& options = {});
+  Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {});
+
+  /// The steps that have been committed, in ascending order.
+  std::vector<std::int64_t> steps();
+  std::optional<std::int64_t> latest();
+
+  /// Loads a step. If there is none, `state` is left as it is. If all that it may try are damaged,
+  /// it throws.
+  RestoreReport restore(State& state, const RestoreOptions& options = {});
+
+  /// Removes what saves and removals that were cut short have left. A save that another job has
+  /// under way in this run looks the same, and is made to fail.
+  SweepReport sweep();
+
+  /// Whether any rank has had one of `save_on_signals` since the last call. Call it at every
+  /// training step: it is one small reduction, and helps a save that is under way along
+  /// without waiting for it.
+  bool save_requested();
+
+  std::filesystem::path path_of(std::int64_t step) const;
+
+ private:
+  std::unique_ptr<StepKeeper> keeper_;
+};
+
+}  // namespace shardkeep

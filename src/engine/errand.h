@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+
+#include "engine/operation.h"
+
+namespace shardkeep {
+
+/// A collective call in which the coordinator alone goes to the storage, and tells the others.
+class Errand final : public Operation {
+ public:
+  /// It may outlive the call, so it must own all that it refers to.
+  using Work = std::function<Bytes(Storage&, const Path&, Monitor&)>;
+
+  Errand(Team& team, std::shared_ptr<Workspace> workspace, const char* verb, Work work)
+      : Operation(verb, team, std::move(workspace), {}), verb_(verb), work_(std::move(work)) {}
+
+  Bytes run(const Path& path, const std::string& options) {
+    Call call = describe_call(verb_, {}, path);
+    call.options = options;
+    team_.open(call);
+    team_.run("going through the folder", step(&Errand::work, is_coordinator()));
+    return team_.broadcast(result_, 0);
+  }
+
+ private:
+  void work(Monitor& monitor) { result_ = work_(storage(), folder_, monitor); }
+
+  const char* verb_;
+  const Work work_;
+  Bytes result_;
+};
+
+}  // namespace shardkeep

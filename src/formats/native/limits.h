@@ -1,0 +1,18 @@
+#pragma once
+
+// What a writer never exceeds, and a reader refuses before it allocates. docs/safety.md lists them.
+
+#include <cstdint>
+
+namespace shardkeep::native {
+
+inline constexpr std::int64_t kMaxRanks = 1 << 20;
+inline constexpr std::int64_t kMaxManifestBytes = 32 << 20;
+
+/// Of one index part, or one footer.
+inline constexpr std::int64_t kMaxTableBytes = 256 << 20;
+
+/// The records of one index part, or its files.
+inline constexpr std::int64_t kMaxRows = 1 << 20;
+
+}  // namespace shardkeep::native

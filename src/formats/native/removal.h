@@ -1,0 +1,63 @@
+#pragma once
+
+// Deleting the files of a save. Nothing here touches a name that filenames.h did not make.
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "storage/storage.h"
+
+namespace shardkeep::native {
+
+/// Called after each file, as a sign of life. It may throw.
+using Tick = std::function<void()>;
+
+/// A save that no manifest leads to any more, even after a crash.
+struct Obsolete {
+  static auto fields(auto& self) { return std::tie(self.folder, self.save_id); }
+
+  std::string folder;  ///< Its name beside the folder of the new save. Empty means that one.
+  std::string save_id;
+};
+
+/// What a commit leaves to be cleared away.
+struct Leftovers {
+  static auto fields(auto& self) { return std::tie(self.saves, self.steps, self.warnings); }
+
+  std::vector<Obsolete> saves;
+  std::vector<std::int64_t> steps;  ///< That have been withdrawn.
+  std::vector<std::string> warnings;
+};
+
+struct Swept {
+  static auto fields(auto& self) { return std::tie(self.files, self.bytes, self.warnings); }
+
+  std::int64_t files = 0;
+  std::int64_t bytes = 0;
+  std::vector<std::string> warnings;
+};
+
+/// Removes the manifest of `folder`, durably, so that its other files can go.
+void withdraw(Storage& storage, const Path& folder, const std::string& save_id);
+
+void remove_files_of(Storage& storage, const Path& folder, const std::string& save_id,
+                     const Tick& tick);
+
+/// Removes the files with the number `rank`, so that a large job shares the work. `folder` is that
+/// of the new save. Failures are left for `remove_rest` to report.
+void remove_share(Storage& storage, const Path& folder, const std::vector<Obsolete>& saves,
+                  int rank, const Tick& tick);
+
+/// Removes all other files of `saves`, and the folders that this empties. Returns any warnings.
+std::vector<std::string> remove_rest(Storage& storage, const Path& folder,
+                                     const std::vector<Obsolete>& saves, const Tick& tick);
+
+/// Removes the files of every save in `folder` but the committed one, and the folder if that
+/// empties it. A save that is under way either commits whole, or fails. It throws if the
+/// manifest is damaged or lost.
+void sweep_folder(Storage& storage, const Path& folder, const Tick& tick, Swept& swept);
+
+}  // namespace shardkeep::native

@@ -1,0 +1,332 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+#include "support/checks.h"
+#include "support/stall.h"
+#include "support/versions.h"
+
+namespace shardkeep::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Steps = std::vector<std::int64_t>;
+
+bool mentions(const std::vector<std::string>& warnings, const std::string& words) {
+  return std::ranges::any_of(
+      warnings, [&](const std::string& line) { return line.find(words) != std::string::npos; });
+}
+
+void flip(const Path& file, std::size_t position = 0) {
+  std::string contents = contents_of(file);
+  contents[position] ^= 1;
+  overwrite(file, contents);
+}
+
+class Managing : public testing::Test {
+ protected:
+  Manager manager(const ManagerOptions& options = {}) { return {checkpointer_, root_, options}; }
+  static Report save(Manager& manager, int step) { return manager.save(step, version(step).state); }
+
+  void save_all(const Steps& steps) {
+    for (const std::int64_t step : steps)
+      manager().save(step, version(static_cast<int>(step)).state);
+  }
+
+  /// The version that a restore loads, which must be its step.
+  int restore(Manager& manager, const RestoreOptions& options = {}) {
+    Memory memory = blank_version();
+    restored_ = manager.restore(memory.state, options);
+    EXPECT_EQ(restored_.step.value_or(kNothing), version_in(memory));
+    return version_in(memory);
+  }
+
+  Path data_of(int step) const { return files_in(root_ / fmt::format("step-{}", step), "data")[0]; }
+
+  TempFolder folder_;
+  const Path root_ = folder_ / "runs/a";
+  Checkpointer checkpointer_{kSmall};
+  RestoreReport restored_;
+};
+
+TEST_F(Managing, ANewRunHasNothingToRestoreAndIsNotMadeByLooking) {
+  Manager run = manager();
+  EXPECT_EQ(run.latest(), std::nullopt);
+  EXPECT_EQ(restore(run), kNothing);
+  EXPECT_TRUE(restored_.warnings.empty());
+  EXPECT_EQ(run.sweep().files, 0);
+  EXPECT_FALSE(run.save_requested());
+  EXPECT_FALSE(fs::exists(root_));
+}
+
+TEST_F(Managing, StepsAreOrderedAsNumbersAndAnyCanBeRestored) {
+  save_all({9, 100, 20});
+  Manager run = manager();
+  EXPECT_EQ(run.steps(), (Steps{9, 20, 100}));
+  EXPECT_EQ(run.path_of(20), root_ / "step-20");
+  EXPECT_EQ(restore(run), 100);
+  EXPECT_EQ(restore(run, {.step = 20}), 20);
+  EXPECT_TRUE(fails([&] { restore(run, {.step = 21, .fall_back = true}); }, ErrorCode::kNotFound,
+                    {"no step 21", "latest is 100"}));
+  EXPECT_TRUE(fails([&] { save(run, 20); }, ErrorCode::kAlreadyExists, {"step-20"}));
+}
+
+TEST_F(Managing, TheLastFewAndEveryKthAreKeptAcrossRestarts) {
+  Steps removed;
+  for (int step = 1; step <= 10; ++step) {
+    Manager run = manager({.keep = 2, .keep_every = 4});
+    const Report report =
+        step % 2 == 0 ? save(run, step) : run.save_async(step, version(step).state).wait();
+    removed.insert(removed.end(), report.removed_steps.begin(), report.removed_steps.end());
+    EXPECT_TRUE(report.warnings.empty());
+  }
+  EXPECT_EQ(manager().steps(), (Steps{4, 8, 9, 10}));
+  EXPECT_EQ(removed, (Steps{1, 2, 3, 5, 6, 7}));
+  EXPECT_EQ(files_in(root_).size(), 4);
+}
+
+TEST_F(Managing, AStepBelowTheLatestIsSavedAndKeptAndRemovesNothingAboveIt) {
+  save_all({10, 30});
+  Manager run = manager({.keep = 1});
+  const Report report = save(run, 20);
+  EXPECT_TRUE(mentions(report.warnings, "below step 30"));
+  EXPECT_EQ(report.removed_steps, Steps{10});
+  EXPECT_EQ(run.steps(), (Steps{20, 30}));
+  EXPECT_EQ(save(run, 40).removed_steps, (Steps{20, 30}));
+}
+
+TEST_F(Managing, SavesThatFinishOutOfOrderAreBothKept) {
+  Stall stall;
+  Engine slow(single_process(), stall.storage(), {});
+  Saving earlier = keeper_of(slow, root_, {.keep = 1}).save_async(1, version(1).state);
+  Manager run = manager({.keep = 1});
+  save(run, 2);
+  stall.release();
+  EXPECT_TRUE(mentions(earlier.wait().warnings, "below step 2"));
+  EXPECT_EQ(restore(run, {.step = 1}), 1);
+  EXPECT_EQ(restore(run), 2);
+}
+
+TEST_F(Managing, WithKeepOneAFailureAtAnyPointLeavesAStepThatLoads) {
+  std::atomic<int> countdown = 0;
+  Engine engine(
+      single_process(),
+      faulty_storage([&](auto /*operation*/, const Path& /*path*/, std::int64_t /*bytes*/) {
+        if (countdown-- == 0) fail(ErrorCode::kStorage, "injected");
+      }),
+      kSmall);
+  Manager run = manager();
+  for (int failing = 0; countdown <= 0; ++failing) {
+    fs::remove_all(root_);
+    save_all({1});
+    countdown = failing;
+    const auto error =
+        error_from([&] { keeper_of(engine, root_, {.keep = 1}).save(2, version(2).state); });
+    EXPECT_EQ(error ? restore(run, {.step = 1}) : restore(run), error ? 1 : 2) << failing;
+  }
+}
+
+TEST_F(Managing, NothingThatAManagerDidNotWriteIsRemoved) {
+  save_all({1, 2, 3});
+  overwrite(root_ / "step-1/notes.txt", "mine");
+  fs::copy(root_ / "step-2", root_ / "step-2-best");
+  fs::copy(root_ / "step-2", root_ / "step-4");
+  fs::rename(root_ / "step-3", folder_ / "archived");
+  fs::create_directory_symlink(folder_ / "archived", root_ / "step-3");
+  checkpointer_.save(version(5).state, root_ / "step-5");
+  overwrite(root_ / "step-6", "a file");
+  Manager run = manager({.keep = 1});
+  EXPECT_EQ(save(run, 7).removed_steps, (Steps{1, 2}));
+  EXPECT_EQ(run.sweep().files, 0);
+  EXPECT_EQ(run.steps(), (Steps{3, 4, 5, 7}));
+  EXPECT_EQ(restore(run, {.step = 3}), 3);
+  EXPECT_EQ(restore(run, {.step = 5}), 5);
+  EXPECT_EQ(files_in(root_ / "step-1"), std::vector{root_ / "step-1/notes.txt"});
+  EXPECT_EQ(files_in(root_ / "step-2-best").size(), 4);
+  EXPECT_EQ(contents_of(root_ / "step-6"), "a file");
+}
+
+TEST_F(Managing, ADamagedStepIsAnErrorUnlessFallingBackIsAllowedAndThenItIsReported) {
+  const std::vector<std::function<void(const Path&)>> harms = {
+      [](const Path& file) { flip(file, 5); }, [](const Path& file) { fs::resize_file(file, 20); },
+      [](const Path& file) { fs::remove(file); }};
+  for (const char* kind : {"data", "index", "manifest"}) {
+    for (const auto& harm : harms) {
+      fs::remove_all(root_);
+      save_all({1, 2});
+      const Path file = files_in(root_ / "step-2", kind)[0];
+      harm(file);
+      Manager run = manager();
+      run.sweep();
+      EXPECT_TRUE(fails([&] { restore(run); }, ErrorCode::kCorrupt, {file}));
+      std::vector<std::string> log;
+      const Observer observer = {.log = [&](LogLevel level, std::string_view line) {
+        if (level == LogLevel::kWarning) log.emplace_back(line);
+      }};
+      EXPECT_EQ(restore(run, {.fall_back = true, .load = {.observer = observer}}), 1);
+      EXPECT_EQ(restored_.damaged_steps, Steps{2});
+      EXPECT_TRUE(mentions(restored_.warnings, file) && mentions(log, file));
+      EXPECT_TRUE(mentions(save(run, 2).warnings, "step 2 was damaged"))
+          << "training gets there again";
+      EXPECT_EQ(restore(run), 2);
+      EXPECT_TRUE(fails([&] { save(run, 2); }, ErrorCode::kAlreadyExists, {}));
+    }
+  }
+}
+
+TEST_F(Managing, ARunThatLostItsOnlyManifestNeitherStartsAfreshNorIsSwept) {
+  save_all({1});
+  fs::remove(root_ / "step-1/manifest");
+  Manager run = manager();
+  EXPECT_TRUE(
+      fails([&] { restore(run, {.fall_back = true}); }, ErrorCode::kCorrupt, {"step-1/manifest"}));
+  save(run, 2);
+  const SweepReport swept = run.sweep();
+  EXPECT_EQ(swept.files, 0);
+  EXPECT_TRUE(mentions(swept.warnings, "step 1 was left"));
+}
+
+TEST_F(Managing, ADamagedStepThatNoManagerWroteHereIsNotReplacedUnasked) {
+  save_all({1, 2});
+  fs::rename(root_ / "step-2", folder_ / "archived");
+  fs::create_directory_symlink(folder_ / "archived", root_ / "step-2");
+  checkpointer_.save(version(3).state, root_ / "step-3");
+  for (const int step : {2, 3}) flip(data_of(step));
+  Manager run = manager();
+  EXPECT_EQ(restore(run, {.fall_back = true}), 1);
+  for (const int step : {2, 3}) {
+    EXPECT_TRUE(fails([&] { save(run, step); }, ErrorCode::kAlreadyExists, {"overwrite"}));
+  }
+}
+
+TEST_F(Managing, AStepIsStillKnownToBeDamagedAfterItsReplacementFails) {
+  save_all({1, 2});
+  flip(data_of(2));
+  std::atomic<bool> full = true;
+  Engine engine(single_process(),
+                faulty_storage([&](auto operation, const Path& /*path*/, std::int64_t /*bytes*/) {
+                  if (full && operation == "append") fail(ErrorCode::kStorage, "full");
+                }),
+                kSmall);
+  StepKeeper run = keeper_of(engine, root_, {.keep = 2});
+  Memory memory = blank_version();
+  run.restore(memory.state, {.fall_back = true});
+  Saving saving = run.save_async(2, version(2).state);
+  EXPECT_TRUE(fails([&] { saving.wait(); }, ErrorCode::kStorage, {"full"}));
+  full = false;
+  EXPECT_EQ(run.save(3, version(3).state).removed_steps, Steps());
+  run.save(2, version(2).state);
+  EXPECT_EQ(version_at(engine, root_ / "step-2"), 2);
+}
+
+TEST_F(Managing, AStepThatWasPassedOverIsNotOneOfThoseKept) {
+  save_all({1, 2});
+  flip(data_of(2));
+  Manager run = manager({.keep = 2});
+  restore(run, {.fall_back = true});
+  EXPECT_EQ(save(run, 3).removed_steps, Steps());
+  EXPECT_EQ(save(run, 4).removed_steps, (Steps{1, 2}));
+}
+
+TEST_F(Managing, FallingBackNeverStartsAfreshHidesAMismatchOrMixesSteps) {
+  Manager run = manager();
+  State sparse;
+  sparse.set("version", 1);
+  run.save(1, sparse);
+  save(run, 2);
+  flip(data_of(2));
+  EXPECT_TRUE(fails([&] { restore(run, {.fall_back = true}); }, ErrorCode::kMismatch,
+                    {"step-1", "were modified"}));
+  EXPECT_TRUE(fails([&] { restore(run, {.fall_back = true, .load = {.strict = false}}); },
+                    ErrorCode::kMismatch, {"lacks 'a'", "were modified"}));
+  fs::remove(data_of(1));
+  EXPECT_TRUE(fails([&] { restore(run, {.fall_back = true, .load = {.strict = false}}); },
+                    ErrorCode::kCorrupt, {"no step", data_of(2)}));
+}
+
+TEST_F(Managing, ASweepRemovesWhatWasNeverCommittedAndLeavesWhatItCannotRead) {
+  save_all({1, 2, 3, 4});
+  fs::remove(root_ / "step-4/manifest");
+  fs::remove(files_in(root_ / "step-4", "committed")[0]);
+  fs::copy(root_ / "step-4", root_ / "step-3");
+  fs::copy(root_ / "step-4", root_ / "step-1");
+  flip(root_ / "step-1/manifest", 20);
+  const auto bytes =
+      fs::file_size(data_of(4)) + fs::file_size(files_in(root_ / "step-4", "index")[0]);
+  Manager run = manager();
+  EXPECT_EQ(restore(run), 3);
+  EXPECT_TRUE(mentions(restored_.warnings, "step 4 has no manifest"));
+  const SweepReport swept = run.sweep();
+  EXPECT_EQ(swept.files, 4);
+  EXPECT_EQ(swept.bytes, 2 * bytes);
+  EXPECT_TRUE(mentions(swept.warnings, "step 1 was left"));
+  EXPECT_EQ(files_in(root_ / "step-1").size(), 6);
+  EXPECT_FALSE(fs::exists(root_ / "step-4"));
+  EXPECT_EQ(restore(run), 3);
+}
+
+TEST_F(Managing, AWrongRootOrOptionIsSaidToBeSo) {
+  checkpointer_.save(version(1).state, root_ / "step-001");
+  Manager run = manager();
+  EXPECT_EQ(restore(run), kNothing);
+  EXPECT_TRUE(mentions(restored_.warnings, "'step-001'"));
+  const auto refused = [](const std::function<void()>& work, const char* words) {
+    return fails(work, ErrorCode::kInvalidArgument, {words});
+  };
+  EXPECT_TRUE(
+      refused([&] { Manager(checkpointer_, root_ / "step-001").latest(); }, "one checkpoint"));
+  EXPECT_TRUE(refused([&] { run.save(-1, version(1).state); }, "negative"));
+  EXPECT_TRUE(refused([&] { manager({.keep = -1}); }, "negative"));
+  EXPECT_TRUE(refused([&] { manager({.keep_every = 5}); }, "keep is 0"));
+  EXPECT_TRUE(
+      refused([&] { manager({.save_on_signals = {SIGTERM, SIGKILL}}); }, "9 is not a signal"));
+  EXPECT_TRUE(refused([&] { Manager(checkpointer_, ""); }, "empty"));
+  EXPECT_TRUE(fails([&] { Manager(checkpointer_, root_ / "step-001/manifest").latest(); },
+                    ErrorCode::kStorage, {"Not a directory"}));
+}
+
+TEST_F(Managing, ASignalIsReportedOnceAndStillReachesAnEarlierHandler) {
+  static std::atomic<int> handled = 0;
+  const auto earlier = +[](int /*signal*/) { ++handled; };
+  std::signal(SIGUSR1, earlier);
+  {
+    Manager run = manager({.save_on_signals = {SIGTERM, SIGUSR1}});
+    manager({.save_on_signals = {SIGTERM}});  // One that comes and goes changes nothing.
+    for (const int signal : {SIGTERM, SIGUSR1}) {
+      EXPECT_FALSE(run.save_requested());
+      std::raise(signal);
+      EXPECT_TRUE(run.save_requested());
+    }
+  }
+  EXPECT_EQ(handled, 1);
+  EXPECT_EQ(std::signal(SIGUSR1, SIG_DFL), earlier);
+  EXPECT_EQ(std::signal(SIGTERM, SIG_DFL), SIG_DFL);
+}
+
+TEST_F(Managing, ASignalIsWatchedAgainAfterTheProgramHasReplacedAndResetItsHandler) {
+  {
+    const Manager first = manager({.save_on_signals = {SIGTERM}});
+    std::signal(SIGTERM, +[](int /*signal*/) {});
+  }
+  std::signal(SIGTERM, SIG_DFL);
+  Manager second = manager({.save_on_signals = {SIGTERM}});
+  std::raise(SIGTERM);
+  EXPECT_TRUE(second.save_requested());
+}
+
+TEST_F(Managing, AForkedWorkerStillDiesOfTheSignal) {
+  const Manager run = manager({.save_on_signals = {SIGTERM}});
+  const pid_t child = ::fork();
+  if (child == 0) {
+    std::raise(SIGTERM);
+    ::_exit(0);
+  }
+  int status = 0;
+  ASSERT_EQ(::waitpid(child, &status, 0), child);
+  EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM);
+}
+
+}  // namespace
+}  // namespace shardkeep::test

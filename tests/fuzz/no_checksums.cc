@@ -1,0 +1,17 @@
+// Takes the place of codec/checksum.cc. Whoever crafts a file can also make its checksums right,
+// and a fuzzer cannot, so here they are all 0.
+
+#include <xxhash.h>
+
+#include "codec/checksum.h"
+
+namespace shardkeep {
+
+std::uint64_t checksum(ByteSpan /*bytes*/) { return 0; }
+
+Digest digest_of(ByteSpan bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return {hash.high64, hash.low64};
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,281 @@
+// The power fails after every storage operation in turn, and takes any of what was not synced.
+
+#include <set>
+
+#include "convert/convert.h"
+#include "formats/checkpoint.h"
+#include "formats/checkpoint_source.h"
+#include "support/checks.h"
+#include "support/faulty_storage.h"
+#include "support/simulated_disk.h"
+#include "support/simulation.h"
+#include "support/versions.h"
+
+namespace shardkeep::test {
+namespace {
+
+constexpr int kRanks = 3;
+const Path kRoot = "/runs/a";
+const Path kPath = kRoot / "step-1";
+
+void require(bool holds, std::string_view what) {
+  if (!holds) fail(ErrorCode::kInternal, "{}", what);
+}
+
+std::string names_in(const Image& image) {
+  std::string names;
+  for (const auto& [path, contents] : image) {
+    names += fmt::format("\n  {} {}", path.string(), contents.value_or("").size());
+  }
+  return names;
+}
+
+/// The parameter is whether the disk can rename and link.
+class Crash : public testing::TestWithParam<bool> {
+ protected:
+  /// Looks at `after_`, and throws if it is not as it should be. Hears whether the work had
+  /// returned.
+  using Check = std::function<void(bool returned)>;
+
+  Crash() { disk_->has_rename_and_link = after_->has_rename_and_link = GetParam(); }
+
+  void save(int step, int number, const ManagerOptions& options = {}, bool overwrite = false) {
+    simulate(kRanks, [&](const auto& communicator) {
+      Engine engine(communicator, disk_, kSmall);
+      keeper_of(engine, kRoot, options)
+          .save(step, version(number, communicator->rank(), kRanks).state,
+                {.overwrite = overwrite});
+    });
+  }
+
+  void settle() { disk_->reset(disk_->image()); }
+
+  /// Of all that has been done to `disk_` since it was reset.
+  testing::AssertionResult survives(const Check& check) {
+    std::set<Image> seen;
+    const std::size_t last = disk_->operations();
+    for (std::size_t done = last + 1; done-- > 0;) {
+      for (const Image& image : disk_->after_crash(done)) {
+        if (!seen.insert(image).second) continue;
+        after_->reset(image);
+        if (const auto error = error_from([&] { check(done == last); })) {
+          return testing::AssertionFailure() << "after operation " << done << " of " << last << ": "
+                                             << error->what() << names_in(image);
+        }
+      }
+    }
+    RecordProperty("crash_points", static_cast<int>(points_ += last + 1));
+    RecordProperty("disk_states", static_cast<int>(states_ += seen.size()));
+    return testing::AssertionSuccess();
+  }
+
+  /// And the run goes on: a sweep changes nothing that counts, and a new save then leaves no waste.
+  Check old_or_new(int old_version, int new_version) {
+    return [=, this](bool returned) {
+      const int found = version_at(engine_, kPath);
+      require(found == new_version || (found == old_version && !returned),
+              fmt::format("it holds version {}", found));
+      StepKeeper keeper = keeper_of(engine_, kRoot);
+      require(keeper.steps().size() == (found == kNothing ? 0 : 1), "the list is wrong");
+      const Image crashed = after_->image();
+      require(keeper.sweep().warnings.empty() && version_at(engine_, kPath) == found,
+              "the sweep did harm");
+      after_->reset(crashed);
+      keeper.save(1, version(9).state, {.overwrite = found != kNothing});
+      keeper.sweep();
+      require(version_at(engine_, kPath) == 9, "the next save is wrong");
+      require(after_->image().size() == 3 + 4, "there is waste");
+    };
+  }
+
+  void keeps_steps(bool returned) {
+    StepKeeper keeper = keeper_of(engine_, kRoot);
+    const std::vector<std::int64_t> steps = keeper.steps();
+    for (const std::int64_t step : steps) {
+      require(version_at(engine_, keeper.path_of(step)) == step, "a step is wrong");
+    }
+    const std::vector<std::int64_t> before = {1, 2, 3};
+    require(returned ? steps == std::vector<std::int64_t>{4}
+                     : steps == before || (!steps.empty() && steps.back() == 4),
+            "a step is lost");
+  }
+
+  /// The bytes of all its tensors, or nothing if `path` cannot be opened.
+  static std::optional<Bytes> tensors_at(Storage& storage, const Path& path) {
+    Checkpoint checkpoint;
+    if (error_from([&] { checkpoint = open_checkpoint(storage, path); })) return std::nullopt;
+    CheckpointSource source(*checkpoint.reader);
+    Batch batch;
+    for (const auto& [key, entry] : checkpoint.entries) {
+      if (entry.kind != EntryKind::kTensor) continue;
+      source.add_tensor(entry);
+      batch.add({batch.blocks.size(), entry.dtype, Box::whole(entry.shape), batch.size}, 1 << 20);
+    }
+    Bytes bytes(batch.size);
+    batch.buffer = bytes;
+    static Bytes scratch(CheckpointSource::kScratchBytes);
+    source.fill(batch, scratch);
+    return bytes;
+  }
+
+  const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>();
+  const std::shared_ptr<SimulatedDisk> after_ = std::make_shared<SimulatedDisk>();
+  Engine engine_ = {single_process(), after_, kSmall};
+
+ private:
+  std::size_t points_ = 0;
+  std::size_t states_ = 0;
+};
+
+TEST_P(Crash, AFirstSaveLeavesNothingOrAll) {
+  save(1, 1);
+  EXPECT_TRUE(survives(old_or_new(kNothing, 1)));
+}
+
+TEST_P(Crash, AnOverwriteLeavesAllOfTheOldOrAllOfTheNew) {
+  save(1, 1);
+  settle();
+  save(1, 2, {}, true);
+  EXPECT_TRUE(survives(old_or_new(1, 2)));
+}
+
+TEST_P(Crash, SoDoesAnOverwriteOfWhatACrashInACommitLeft) {
+  save(1, 1);
+  settle();
+  save(1, 2, {}, true);
+  std::set<Image> starts;
+  for (std::size_t done = 0; done <= disk_->operations(); ++done) {
+    const Image image = disk_->after_crash(done).back();
+    const auto is_commit = [](const auto& file) {
+      const std::string name = file.first.filename();
+      return name == "manifest.new" || (GetParam() && name.starts_with("pending"));
+    };
+    if (std::ranges::any_of(image, is_commit)) starts.insert(image);
+  }
+  ASSERT_GE(starts.size(), 3);
+  for (const Image& start : starts) {
+    after_->reset(start);
+    const int before = version_at(engine_, kPath);
+    disk_->reset(start);
+    Engine(single_process(), disk_, kSmall).save(version(3).state, kPath, {.overwrite = true});
+    EXPECT_TRUE(survives([&](bool returned) {
+      const int found = version_at(engine_, kPath);
+      require(found == 3 || (found == before && !returned), "it is neither");
+    }));
+  }
+}
+
+TEST_P(Crash, RetentionLeavesTheOldStepsOrTheNewOneAndNoHalfOfAny) {
+  for (const int step : {1, 2, 3}) save(step, step);
+  settle();
+  save(4, 4, {.keep = 1});
+  EXPECT_TRUE(survives([&](bool returned) { keeps_steps(returned); }));
+}
+
+TEST_P(Crash, ASweepAfterAKillDoesNotTrustWhatWasNeverSynced) {
+  save(1, 1);
+  const Image start = disk_->image();
+  Engine sweeper(single_process(), disk_, kSmall);
+  for (int dies_at = 0, syncs = 1; dies_at < syncs; ++dies_at) {
+    disk_->reset(start);
+    syncs = 0;
+    const auto mortal = faulty_storage(
+        [&](std::string_view operation, const Path& /*path*/, std::int64_t /*bytes*/) {
+          if (operation.starts_with("sync") && syncs <= dies_at) ++syncs;
+          if (syncs > dies_at) fail(ErrorCode::kStorage, "killed");
+        },
+        disk_);
+    if (error_from([&] {
+          Engine(single_process(), mortal, kSmall)
+              .save(version(2).state, kPath, {.overwrite = true});
+        }))
+      ++syncs;
+    keeper_of(sweeper, kRoot).sweep();
+    EXPECT_TRUE(survives(
+        [&](bool /*returned*/) { require(version_at(engine_, kPath) != kNothing, "it is lost"); }));
+  }
+}
+
+TEST_P(Crash, AConversionLeavesAllOfTheOldOrAllOfTheNew) {
+  using Target = ConvertOptions::Target;
+  const ConvertOptions native = {.ranks = 2, .rules = {{"a", 0}}};
+  const ConvertOptions file = {.target = Target::kSafetensorsFile};
+  const ConvertOptions single = {.target = Target::kSafetensorsFolder};
+  const ConvertOptions shards = {.target = Target::kSafetensorsFolder, .max_file_bytes = 72};
+  save(1, 1);
+  save(2, 2);
+  const Image sources = disk_->image();
+  const auto old_tensors = tensors_at(*disk_, kRoot / "step-1");
+  const auto new_tensors = tensors_at(*disk_, kRoot / "step-2");
+  const auto run = [&](const char* source, ConvertOptions options, bool overwrite) {
+    Monitor monitor;
+    options.memory = kLeastConvertMemory;
+    options.overwrite = overwrite;
+    convert(*disk_, kRoot / source, "/out/model", options, monitor);
+  };
+  using Pair = std::pair<const ConvertOptions*, const ConvertOptions*>;
+  std::vector<Pair> cases = {{nullptr, &native}, {&native, &native}};
+  if (GetParam()) {
+    cases.insert(cases.end(), {{nullptr, &file},
+                               {&file, &file},
+                               {nullptr, &shards},
+                               {&shards, &shards},
+                               {&single, &shards},
+                               {&shards, &single}});
+  } else {
+    EXPECT_TRUE(fails([&] { run("step-1", shards, false); }, ErrorCode::kUnsupported, {"rename"}));
+    EXPECT_EQ(disk_->image(), sources);
+  }
+  for (const Pair& forms : cases) {
+    disk_->reset(sources);
+    if (forms.first != nullptr) run("step-1", *forms.first, false);
+    settle();
+    run("step-2", *forms.second, forms.first != nullptr);
+    const auto before = forms.first != nullptr ? old_tensors : std::nullopt;
+    EXPECT_TRUE(survives([&](bool returned) {
+      auto found = tensors_at(*after_, "/out/model");
+      // Between one file and shards, a folder may have both, and a reader is asked to name one.
+      if (!found && !returned && forms.first != forms.second) {
+        found = tensors_at(*after_, "/out/model/model.safetensors");
+      }
+      require(found == new_tensors || (found == before && !returned), "it is neither");
+    }));
+  }
+}
+
+TEST_P(Crash, LeavingOutASyncIsFound) {
+  const auto needless_syncs = [&](const std::function<void()>& work, const Check& check) {
+    const Image start = disk_->image();
+    int needless = 0;
+    for (int sync = 0; sync == 0 || sync < disk_->syncs; ++sync) {
+      disk_->reset(start);
+      disk_->ignored_sync = sync;
+      work();
+      needless += survives(check) ? 1 : 0;
+    }
+    disk_->ignored_sync = -1;
+    return needless;
+  };
+  const auto saved = [&](bool returned) {
+    require(version_at(engine_, kPath) == 1 || !returned, "it is lost");
+  };
+  // Without rename, a first save needs only some of the syncs that an overwrite does.
+  EXPECT_EQ(needless_syncs([&] { save(1, 1); }, saved), GetParam() ? 0 : 3);
+  EXPECT_GE(disk_->syncs, 9);
+
+  for (const int step : {2, 3}) save(step, step);
+  settle();
+  save(4, 4);
+  const int in_a_save = disk_->syncs;
+  disk_->reset(disk_->after_crash(0).back());
+  disk_->ignored_sync = in_a_save;  // The first that retention makes.
+  save(4, 4, {.keep = 1});
+  EXPECT_FALSE(survives([&](bool returned) { keeps_steps(returned); }));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Crash, testing::Bool(), [](const auto& renames) {
+  return renames.param ? "WithRename" : "WithoutRename";
+});
+
+}  // namespace
+}  // namespace shardkeep::test
