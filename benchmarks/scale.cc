@@ -9,6 +9,7 @@
 #include "engine/engine.h"
 #include "formats/native/catalog.h"
 #include "scale/hollow.h"
+#include "scale/late_reader.h"
 #include "scale/meter.h"
 #include "scale/workloads.h"
 #include "shardkeep/mpi.h"
@@ -166,6 +167,7 @@ int run(int argc, char** argv) {
     Monitor monitor;
     convert(*hollow_storage([](const Path&) {}), trial.path, destination, {}, monitor);
   } else if (trial.ranks > 0) {
+    read_late();
     test::simulate(trial.ranks, [&](const auto& communicator) { run_rank(trial, communicator); });
   } else {
     int level = 0;

@@ -55,23 +55,6 @@ class SparseFile final : public WritableFile {
   std::int64_t size_ = 0;
 };
 
-/// Thousands of ranks share one process's descriptors, so none is kept between reads.
-class ReopenedFile final : public ReadableFile {
- public:
-  explicit ReopenedFile(Path path)
-      : path_(std::move(path)), size_(open_posix_file(path_)->size()) {}
-
-  std::int64_t size() const override { return size_; }
-  std::uint64_t stamp() const override { return 0; }
-  void read(std::int64_t offset, std::span<std::byte> buffer) const override {
-    open_posix_file(path_)->read(offset, buffer);
-  }
-
- private:
-  Path path_;
-  std::int64_t size_;
-};
-
 class HollowStorage final : public test::ForwardingStorage {
  public:
   explicit HollowStorage(std::function<void(const Path&)> opened) : opened_(std::move(opened)) {}
@@ -81,7 +64,7 @@ class HollowStorage final : public test::ForwardingStorage {
   }
   std::unique_ptr<ReadableFile> open(const Path& path) override {
     opened_(path);
-    return std::make_unique<ReopenedFile>(path);
+    return ForwardingStorage::open(path);
   }
   void sync_folder(const Path& /*folder*/) override {}
 

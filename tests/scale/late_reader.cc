@@ -1,0 +1,81 @@
+#include "scale/late_reader.h"
+
+#include "formats/native/data_reader.h"
+
+namespace shardkeep {
+namespace native {
+
+/// The real open_data, which the build compiles once more under this name.
+decltype(open_data) open_real_data;
+
+}  // namespace native
+
+namespace scale {
+namespace {
+
+bool is_late = false;
+
+class OwningScan final : public Scan {
+ public:
+  OwningScan(std::unique_ptr<Reader> reader, const std::vector<Fetch>& fetches)
+      : reader_(std::move(reader)) {
+    for (const std::size_t i : storage_order(fetches)) reader_->check(fetches[i]);
+    scan_ = reader_->scan(fetches);
+  }
+
+  Batch next(std::int64_t target_bytes) override { return scan_->next(target_bytes); }
+  Fences fill(Batch& batch, std::span<std::byte> scratch) override {
+    return scan_->fill(batch, scratch);
+  }
+
+ private:
+  std::unique_ptr<Reader> reader_;
+  std::unique_ptr<Scan> scan_;
+};
+
+class LateReader final : public Reader {
+ public:
+  LateReader(Storage& storage, Path folder, std::string save_id, native::FileTable files,
+             std::int64_t cache_bytes)
+      : storage_(storage),
+        folder_(std::move(folder)),
+        save_id_(std::move(save_id)),
+        files_(std::move(files)),
+        cache_bytes_(cache_bytes) {}
+
+  Piece bytes_of_value(const Piece& piece) override {
+    return open({{piece.file, files_.at(piece.file)}})->bytes_of_value(piece);
+  }
+
+  std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override {
+    return std::make_unique<OwningScan>(open(std::move(files_)), fetches);
+  }
+
+ private:
+  std::unique_ptr<Reader> open(native::FileTable files) const {
+    return native::open_real_data(storage_, folder_, save_id_, std::move(files), cache_bytes_);
+  }
+
+  Storage& storage_;
+  const Path folder_;
+  const std::string save_id_;
+  native::FileTable files_;
+  const std::int64_t cache_bytes_;
+};
+
+}  // namespace
+
+void read_late() { is_late = true; }
+
+}  // namespace scale
+
+std::unique_ptr<Reader> native::open_data(Storage& storage, Path folder, std::string save_id,
+                                          FileTable files, std::int64_t cache_bytes) {
+  if (!scale::is_late)
+    return open_real_data(storage, std::move(folder), std::move(save_id), std::move(files),
+                          cache_bytes);
+  return std::make_unique<scale::LateReader>(storage, std::move(folder), std::move(save_id),
+                                             std::move(files), cache_bytes);
+}
+
+}  // namespace shardkeep
