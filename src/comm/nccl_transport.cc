@@ -7,6 +7,8 @@
 #include "shardkeep/nccl.h"
 #include "tensor/errors.h"
 
+struct CUstream_st;
+
 namespace shardkeep::nccl {
 namespace {
 
@@ -60,7 +62,8 @@ class NcclTransport final : public Transport {
       require(group_start_(), "ncclGroupStart");
       int result = kSuccess;
       for (const Broadcast& one : broadcasts) {
-        result = broadcast_(one.data, one.data, one.bytes, kUint8, one.root, comm_, stream);
+        result = broadcast_(one.data, one.data, one.bytes, kUint8, one.root, comm_,
+                            static_cast<CUstream_st*>(stream));
         if (result != kSuccess && result != kInProgress) break;
       }
       const int ended = group_end_();  // A group must be closed even after a failure.
@@ -89,7 +92,7 @@ class NcclTransport final : public Transport {
     return answer;
   }
 
-  using BroadcastFunction = int(const void*, void*, std::size_t, int, int, ncclComm*, void*);
+  using BroadcastFunction = int(const void*, void*, std::size_t, int, int, ncclComm*, CUstream_st*);
 
   ncclComm* comm_;
   std::vector<int> members_;

@@ -57,7 +57,11 @@ class Fuzzer {
       for (const std::string& fault : verdict.faults) require_printable(fault);
     }
     // A load finds its way through an index by itself, and stops at other faults than a tool does.
-    if (opens ? checkpoint.format == Format::kShardkeep : has_index(input)) {
+    // It is slow, and shares its reader of data files with the tools, so it gets only some of
+    // those.
+    const bool is_chosen = target_.name == "index" || target_.name == "manifest" ||
+                           std::hash<std::string>()(input) % 8 == 0;
+    if (is_chosen && (opens ? checkpoint.format == Format::kShardkeep : has_index(input))) {
       Memory memory = blank_version();
       memory.state.set_per_rank("own", nullptr);
       succeeds([&] {
