@@ -1,6 +1,8 @@
 // Counts what saving and loading cost each rank in metadata, and prints a line of JSON for each
 // call. docs/scale.md has the method.
 
+#include <sys/prctl.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -145,6 +147,13 @@ void describe(const Trial& trial) {
   }
 }
 
+/// Newer kernels size a process's table of waiting threads by its cores. Older ones refuse this.
+void widen_futex_table() {
+  constexpr int kFutexHash = 78;
+  constexpr long kSetSlots = 1;
+  ::prctl(kFutexHash, kSetSlots, 1L << 15, 0L, 0L);
+}
+
 int run(int argc, char** argv) {
   Trial trial;
   Path destination;
@@ -168,6 +177,7 @@ int run(int argc, char** argv) {
     convert(*hollow_storage([](const Path&) {}), trial.path, destination, {}, monitor);
   } else if (trial.ranks > 0) {
     read_late();
+    widen_futex_table();
     test::simulate(trial.ranks, [&](const auto& communicator) { run_rank(trial, communicator); });
   } else {
     int level = 0;
