@@ -12,7 +12,7 @@ declare -A apt_packages=(
            libxxhash-dev libcli11-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin"
   [test]="libgtest-dev librapidcheck-dev python3-venv ca-certificates time iproute2"
   [asan]="clang-19 libclang-rt-19-dev"
-  [lint]="clang-format-19 clang-tidy-19 shellcheck git"
+  [lint]="clang-format-19 clang-tidy-22 shellcheck git"
 )
 declare -A conda_packages=(
   [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
@@ -104,7 +104,7 @@ install_for() {
   export CCACHE_BASEDIR=$PWD
 }
 
-llvm_tool() { type -P "$1-19" || type -P "$1"; }
+llvm_tool() { type -P "$1-${2:-19}" || type -P "$1"; }
 
 # Configures and builds a preset of CMakePresets.json, into build/PRESET. Any other arguments are for
 # `cmake --build`.

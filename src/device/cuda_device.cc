@@ -163,7 +163,7 @@ class CudaDevice final : public Device {
 
   void copy_2d(Direction direction, std::byte* to, const std::byte* from, std::int64_t bytes,
                const Loop& rows) {
-    CUDA_MEMCPY2D copy = {};
+    CUDA_MEMCPY2D copy = {};  // NOLINT(bugprone-invalid-enum-default-initialization): set below.
     if (direction == Direction::kToHost) {
       copy.srcMemoryType = CU_MEMORYTYPE_DEVICE;
       copy.srcDevice = device_address(from);

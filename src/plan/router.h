@@ -51,7 +51,7 @@ class Mail : public std::map<Address, T> {
 template <typename T>
 struct Tallied {
   static auto fields(auto& self) { return std::tie(self.total, self.count, self.position); }
-  void merge(Tallied later) {
+  void merge(Tallied&& later) {
     total.merge(std::move(later.total));
     count += later.count;
   }

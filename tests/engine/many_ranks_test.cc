@@ -168,8 +168,8 @@ TEST_F(ManyRanks, AThousandReplicatedKeysHaveMuchTheSameIndexOn2And512Ranks) {
 }
 
 TEST_F(ManyRanks, ReplicasPassOnWhatEachReadHoweverManyTheyAre) {
-  const std::vector shards = {whole({"a", DType::kF64, {3001, 1024}}),
-                              whole({"b", DType::kF64, {3, 1'100'003}})};
+  std::vector shards = {whole({"a", DType::kF64, {3001, 1024}}),
+                        whole({"b", DType::kF64, {3, 1'100'003}})};
   save(1, [&](int /*rank*/) { return shards; });
   // Three have a turn at reading in the first set, and one in each of the others.
   EXPECT_TRUE(loads_exactly(5, [&](int /*rank*/) { return shards; }));

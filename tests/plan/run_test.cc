@@ -30,6 +30,7 @@ TEST(Runs, HoldJustThePiecesThatTheyWereMadeOfAndFindThem) {
     const std::int64_t step = pick(-2, 2);
     const std::int64_t odd_one = pick(0, 2 * grid.size());
     std::vector<Piece> pieces;
+    pieces.reserve(grid.size());
     for (std::int64_t i = 0; i < grid.size(); ++i) {
       pieces.push_back({grid.cell(i), static_cast<std::uint64_t>(i / period * step),
                         static_cast<std::uint64_t>(i == odd_one ? 99 : i % period)});
@@ -46,6 +47,7 @@ TEST(Runs, HoldJustThePiecesThatTheyWereMadeOfAndFindThem) {
 TEST(Runs, ARegularGridIsOneHoweverTheRanksAreDealt) {
   const Grid grid(Box::whole({128, 64, 100}), {1, 8, 100});
   std::vector<Piece> pieces;
+  pieces.reserve(1024);
   for (std::uint64_t i = 0; i < 1024; ++i) {  // 4 layers for each stage, last stage first.
     pieces.push_back(
         {grid.cell(static_cast<std::int64_t>(i)), (31 - i / 32) * 16 + i % 8, i / 8 % 4});

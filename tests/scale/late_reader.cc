@@ -1,6 +1,8 @@
 #include "scale/late_reader.h"
 
 #include "formats/native/data_reader.h"
+#include "scale/heap.h"
+#include "storage/posix_storage.h"
 
 namespace shardkeep {
 namespace native {
@@ -43,19 +45,30 @@ class LateReader final : public Reader {
         files_(std::move(files)),
         cache_bytes_(cache_bytes) {}
 
+  /// The scan will read this footer, and be charged for it. Until then the ranks share the last
+  /// one.
   Piece bytes_of_value(const Piece& piece) override {
-    return open({{piece.file, files_.at(piece.file)}})->bytes_of_value(piece);
+    static const auto storage = posix_storage();
+    static std::pair<std::uint64_t, std::unique_ptr<Reader>> last;
+    std::int64_t bytes = 0;
+    {
+      const Charge none(nullptr);
+      if (!last.second || last.first != piece.file) {
+        last = {piece.file, native::open_real_data(*storage, folder_, save_id_,
+                                                   {{piece.file, files_.at(piece.file)}}, 0)};
+      }
+      bytes = last.second->bytes_of_value(piece).box.extent[0];
+    }
+    return {Box::whole({bytes}), piece.file, piece.ordinal};
   }
 
   std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override {
-    return std::make_unique<OwningScan>(open(std::move(files_)), fetches);
+    return std::make_unique<OwningScan>(
+        native::open_real_data(storage_, folder_, save_id_, std::move(files_), cache_bytes_),
+        fetches);
   }
 
  private:
-  std::unique_ptr<Reader> open(native::FileTable files) const {
-    return native::open_real_data(storage_, folder_, save_id_, std::move(files), cache_bytes_);
-  }
-
   Storage& storage_;
   const Path folder_;
   const std::string save_id_;

@@ -47,13 +47,12 @@ Bytes encode_manifest(const Manifest& manifest) {
   parts.reserve(manifest.index.size());
   for (const IndexPart& part : manifest.index) parts.emplace_back(part.length, part.checksum);
   check_limit("ranks", manifest.ranks, kMaxRanks);
-  flatbuffers::Optional<std::int64_t> step;
-  if (manifest.step) step = *manifest.step;
+
   flatbuffers::FlatBufferBuilder builder;
   fb::FinishManifestBuffer(
-      builder,
-      fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
-                               manifest.ranks, std::string(kRouting).c_str(), &parts, step));
+      builder, fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
+                                        manifest.ranks, std::string(kRouting).c_str(), &parts,
+                                        manifest.step));
   Bytes bytes = finished_bytes(builder);
   const std::uint64_t sum = checksum(bytes);
   const ByteSpan trailer = std::as_bytes(std::span(&sum, 1));
@@ -75,7 +74,7 @@ Manifest decode_manifest(ByteSpan bytes) {
   }
   check_limit("ranks", stored.ranks(), kMaxRanks);
   Manifest manifest = {stored.save_id()->str(), static_cast<int>(stored.ranks()), {}};
-  if (const auto step = stored.step()) manifest.step = *step;
+  manifest.step = stored.step();
   for (std::size_t i = 0; i < stored.index()->size(); ++i) {
     const fb::IndexPart part = load_struct(*stored.index(), i);
     if (part.length() < 0) fail(ErrorCode::kCorrupt, "an index part has {} bytes", part.length());
