@@ -9,7 +9,8 @@
 
 namespace {
 
-std::vector<std::string> nvtx_marks;  // Blocking calls make them on the calling thread.
+thread_local std::vector<std::string>
+    nvtx_marks;  // Blocking calls make them on the calling thread.
 
 nvtxRangeId_t start_range(const char* name) {
   nvtx_marks.emplace_back(name);
