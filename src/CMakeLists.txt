@@ -4,6 +4,9 @@ target_include_directories(shardkeep_internal INTERFACE . ${PROJECT_SOURCE_DIR}/
 target_include_directories(shardkeep_internal SYSTEM INTERFACE
                            ${PROJECT_BINARY_DIR}/format ${FLATBUFFERS_INCLUDE_DIR})
 target_link_libraries(shardkeep_internal INTERFACE fmt::fmt)
+if(fmt_VERSION VERSION_GREATER_EQUAL 12)  # Its core.h has fmt::format only on request.
+  target_compile_definitions(shardkeep_internal INTERFACE FMT_DEPRECATED_HEAVY_CORE)
+endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
