@@ -146,7 +146,9 @@ Leftovers Commit::leftovers() const {
                 "the manifest that was replaced in {} was damaged, so its files were left",
                 quote(folder_))}};
   }
-  return replaced_id_ ? Leftovers{.saves = {{"", *replaced_id_}}} : Leftovers();
+  Leftovers leftovers;
+  if (replaced_id_) leftovers.saves.push_back({"", *replaced_id_});
+  return leftovers;
 }
 
 void Commit::abandon() {
