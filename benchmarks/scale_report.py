@@ -46,7 +46,7 @@ def most_of(figure: str) -> Callable[[Row], object]:
 
 def draw(rows: list[Row], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "scale", "font.size": 9})
-    figure, (memory, time) = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+    figure, (memory, time) = plt.subplots(1, 2, figsize=(9.5, 3.9), layout="constrained")
     lines = [("fsdp", "dcp", "PyTorch DCP, FSDP", "black")]
     lines += [(key, "first save", f"Shardkeep, {name}", "") for key, name in NAMES.items()]
     for workload, call, label, color in lines:
@@ -64,7 +64,7 @@ def draw(rows: list[Row], path: Path) -> None:
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
-    figure.legend(*memory.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*memory.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, metadata={"Date": None})
 
 
