@@ -25,6 +25,16 @@ class OwningScan final : public Scan {
     scan_ = reader_->scan(fetches);
   }
 
+  OwningScan(const OwningScan&) = delete;
+  OwningScan& operator=(const OwningScan&) = delete;
+
+  /// A real rank keeps its reader to the end of the load, so this one goes on paying for it.
+  ~OwningScan() override {
+    scan_.reset();
+    const Charge none(nullptr);
+    reader_.reset();
+  }
+
   Batch next(std::int64_t target_bytes) override { return scan_->next(target_bytes); }
   Fences fill(Batch& batch, std::span<std::byte> scratch) override {
     return scan_->fill(batch, scratch);
