@@ -24,6 +24,11 @@ namespace {
 constexpr std::int64_t kFlushStep = 8 << 20;
 constexpr std::int64_t kFlushLag = 64 << 20;
 
+/// Long direct writes begin and end on multiples of this. Disks work in units far larger than a
+/// page, and the one in docs/benchmarks.md takes a sixth longer over writes that straddle them.
+constexpr std::size_t kStripeBytes = 256 << 10;
+struct alignas(kAlignment) Stripe : std::array<std::byte, kStripeBytes> {};
+
 template <typename Call>
 auto retry_interrupted(const Call& call) {
   auto result = call();
@@ -70,10 +75,53 @@ class PosixWritableFile final : public WritableFile {
 
   void append(std::span<const ByteSpan> parts) override {
     std::vector<iovec> vectors;
+    if (held_bytes_ > 0) vectors.push_back({held_->data(), std::exchange(held_bytes_, 0)});
     for (const ByteSpan part : parts) {
       if (!part.empty()) vectors.push_back({const_cast<std::byte*>(part.data()), part.size()});
     }
-    for (std::span rest(vectors); !rest.empty();) {
+    const std::vector<ByteSpan> overhang = cut_overhang(vectors);
+    write_all(vectors);
+    if (!overhang.empty() && !held_) held_ = std::make_unique<Stripe>();
+    for (const ByteSpan part : overhang) {
+      std::ranges::copy(part, held_->begin() + held_bytes_);
+      held_bytes_ += part.size();
+    }
+  }
+
+  bool is_direct() const override { return can_go_direct_; }
+
+  void sync() override {
+    append({});
+    if (retry_interrupted([&] { return ::fsync(file_.get()); }) != 0)
+      fail_with_errno("sync", path_);
+  }
+
+  void close() override {
+    append({});
+    if (!file_.close()) fail_with_errno("close", path_);
+  }
+
+ private:
+  /// Takes what lies beyond the last whole stripe off a long direct write, and returns it.
+  std::vector<ByteSpan> cut_overhang(std::vector<iovec>& vectors) const {
+    std::size_t bytes = 0;
+    for (const iovec& part : vectors) bytes += part.iov_len;
+    std::vector<ByteSpan> overhang;
+    if (bytes < 4 * kStripeBytes || !suits_direct(vectors)) return overhang;
+    for (std::size_t left = (size_ + bytes) % kStripeBytes; left > 0;) {
+      iovec& last = vectors.back();
+      const std::size_t cut = std::min(left, last.iov_len);
+      last.iov_len -= cut;
+      left -= cut;
+      overhang.emplace(overhang.begin(), static_cast<std::byte*>(last.iov_base) + last.iov_len,
+                       cut);
+      if (last.iov_len == 0) vectors.pop_back();
+    }
+    return overhang;
+  }
+
+  void write_all(std::span<iovec> rest) {
+    while (!rest.empty()) {
       std::size_t written = write_some(rest.first(std::min<std::size_t>(rest.size(), IOV_MAX)));
       for (; !rest.empty() && written >= rest[0].iov_len; rest = rest.subspan(1)) {
         written -= rest[0].iov_len;
@@ -84,18 +132,10 @@ class PosixWritableFile final : public WritableFile {
     }
   }
 
-  bool is_direct() const override { return can_go_direct_; }
-
-  void sync() override {
-    if (retry_interrupted([&] { return ::fsync(file_.get()); }) != 0)
-      fail_with_errno("sync", path_);
+  bool suits_direct(std::span<const iovec> vectors) const {
+    return can_go_direct_ && size_ % kAlignment == 0 && std::ranges::all_of(vectors, is_aligned);
   }
 
-  void close() override {
-    if (!file_.close()) fail_with_errno("close", path_);
-  }
-
- private:
   bool set_direct(bool direct) {
     if (direct != direct_ && ::fcntl(file_.get(), F_SETFL, direct ? O_DIRECT : 0) == 0) {
       direct_ = direct;
@@ -104,8 +144,7 @@ class PosixWritableFile final : public WritableFile {
   }
 
   std::size_t write_some(std::span<const iovec> vectors) {
-    set_direct(can_go_direct_ && size_ % kAlignment == 0 &&
-               std::ranges::all_of(vectors, is_aligned));
+    set_direct(suits_direct(vectors));
     const ssize_t written = retry_interrupted([&] {
       return ::pwritev(file_.get(), vectors.data(), static_cast<int>(vectors.size()), size_);
     });
@@ -144,6 +183,8 @@ class PosixWritableFile final : public WritableFile {
   Descriptor file_;
   std::int64_t size_ = 0;
   std::int64_t flushed_ = 0;
+  std::unique_ptr<Stripe> held_;  ///< The overhang of the last append, which leads the next.
+  std::size_t held_bytes_ = 0;
   bool direct_ = false;
   bool can_go_direct_ = false;
   bool can_flush_ = false;

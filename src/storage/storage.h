@@ -28,7 +28,8 @@ class WritableFile {
   /// Closes the file if need be, ignoring errors.
   virtual ~WritableFile() = default;
 
-  /// Appends all of `parts`. The page cache is left with a bounded amount of dirty data.
+  /// Appends all of `parts`, though a little may wait for the next call, `sync` or `close`. The
+  /// page cache is left with a bounded amount of dirty data.
   virtual void append(std::span<const ByteSpan> parts) = 0;
 
   /// Whether appends go straight to the device, and so are worth making long.

@@ -18,14 +18,29 @@ namespace {
 constexpr std::int64_t kShortestStreamedRun = 512;
 constexpr std::int64_t kSmallestStream = 16 << 10;
 
+constexpr std::int64_t kPage = 4096;
+
+void copy_past_cache(CopyPlan& plan, std::int64_t bytes) {
+  const Loop runs = plan.loops.size() > 1 ? plan.take_inner_loop() : Loop();
+  const Loop rows = plan.take_inner_loop();
+  plan.for_each([&](std::byte* to, const std::byte* from) {
+    if (rows.count > 1) return stream_runs(to, from, bytes, rows, runs);
+    const std::int64_t whole = bytes / kPage * kPage;  // The pages of a lone run serve as its rows.
+    stream_runs(to, from, kPage, {whole / kPage, kPage, kPage}, {});
+    stream_runs(to + whole, from + whole, bytes - whole, {}, {});
+  });
+  end_streams();
+}
+
 void copy_same_dtype(CopyPlan plan, DType dtype, Reuse reuse) {
   const std::int64_t bytes = plan.run * bit_width(dtype) / 8;
   std::int64_t total = bytes;
   for (const Loop& loop : plan.loops) total *= loop.count;
-  // Reads in order are prefetched, and long writes cost the same in any order.
   if (bytes >= kShortestStreamedRun) {
+    // Reads in order are prefetched, and long writes cost the same in any order.
     std::ranges::sort(plan.loops, std::greater(),
                       [](const Loop& loop) { return std::abs(loop.from_step); });
+    if (reuse == Reuse::kNotSoon && total >= kSmallestStream) return copy_past_cache(plan, bytes);
   }
   const Loop inner = plan.take_inner_loop();
 
@@ -38,11 +53,7 @@ void copy_same_dtype(CopyPlan plan, DType dtype, Reuse reuse) {
         [&](std::byte* to, const std::byte* from) { transpose(to, from, bytes, outer, inner); });
     return;
   }
-  const bool streams =
-      reuse == Reuse::kNotSoon && bytes >= kShortestStreamedRun && total >= kSmallestStream;
-  const auto copy = streams ? stream_runs : copy_runs;
-  plan.for_each([&](std::byte* to, const std::byte* from) { copy(to, from, bytes, inner); });
-  if (streams) end_streams();
+  plan.for_each([&](std::byte* to, const std::byte* from) { copy_runs(to, from, bytes, inner); });
 }
 
 void copy_with_cast(CopyPlan plan, DType to_dtype, DType from_dtype) {

@@ -51,6 +51,45 @@ void copy_long_runs(std::byte* to, const std::byte* from, std::int64_t bytes, co
   }
 }
 
+/// The hardware prefetcher follows one stream a page, and one stream does not fill the memory bus.
+constexpr std::int64_t kRowsAtOnce = 4;
+
+void stream_line(std::byte* to, const std::byte* from) {
+#if HWY_TARGET == HWY_SCALAR
+  std::memcpy(to, from, kLine);
+#else
+  const hn::CappedTag<std::uint32_t, kLine / 4> tag;
+  const hn::Repartition<std::uint8_t, decltype(tag)> byte_tag;
+  for (std::size_t at = 0; at < kLine; at += hn::Lanes(byte_tag)) {
+    const auto vector = hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(from + at));
+    hn::Stream(hn::BitCast(tag, vector), tag, reinterpret_cast<std::uint32_t*>(to + at));
+  }
+#endif
+}
+
+/// Streams a run from each of `kRows` rows, a line of each in turn, and prefetches `lead` bytes
+/// further on. All the destinations must start at the same place in a line.
+template <std::int64_t kRows>
+void stream_side_by_side(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop rows,
+                         std::int64_t lead) {
+  // Only whole lines are streamed: a part of one costs far more than a plain store.
+  const auto head = std::min<std::int64_t>(-reinterpret_cast<std::uintptr_t>(to) % kLine, bytes);
+  const std::int64_t tail = head + (bytes - head) / kLine * kLine;
+  for (std::int64_t at = head; at < tail; at += kLine) {
+    for (std::int64_t row = 0; row < kRows; ++row) {
+      const std::byte* source = from + row * rows.from_step + at;
+      __builtin_prefetch(source + lead, 0);
+      stream_line(to + row * rows.to_step + at, source);
+    }
+  }
+  for (std::int64_t row = 0; row < kRows && tail - head < bytes; ++row) {
+    std::byte* target = to + row * rows.to_step;
+    const std::byte* source = from + row * rows.from_step;
+    std::memcpy(target, source, head);
+    std::memcpy(target + tail, source + tail, bytes - tail);
+  }
+}
+
 /// Transposes the square of elements whose rows are 16 bytes long.
 template <typename T>
 void transpose_square(std::byte* to, std::int64_t to_step, const std::byte* from,
@@ -126,33 +165,23 @@ void copy_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, 
   }
 }
 
-void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes,
-                        const Loop& loop) {
-#if HWY_TARGET == HWY_SCALAR
-  copy_runs_kernel(to, from, bytes, loop);
-#else
-  const hn::CappedTag<std::uint32_t, kLine / 4> tag;
-  const hn::Repartition<std::uint8_t, decltype(tag)> byte_tag;
-  const std::int64_t ahead = 1 + kPrefetchBytes / bytes;
-  const auto vector_bytes = static_cast<std::int64_t>(4 * hn::Lanes(tag));
-  for (std::int64_t i = 0; i < loop.count; ++i) {
-    std::byte* target = to + i * loop.to_step;
-    const std::byte* source = from + i * loop.from_step;
-    // Only whole lines are streamed: a part of one costs far more than a plain store.
-    const auto head =
-        std::min<std::int64_t>(-reinterpret_cast<std::uintptr_t>(target) % kLine, bytes);
-    const std::int64_t tail = head + (bytes - head) / kLine * kLine;
-    if (head > 0) std::memcpy(target, source, head);
-    const std::int64_t lead = i + ahead < loop.count ? ahead * loop.from_step : 0;
-    for (std::int64_t at = head; at < tail; at += vector_bytes) {
-      __builtin_prefetch(source + lead + at, 0);
-      const auto vector = hn::LoadU(byte_tag, reinterpret_cast<const std::uint8_t*>(source + at));
-      hn::Stream(hn::BitCast(tag, vector), tag, reinterpret_cast<std::uint32_t*>(target + at));
+void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& rows,
+                        const Loop& runs) {
+  const std::int64_t together = rows.to_step % kLine == 0 ? kRowsAtOnce : 1;
+  for (std::int64_t row = 0; row < rows.count;) {
+    const std::int64_t count = rows.count - row >= together ? together : 1;
+    const std::int64_t lead = row + 2 * count <= rows.count ? count * rows.from_step : 0;
+    for (std::int64_t i = 0; i < runs.count; ++i) {
+      std::byte* target = to + row * rows.to_step + i * runs.to_step;
+      const std::byte* source = from + row * rows.from_step + i * runs.from_step;
+      if (count == 1) {
+        stream_side_by_side<1>(target, source, bytes, rows, lead);
+      } else {
+        stream_side_by_side<kRowsAtOnce>(target, source, bytes, rows, lead);
+      }
     }
-    if (tail < bytes) std::memcpy(target + tail, source + tail, bytes - tail);
+    row += count;
   }
-
-#endif
 }
 
 void transpose_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& outer,
@@ -177,8 +206,9 @@ void copy_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const L
   HWY_DYNAMIC_DISPATCH(copy_runs_kernel)(to, from, bytes, loop);
 }
 
-void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop) {
-  HWY_DYNAMIC_DISPATCH(stream_runs_kernel)(to, from, bytes, loop);
+void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& rows,
+                 const Loop& runs) {
+  HWY_DYNAMIC_DISPATCH(stream_runs_kernel)(to, from, bytes, rows, runs);
 }
 
 void end_streams() { hwy::FlushStream(); }

@@ -12,8 +12,10 @@ namespace shardkeep {
 /// Copies a run of `bytes` at each turn of `loop`.
 void copy_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop);
 
-/// The same, but past the cache, which saves reading the destination before it is overwritten.
-void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& loop);
+/// Copies a run at each turn of two loops, past the cache, which saves reading the destination
+/// before it is overwritten.
+void stream_runs(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& rows,
+                 const Loop& runs);
 
 /// Call it after stream_runs, before another thread or a device reads the bytes.
 void end_streams();

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <random>
 
 #include "engine/engine.h"
 #include "storage/files.h"
@@ -90,6 +91,24 @@ TEST_P(Posix, AFullDiskNamesTheFileAndLeavesNothing) {
   EXPECT_TRUE(
       fails([&] { expect_round_trip(); }, ErrorCode::kStorage, {"/c/data-", "No space left"}));
   EXPECT_TRUE(files_in(folder_.path()).empty());
+}
+
+TEST_P(Posix, AppendsOfAnyLengthsArriveInOrderByTheClose) {
+  StagingPool pool;
+  pool.reserve(16 << 20);
+  std::mt19937 random(1);
+  for (std::byte& byte : pool.memory()) byte = static_cast<std::byte>(random());
+  const auto file = storage_->create(folder_ / "file");
+  std::size_t done = 0;
+  for (const auto& pages : {std::vector{300, 1, 3}, {2}, {256}, {500, 70}, {257}}) {
+    std::vector<ByteSpan> parts;
+    for (const int count : pages) {
+      done += parts.emplace_back(pool.memory().subspan(done, count * kAlignment)).size();
+    }
+    file->append(parts);
+  }
+  file->close();
+  EXPECT_TRUE(contents_of(folder_ / "file") == text_of(pool.memory().first(done)));
 }
 
 TEST_P(Posix, NothingIsReplacedOrWrittenThroughALinkUnasked) {

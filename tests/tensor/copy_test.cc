@@ -42,6 +42,21 @@ TEST(Copy, StreamingIsExactAtAnyAlignment) {
   });
 }
 
+TEST(Copy, StreamingIsExactForTilesAndLoneRuns) {
+  for_each_instruction_set([] {
+    EXPECT_TRUE(for_random_cases(30, [] {
+      const Dims shape = {pick(1, 3), pick(6, 13), 64 * pick(48, 50) + pick(0, 1)};
+      const Tensor tensor = {"t", DType::kU8, shape};
+      const auto spaced = [&] {
+        return Shard{tensor, Box::whole(shape), {.steps = {pick(1, 2), pick(1, 2), 1}}};
+      };
+      const Memory to = Memory::blank({spaced()});
+      copy_elements(shape, view_in(to), view_in(Memory::filled({spaced()})), Reuse::kNotSoon);
+      return to.is_exact();
+    }));
+  });
+}
+
 TEST(Copy, AStridedCastGivesWhatADenseOneDoes) {
   EXPECT_TRUE(for_random_cases(100, [] {
     const Tensor wide = random_matrices(DType::kF32);
