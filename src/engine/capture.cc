@@ -10,7 +10,10 @@ Fences Capture::fill(Batch& batch, std::span<std::byte> scratch) {
   lock.lock();
   filled_bytes_ += batch.payload();
   last_fill_ = Clock::now();
-  if (filled_bytes_ == early_bytes_ || filled_bytes_ == all_bytes_) changed_.notify_all();
+  if (filled_bytes_ != early_bytes_ && filled_bytes_ != all_bytes_) return fences;
+  changed_.notify_all();
+  lock.unlock();
+  std::this_thread::yield();  // On a shared core the caller would wait out this time slice.
   return fences;
 }
 
