@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <numeric>
+#include <random>
 
 #include "storage/backoff.h"
 #include "tensor/errors.h"
@@ -12,9 +14,12 @@ namespace shardkeep::bench {
 void race(const Run& run, const char* title, const std::vector<Contender>& contenders,
           const std::function<void()>& before_each) {
   std::vector<std::vector<double>> times(contenders.size());
+  std::vector<std::size_t> order(contenders.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::mt19937 random(contenders.size());  // The same on all ranks.
   for (int round = 0; round <= kRounds; ++round) {
-    for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
-      const std::size_t i = (round + turn) % contenders.size();
+    std::ranges::shuffle(order, random);
+    for (const std::size_t i : order) {
       if (run.rank == 0) before_each();
       greatest(0);
       greatest(0);  // Ranks leave a long wait up to a millisecond apart, and a short one together.

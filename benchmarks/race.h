@@ -16,9 +16,9 @@ struct Contender {
   std::function<void()> afterwards = [] {};  ///< Not timed.
 };
 
-/// Times the slowest rank. After a round to warm up the contenders take turns, and each round
-/// starts with the next one. Prints medians, and their ratios to the best whose name starts with
-/// "plain". Rank 0 calls `before_each`.
+/// Times the slowest rank. After a round to warm up the contenders take turns, in a new order
+/// each round, since a disk is slower after some than after others. Prints medians, and their
+/// ratios to the best whose name starts with "plain". Rank 0 calls `before_each`.
 void race(
     const Run& run, const char* title, const std::vector<Contender>& contenders,
     const std::function<void()>& before_each = [] {});
