@@ -23,8 +23,8 @@ add_test_program(unit_tests
   tensor/box_test.cc tensor/cast_test.cc tensor/copy_test.cc tensor/merge_test.cc
   codec/value_test.cc plan/plan_test.cc plan/run_test.cc formats/limits_test.cc
   formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
-  engine/observer_test.cc
-  engine/pipeline_test.cc engine/single_process_test.cc convert/convert_test.cc)
+  engine/observer_test.cc engine/opening_test.cc engine/pipeline_test.cc
+  engine/single_process_test.cc convert/convert_test.cc)
 target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -61,9 +61,10 @@ target_link_libraries(test_gpu PUBLIC test_support ${CMAKE_DL_LIBS})
 
 add_test_program(mpi_tests support/job.cc comm/mpi_test.cc comm/nccl_test.cc
   engine/async_job_test.cc engine/bad_input_test.cc engine/fault_test.cc engine/gather_test.cc
-  engine/manager_job_test.cc engine/read_once_test.cc engine/replica_check_test.cc
-  engine/reshard_test.cc)
-target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl simulated_nccl test_gpu)
+  engine/foreign_test.cc engine/manager_job_test.cc engine/read_once_test.cc
+  engine/replica_check_test.cc engine/reshard_test.cc)
+target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl shardkeep_convert
+                      simulated_nccl test_gpu)
 set(on_ranks ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)
 add_test(NAME mpi COMMAND ${on_ranks})
 add_test(NAME mpi_thread_multiple 

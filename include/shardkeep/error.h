@@ -18,6 +18,7 @@ enum class ErrorCode {
   kOutOfMemory,
   kTimeout,        ///< A rank made no progress for too long.
   kCommunication,  ///< The ranks lost contact: the outcome is unknown and nothing was deleted.
+  kInterrupted,    ///< A rank of a Python job was told to stop, as by Ctrl-C.
   kInternal,
 };
 

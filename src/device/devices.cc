@@ -16,11 +16,9 @@ void Devices::prepare(const Layout& layout) {
   in_use_.clear();
   const auto use = [&](const View& view) {
     const Location& location = view.location;
-    check_cuda_view(view);
+    if (location.kind == Location::Kind::kCuda) check_cuda_view(view);
     if (std::ranges::find(in_use_, location) != in_use_.end()) return;
-    if (!open_.contains(location.device)) {
-      open_.emplace(location.device, open_cuda_device(location.device, timeout_));
-    }
+    if (!open_.contains(number_of(location))) open(location);
     at(location).follow(location.stream);
     in_use_.push_back(location);
   };
@@ -31,8 +29,15 @@ void Devices::prepare(const Layout& layout) {
   }
 }
 
+void Devices::open(const Location& location) {
+  if (location.kind != Location::Kind::kCuda) {
+    fail(ErrorCode::kInvalidArgument, "the view is neither on the host nor on a CUDA device");
+  }
+  open_.emplace(location.device, open_cuda_device(location.device, timeout_));
+}
+
 std::shared_ptr<Device> Devices::any_in_use() const {
-  return in_use_.empty() ? nullptr : open_.at(in_use_[0].device);
+  return in_use_.empty() ? nullptr : open_.at(number_of(in_use_[0]));
 }
 
 void Devices::lead() const {
@@ -42,7 +47,7 @@ void Devices::lead() const {
 bool Devices::settle() const noexcept {
   bool settled = true;
   for (const Location& location : in_use_) {
-    settled = open_.find(location.device)->second->settle() && settled;
+    settled = open_.find(number_of(location))->second->settle() && settled;
   }
   if (!settled) leave_unsettled();
   return settled;

@@ -16,6 +16,9 @@ class Devices {
  public:
   explicit Devices(Duration timeout = {}) : timeout_(timeout) {}
 
+  /// Sets the one device that all views of Location::Kind::kLent are on.
+  void lend(std::shared_ptr<Device> device) { open_[kLent] = std::move(device); }
+
   /// Checks the device views of `layout`, opens their devices, and orders later copies after their
   /// streams. Call it on the caller's thread, while no other thread uses this object.
   void prepare(const Layout& layout);
@@ -24,7 +27,7 @@ class Devices {
   std::shared_ptr<Device> any_in_use() const;
 
   /// `location` must be one of those of the last layout.
-  Device& at(const Location& location) const { return *open_.at(location.device); }
+  Device& at(const Location& location) const { return *open_.at(number_of(location)); }
 
   /// Device::lead, for every stream of the last layout.
   void lead() const;
@@ -40,6 +43,13 @@ class Devices {
   bool take_unsettled() noexcept;
 
  private:
+  static constexpr int kLent = -1;
+  static int number_of(const Location& location) {
+    return location.kind == Location::Kind::kLent ? kLent : location.device;
+  }
+
+  void open(const Location& location);
+
   Duration timeout_;
   std::map<int, std::shared_ptr<Device>> open_;
   std::vector<Location> in_use_;

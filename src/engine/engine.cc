@@ -47,18 +47,39 @@ Saving Engine::save_async(const State& state, const Path& path, const SaveOption
 }
 
 // A checkpoint that is overwritten before any destination has changed is simply read afresh.
-LoadReport Engine::load(State& state, const Path& path, const LoadOptions& options,
-                        LoadAttempt* attempt) {
+LoadReport Engine::load(State& state, const Path& path, const LoadOptions& options) {
   constexpr int kMostTries = 3;
   for (int tries = 1;; ++tries) {
-    const auto load = start<Load>(options);
+    LoadAttempt attempt;
     try {
-      return load->guard([&] { return load->run(state, path); });
+      return load_once(state, path, options, {}, attempt);
     } catch (const Error& error) {
-      if (attempt != nullptr) *attempt = {load->has_modified(), load->missing()};
-      if (error.code() != ErrorCode::kReplaced || load->has_modified() || tries == kMostTries)
-        throw;
+      if (error.code() != ErrorCode::kReplaced || attempt.modified || tries == kMostTries) throw;
     }
+  }
+}
+
+LoadReport Engine::load_once(State& state, const Path& path, const LoadOptions& options,
+                             const std::optional<std::string>& version, LoadAttempt& attempt) {
+  const auto load = start<Load>(options);
+  try {
+    return load->guard([&] { return load->run(state, path, version); });
+  } catch (const Error&) {
+    attempt = {load->has_modified(), load->missing()};
+    throw;
+  }
+}
+
+Inventory Engine::take_inventory(const Path& path) {
+  const auto opening = start<Opening>(Observer());
+  return opening->guard([&] { return opening->take_inventory(path); });
+}
+
+void Engine::agree(const std::string& action, const std::optional<Error>& error) {
+  team_.communicator().finish_background();
+  finish_background();
+  if (const auto shared = error_from([&] { team_.open({action, "", error}); })) {
+    throw team_.account_for(*shared);
   }
 }
 

@@ -12,6 +12,7 @@
 
 namespace shardkeep {
 
+struct Inventory;
 struct RankPlan;
 
 /// How far a load that failed had come. It is the same on all ranks.
@@ -34,11 +35,21 @@ class Engine {
               const std::optional<native::Retention>& retention = {});
   Saving save_async(const State& state, const Path& path, const SaveOptions& options = {},
                     const std::optional<native::Retention>& retention = {});
-  LoadReport load(State& state, const Path& path, const LoadOptions& options = {},
-                  LoadAttempt* attempt = nullptr);
+  LoadReport load(State& state, const Path& path, const LoadOptions& options = {});
   GatheredTensors gather(const State& state, const GatherOptions& options = {});
   GatheredBatches gather_batches(const View& batch, const GatherOptions& options = {});
   void release();
+
+  /// As `load`, but it does not try again after kReplaced. See Load::run for `version`.
+  LoadReport load_once(State& state, const Path& path, const LoadOptions& options,
+                       const std::optional<std::string>& version, LoadAttempt& attempt);
+  Inventory take_inventory(const Path& path);
+
+  /// Gives one outcome to work that each rank has done by itself, for `action`.
+  void agree(const std::string& action, const std::optional<Error>& error);
+
+  /// See Team::interrupt.
+  void interrupt(bool wanted) noexcept { team_.interrupt(wanted); }
 
   /// See Errand. `options` must be the same on all ranks.
   Bytes on_coordinator(const char* verb, const Path& path, const std::string& options,

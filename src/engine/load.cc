@@ -5,7 +5,6 @@
 
 #include "codec/value_codec.h"
 #include "device/transfer.h"
-#include "formats/checkpoint.h"
 #include "formats/native/data_reader.h"
 
 namespace shardkeep {
@@ -27,7 +26,7 @@ std::string describe(const LoadOptions& options) {
 
 }  // namespace
 
-LoadReport Load::run(State& state, const Path& path) {
+LoadReport Load::run(State& state, const Path& path, const std::optional<std::string>& version) {
   Call call = describe_call("load", state, path);
   choose_replicas();
   call.options = describe(options_);
@@ -40,14 +39,9 @@ LoadReport Load::run(State& state, const Path& path) {
   }
   team_.open(call);
 
-  team_.run("reading the manifest", step(&Load::read_manifest, is_coordinator()));
-  manifest_ = team_.broadcast(manifest_, 0);
-  std::uint64_t index_bytes = 0;
-  for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
-  owners_ = Owners(ranks_, index_bytes);
-  team_.run("reading the index", step(&Load::read_index, owners_.owner_at(rank_).has_value()));
+  open(version);
   findings_ = plan();
-  fetch_file_table();
+  if (!reader_) fetch_file_table();
   team_.run("opening the data", step(&Load::check_files));
 
   modified_ = true;
@@ -118,18 +112,6 @@ void Load::check_destinations() const {
            quote(holding.key), to_string(view.shape), to_string(view.strides));
     }
   }
-}
-
-void Load::read_manifest(Monitor& /*monitor*/) {
-  if (detect_format(storage(), folder_) != Format::kShardkeep) {
-    fail(ErrorCode::kUnsupported, "it is in the safetensors format; ckpt-convert can import it");
-  }
-  manifest_ = native::read_manifest(storage(), folder_);
-}
-
-void Load::read_index(Monitor& /*monitor*/) {
-  const int owner = owners_.owner_at(rank_).value_or(0);
-  bucket_ = native::read_bucket(storage(), folder_, manifest_, owners_, owner);
 }
 
 Findings Load::plan() {

@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "engine/handover.h"
-#include "engine/operation.h"
-#include "formats/native/catalog.h"
+#include "engine/opening.h"
 #include "plan/load_plan.h"
 #include "shardkeep/checkpointer.h"
 
@@ -15,12 +14,13 @@ namespace shardkeep {
 inline constexpr const char* kModified = "; destinations were modified";
 
 /// One rank's part in one load. docs/architecture.md describes the steps.
-class Load final : public Operation {
+class Load final : public Opening {
  public:
   Load(Team& team, std::shared_ptr<Workspace> workspace, const LoadOptions& options)
-      : Operation("load", team, std::move(workspace), options.observer), options_(options) {}
+      : Opening(team, std::move(workspace), options.observer), options_(options) {}
 
-  LoadReport run(State& state, const Path& path);
+  /// With `version`, which is from an Inventory, it loads that checkpoint or none.
+  LoadReport run(State& state, const Path& path, const std::optional<std::string>& version);
 
   // For when `run` has thrown.
   bool has_modified() const { return modified_; }
@@ -46,21 +46,14 @@ class Load final : public Operation {
   void decode(IncomingValue& incoming) const;
 
   // The work of the steps that may block.
-  void read_manifest(Monitor& monitor);
-  void read_index(Monitor& monitor);
   void check_files(Monitor& monitor);
   void read_data(Monitor& monitor);
   void broadcast_data(Monitor& monitor);
 
   LoadOptions options_;
-  const Router router_{team_};
-  native::Manifest manifest_;
-  Owners owners_ = {1, 0};
-  native::Index bucket_;           ///< If this rank is an owner,
-  native::FileTable owned_files_;  ///< and likewise.
+  native::FileTable owned_files_;  ///< If this rank is an owner.
   Findings findings_;
   std::vector<Reading> readings_;
-  std::unique_ptr<Reader> reader_;
   std::vector<Fetch> fetches_;
   std::vector<View> padding_;  ///< The parts of destinations that lie beyond what is stored.
   std::deque<IncomingValue> values_;

@@ -1,54 +1,15 @@
 #include "engine/step_keeper.h"
 
-#include <algorithm>
 #include <array>
 
-#include "engine/load.h"
+#include "engine/restoration.h"
 
 namespace shardkeep {
 namespace {
 
-/// How often a restore looks again when another job removes the step that it chose.
-constexpr int kMostRaces = 3;
-
 Path checked_root(const Path& root) {
   if (root.empty()) fail(ErrorCode::kInvalidArgument, "the root of a Manager is empty");
   return std::filesystem::absolute(root);  // The program may change its directory.
-}
-
-std::string describe(const RestoreOptions& options) {
-  return fmt::format(" to restore {}{}",
-                     options.step ? fmt::format("step {}", *options.step) : "the latest",
-                     options.fall_back ? " or an earlier one" : "");
-}
-
-/// So that a run never goes back, or starts afresh, without a word.
-void warn_of_unusable(const native::Survey& found, RestoreReport& report) {
-  if (!found.uncommitted.empty() && found.uncommitted.back() > report.step.value_or(-1)) {
-    report.warnings.push_back(
-        fmt::format("step {} has no manifest, so it was passed over: its save was cut short, or "
-                    "is still under way",
-                    found.uncommitted.back()));
-  }
-  if (!report.step && !found.stranger.empty()) {
-    report.warnings.push_back(
-        fmt::format("the checkpoint {} was passed over, since it is not named like 'step-100'",
-                    quote(found.stranger)));
-  }
-}
-
-/// A load that is not strict leaves some keys alone, and those must not be ones that an earlier
-/// attempt has half filled.
-void refuse_mixture(const std::vector<LoadAttempt>& spoilers, const RestoreReport& report) {
-  for (const LoadAttempt& spoiler : spoilers) {
-    const std::set<Key> untouched(spoiler.missing.begin(), spoiler.missing.end());
-    for (const Key& key : report.missing) {
-      if (untouched.contains(key)) continue;
-      fail(ErrorCode::kMismatch,
-           "cannot fall back to step {}: it lacks {}, which may hold a part of a later step{}",
-           *report.step, quote(key), kModified);
-    }
-  }
 }
 
 }  // namespace
@@ -106,66 +67,21 @@ std::optional<std::string> StepKeeper::identify(std::int64_t step) {
                                }));
 }
 
-std::optional<std::int64_t> StepKeeper::choose(const native::Survey& found,
-                                               const RestoreOptions& options,
-                                               const std::vector<std::int64_t>& damaged) const {
-  if (options.step && !std::ranges::binary_search(found.committed, *options.step)) {
-    fail(ErrorCode::kNotFound, "{} has no step {}{}", quote(root_), *options.step,
-         found.committed.empty() ? "" : fmt::format("; its latest is {}", found.committed.back()));
-  }
-  const auto chosen =
-      std::find_if(found.committed.rbegin(), found.committed.rend(), [&](std::int64_t step) {
-        return step <= options.step.value_or(step) && std::ranges::count(damaged, step) == 0;
-      });
-  return chosen == found.committed.rend() ? std::nullopt : std::optional(*chosen);
+void StepKeeper::note_damage(std::int64_t step) {
+  if (const auto id = identify(step)) damaged_[step] = *id;
 }
 
 RestoreReport StepKeeper::restore(State& state, const RestoreOptions& options) {
-  RestoreReport report;
-  std::vector<std::string> reasons;
-  std::vector<LoadAttempt> spoilers;
-  const auto give_up = [&](ErrorCode code, const std::string& message) {
-    const bool is_said = spoilers.empty() || message.find(kModified) != std::string::npos;
-    fail(code, "{}{}", message, is_said ? "" : kModified);
-  };
-  native::Survey found;
-  for (int races = 0;;) {
-    found = survey(describe(options));
-    report.step = choose(found, options, report.damaged_steps);
-    if (!report.step && !(reasons.empty() && spoilers.empty())) {
-      give_up(ErrorCode::kCorrupt, fmt::format("no step of {} can be restored: {}", quote(root_),
-                                               reasons.empty() ? "they were removed" : reasons[0]));
-    }
-    if (!report.step) break;
-
+  Restoration restoration(*this, options);
+  LoadReport report;
+  while (const auto step = restoration.next()) {
     LoadAttempt attempt;
-    const auto error = error_from([&] {
-      static_cast<LoadReport&>(report) =
-          engine_().load(state, path_of(*report.step), options.load, &attempt);
-    });
+    const auto error = error_from(
+        [&] { report = engine_().load_once(state, path_of(*step), options.load, {}, attempt); });
     if (!error) break;
-    if (attempt.modified) spoilers.push_back(attempt);
-    const ErrorCode code = error->code();
-    if (code == ErrorCode::kCorrupt && options.fall_back) {
-      report.damaged_steps.push_back(*report.step);
-      reasons.push_back(fmt::format("step {} was passed over: {}", *report.step, error->what()));
-    } else if ((code != ErrorCode::kReplaced && code != ErrorCode::kNotFound) ||
-               ++races > kMostRaces) {
-      give_up(code, error->what());
-    }
+    restoration.failed(*error, attempt);
   }
-  if (!options.load.strict) refuse_mixture(spoilers, report);
-  for (const std::int64_t step : report.damaged_steps) {
-    if (const auto id = identify(step)) damaged_[step] = *id;
-  }
-
-  const std::size_t logged = report.warnings.size();
-  report.warnings.insert(report.warnings.end(), reasons.begin(), reasons.end());
-  if (!options.step) warn_of_unusable(found, report);
-  for (std::size_t i = logged; options.load.observer.log && i < report.warnings.size(); ++i) {
-    error_from([&] { options.load.observer.log(LogLevel::kWarning, report.warnings[i]); });
-  }
-  return report;
+  return restoration.finish(std::move(report));
 }
 
 SweepReport StepKeeper::sweep() {

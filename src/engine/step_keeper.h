@@ -25,21 +25,24 @@ class StepKeeper {
   bool save_requested();
   Path path_of(std::int64_t step) const { return root_ / native::step_name(step); }
 
+  // For a Restoration. The last two are collective.
+
+  const Path& root() const { return root_; }
+
+  /// `purpose` must be the same on all ranks.
+  native::Survey survey(const std::string& purpose);
+
+  /// Lets a later save replace `step`, and keeps it from counting among those that are kept.
+  void note_damage(std::int64_t step);
+
  private:
   template <typename Result>
   Result save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
                                           const std::optional<native::Retention>&),
                    std::int64_t step, const State& state, SaveOptions options);
 
-  /// `purpose` must be the same on all ranks.
-  native::Survey survey(const std::string& purpose);
-
   /// See native::identify_step.
   std::optional<std::string> identify(std::int64_t step);
-
-  /// The highest step that `options` allow and that is not among `damaged`.
-  std::optional<std::int64_t> choose(const native::Survey& found, const RestoreOptions& options,
-                                     const std::vector<std::int64_t>& damaged) const;
 
   const std::function<Engine&()> engine_;
   const Path root_;

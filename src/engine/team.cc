@@ -108,6 +108,7 @@ bool Team::watch(const Task& task, const Watcher& watcher) const {
   for (Duration left = heartbeat_; !ended && left.count() > 0; left -= kGlance) {
     ended = task.wait_for(std::min(left, kGlance));
     if (watcher) watcher(task.monitor().bytes());
+    if (interrupted_) break;
   }
   return ended;
 }
@@ -118,15 +119,18 @@ int Team::supervise(const char* doing, Task& task, Duration patience, const Watc
   Clock::time_point give_up = Clock::time_point::max();
   std::array<std::uint64_t, 3> numbers = {};
   Clock::duration time = {};
-  for (bool ended = false; numbers[1] == 0;) {
+  for (bool ended = false, waited = false; numbers[1] == 0; waited = true) {
     if (!ended && watch(task, watcher)) {
-      own = task.error();
+      if (!own) own = task.error();
       time = task.run_time();
       ended = true;
     } else if (!ended && task.monitor().idle_time() > patience) {
       own = Error(ErrorCode::kTimeout,
                   fmt::format("no progress for {:g} s while {}", seconds(patience), doing));
       ended = true;
+    }
+    if ((!ended || waited) && interrupted_.exchange(false) && !own) {
+      own = Error(ErrorCode::kInterrupted, fmt::format("interrupted while {}", doing));
     }
     ended = ended || Clock::now() > give_up;
     numbers = {own ? rank() : kNoRank, ended ? 1U : 0U, slowness(time, rank())};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -88,6 +89,10 @@ class Team final : public Peers {
     return wire::decode<T>(bytes);
   }
 
+  /// Makes the first `run` that has to wait fail with kInterrupted, or takes that back.
+  /// Thread-safe.
+  void interrupt(bool wanted) noexcept { interrupted_ = wanted; }
+
   /// Whether work that a step gave up on is still running after `patience`.
   bool has_straggler(Clock::duration patience = {});
 
@@ -111,6 +116,7 @@ class Team final : public Peers {
   std::uint64_t calls_ = 0;
   std::string action_;
   bool error_is_shared_ = false;
+  std::atomic<bool> interrupted_ = false;
   std::optional<Error> broken_by_;
   std::vector<std::unique_ptr<Task>> stragglers_;
 };

@@ -27,6 +27,9 @@ class Workspace {
   const Devices& devices() const { return devices_; }
   Duration timeout() const { return options_.timeout; }
 
+  /// See Devices::lend.
+  void lend(std::shared_ptr<Device> device) { devices_.lend(std::move(device)); }
+
   /// See Devices::prepare.
   void prepare(const Layout& layout);
 

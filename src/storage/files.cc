@@ -38,6 +38,12 @@ std::vector<std::string> sorted_names(Storage& storage, const Path& folder) {
   return names;
 }
 
+bool has_name(Storage& storage, const Path& folder, bool (*matches)(const std::string&)) {
+  bool found = false;
+  storage.list(folder, [&](const std::string& name) { found = found || matches(name); });
+  return found;
+}
+
 Path parent_of(const Path& path) {
   const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
   return parent.empty() ? "." : parent;

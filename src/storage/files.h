@@ -24,6 +24,8 @@ void write_file(Storage& storage, const Path& path, ByteSpan bytes);
 
 std::vector<std::string> sorted_names(Storage& storage, const Path& folder);
 
+bool has_name(Storage& storage, const Path& folder, bool (*matches)(const std::string&));
+
 /// The folder that has `path` in it; "." for a bare name.
 Path parent_of(const Path& path);
 

@@ -23,9 +23,8 @@ bool is_sealed(ByteSpan bytes) {
 }
 
 bool has_files_of_a_save(Storage& storage, const Path& folder) {
-  bool found = false;
-  storage.list(folder, [&](const std::string& name) { found = found || save_id_of(name); });
-  return found;
+  return has_name(storage, folder,
+                  [](const std::string& name) { return save_id_of(name).has_value(); });
 }
 
 Manifest read_once(Storage& storage, const Path& folder) {

@@ -39,7 +39,7 @@ bool has_receipt(Storage& storage, const Path& folder) {
   if (!status || !status->is_folder) return false;
   bool found = false;
   const auto error = error_from([&] {
-    storage.list(folder, [&](const std::string& name) { found = found || is_receipt(name); });
+    found = has_name(storage, folder, [](const std::string& name) { return is_receipt(name); });
   });
   if (error && error->code() != ErrorCode::kNotFound) throw Error(*error);
   return found;

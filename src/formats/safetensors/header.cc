@@ -15,7 +15,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::int64_t kLengthBytes = 8;
-constexpr std::uint64_t kMaxHeaderBytes = kMaxJsonBytes;
 constexpr std::int64_t kMaxJsonDepth = 64;
 constexpr std::int64_t kMaxJsonItems = 1 << 22;  ///< A tensor in a header is about 9.
 
@@ -145,10 +144,10 @@ Header read_header(const ReadableFile& file) {
   if (file.size() < kLengthBytes) fail(ErrorCode::kCorrupt, "it has only {} bytes", file.size());
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
-  if (length > kMaxHeaderBytes) {
+  if (length > kMaxJsonBytes) {
     fail(ErrorCode::kUnsupported,
          "it is not a safetensors file: its header would have {} bytes, and the limit is {}",
-         length, kMaxHeaderBytes);
+         length, kMaxJsonBytes);
   }
   const auto data_start = static_cast<std::int64_t>(kLengthBytes + length);
   if (data_start > file.size()) fail(ErrorCode::kCorrupt, "it is cut short within its header");
@@ -180,7 +179,7 @@ Bytes encode_header(const Header& header) {
   std::string text = dump(json);
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   const std::uint64_t length = text.size();
-  if (length > kMaxHeaderBytes) {
+  if (length > kMaxJsonBytes) {
     fail(ErrorCode::kUnsupported, "{} tensors are too many for one safetensors header",
          header.tensors.size());
   }

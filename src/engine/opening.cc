@@ -1,0 +1,77 @@
+#include "engine/opening.h"
+
+#include "formats/checkpoint.h"
+
+namespace shardkeep {
+
+Inventory Opening::take_inventory(const Path& path) {
+  Call call = describe_call("load", {}, path);
+  call.options = ", beginning with its keys";
+  team_.open(call);
+  open({});
+  Mail<Record> own;
+  for (const Record& record : bucket_.records) {
+    if (record.zone) continue;
+    own.post(router_.address_at(ranks_ - 1, RecordName(record).digest()),
+             {record.entry.without_runs()});
+  }
+  Inventory inventory = {manifest_.save_id, {}};
+  for (auto& [address, record] : router_.deliver(std::move(own))) {
+    inventory.entries.push_back(std::move(record.entry));
+  }
+  return team_.broadcast(inventory, ranks_ - 1);
+}
+
+void Opening::open(const std::optional<std::string>& version) {
+  team_.run("reading the manifest", step(&Opening::identify, is_coordinator()));
+  manifest_ = team_.broadcast(manifest_, 0);
+  if (version) team_.attempt([&] { expect(*version); }, Team::Blame::kNobody);
+  if (is_foreign()) {
+    team_.run("reading the index", step(&Opening::read_foreign_index, !is_coordinator()));
+    return;
+  }
+  std::uint64_t index_bytes = 0;
+  for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
+  owners_ = Owners(ranks_, index_bytes);
+  team_.run("reading the index", step(&Opening::read_index, owners_.owner_at(rank_).has_value()));
+}
+
+void Opening::expect(const std::string& version) const {
+  if (version == manifest_.save_id) return;
+  fail(ErrorCode::kReplaced, "{} was replaced while it was being read", quote(folder_));
+}
+
+void Opening::identify(Monitor& /*monitor*/) {
+  if (detect_format(storage(), folder_) == Format::kShardkeep) {
+    manifest_ = native::read_manifest(storage(), folder_);
+  } else {
+    manifest_.save_id = open_foreign();
+  }
+}
+
+void Opening::read_index(Monitor& /*monitor*/) {
+  const int owner = owners_.owner_at(rank_).value_or(0);
+  bucket_ = native::read_bucket(storage(), folder_, manifest_, owners_, owner);
+}
+
+void Opening::read_foreign_index(Monitor& /*monitor*/) { expect(open_foreign()); }
+
+// No other format has an index that can be read in parts, so each rank reads all of it.
+std::string Opening::open_foreign() {
+  Checkpoint checkpoint = open_checkpoint(storage(), folder_);
+  reader_ = std::move(checkpoint.reader);
+  std::vector<Record> records;
+  std::uint64_t index_bytes = 0;
+  for (auto& [key, entry] : checkpoint.entries) {
+    index_bytes += records.emplace_back(Record{std::move(entry)}).stored_bytes();
+  }
+  const Digest digest = wire::digest(records);
+  owners_ = Owners(ranks_, index_bytes);
+  std::erase_if(records, [&](const Record& record) {
+    return owners_.rank_for(RecordName(record).route_hash()) != rank_;
+  });
+  bucket_.records = std::move(records);
+  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
+}
+
+}  // namespace shardkeep
