@@ -5,6 +5,7 @@ project(shardkeep VERSION 0.1.0 LANGUAGES C CXX
 set(SHARDKEEP_MPI AUTO CACHE STRING "Build shardkeep::mpi: ON, OFF, or AUTO if MPI is found")
 set(SHARDKEEP_CUDA AUTO CACHE STRING "Support CUDA views: ON, OFF, or AUTO if cuda.h is found")
 option(SHARDKEEP_TOOLS "Build ckpt-convert and ckpt-inspect" ON)
+option(SHARDKEEP_PYTHON "Build the Python package; pip sets it" OFF)
 option(SHARDKEEP_EXAMPLES "Build the examples and the benchmarks" OFF)
 option(SHARDKEEP_TESTS "Build the tests" OFF)
 option(SHARDKEEP_FUZZ "With the tests, clang and a sanitizer: build the fuzzer" OFF)
@@ -41,7 +42,7 @@ endif()
 
 # Only headers are needed. The driver is loaded at run time.
 if(SHARDKEEP_CUDA)
-  find_path(CUDA_INCLUDE_DIR cuda.h PATH_SUFFIXES include
+  find_path(CUDA_INCLUDE_DIR cuda.h PATH_SUFFIXES include nvidia/cuda_runtime/include
             HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
             PATHS /usr/local/cuda /opt/cuda)
   find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h  # The second is where NVIDIA's wheels have it.
@@ -58,6 +59,9 @@ endif()
 
 add_subdirectory(format)
 add_subdirectory(src)
+if(SHARDKEEP_PYTHON)
+  add_subdirectory(src/python)
+endif()
 if(SHARDKEEP_EXAMPLES)
   add_subdirectory(docs/examples)
   add_subdirectory(benchmarks)

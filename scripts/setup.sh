@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced by the other scripts. `install_for build|test|asan|lint` installs what is missing for that
-# and the stages before it, and puts it on the path.
+# Sourced by the other scripts. `install_for build|wheel|test|asan|lint` installs what is missing for
+# that and the stages before it, and puts it on the path.
 #
 # It uses apt as root or with sudo, and otherwise conda-forge, into build/conda. Set
 # SHARDKEEP_PACKAGES to apt or conda to choose, or to none to install no system package.
@@ -10,16 +10,18 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 declare -A apt_packages=(
   [build]="g++ cmake ninja-build ccache flatbuffers-compiler libflatbuffers-dev libfmt-dev libhwy-dev
            libxxhash-dev libcli11-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin"
-  [test]="libgtest-dev librapidcheck-dev python3-venv ca-certificates time iproute2"
+  [wheel]="python3-dev python3-venv ca-certificates"
+  [test]="libgtest-dev librapidcheck-dev time iproute2 git"
   [asan]="clang-19 libclang-rt-19-dev"
-  [lint]="clang-format-19 clang-tidy-22 shellcheck git"
+  [lint]="clang-format-19 clang-tidy-22 shellcheck"
 )
 declare -A conda_packages=(
   [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
            nlohmann_json openmpi"
-  [test]="gtest rapidcheck python time"
+  [wheel]="python"
+  [test]="gtest rapidcheck time git"
   [asan]="clangxx=19 compiler-rt=19"
-  [lint]="clang-format=19 clang-tools=19 shellcheck git"
+  [lint]="clang-format=19 clang-tools=19 shellcheck"
 )
 
 die() {
@@ -88,7 +90,7 @@ install_python_packages() {
 
 install_for() {
   local stage from_apt=() from_conda=() packages
-  for stage in build test asan lint; do
+  for stage in build wheel test asan lint; do
     read -rd '' -a from_apt <<<"${from_apt[*]} ${apt_packages[$stage]}" || true
     read -rd '' -a from_conda <<<"${from_conda[*]} ${conda_packages[$stage]}" || true
     [[ $stage != "$1" ]] || break
@@ -100,7 +102,7 @@ install_for() {
     none) ;;
     *) die "SHARDKEEP_PACKAGES must be apt, conda or none" ;;
   esac
-  [[ $1 == build ]] || install_python_packages "$packages"
+  [[ $1 == build || $1 == wheel ]] || install_python_packages "$packages"
   export CCACHE_BASEDIR=$PWD
 }
 

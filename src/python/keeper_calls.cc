@@ -1,0 +1,96 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine/restoration.h"
+#include "python/calls.h"
+#include "python/values.h"
+
+namespace shardkeep::python {
+namespace {
+
+using namespace nb::literals;
+
+/// The engine's Manager, with the Session that its calls go through.
+struct Keeper {
+  Keeper(Session& used, const Path& root, const ManagerOptions& options) : session(used) {
+    session.call([&](Engine&) {
+      steps.emplace([this]() -> Engine& { return session.engine(); }, root, options);
+    });
+  }
+
+  template <typename Work>
+  auto call(const Work& work) {
+    return session.call([&](Engine&) { return work(*steps); });
+  }
+
+  Session& session;
+  std::optional<StepKeeper> steps;
+};
+
+struct Restoring {
+  Session& session;
+  Restoration restoration;
+};
+
+}  // namespace
+
+void bind_keeper(nb::module_& module) {
+  nb::class_<Restoring>(module, "Restoration")
+      .def("next",
+           [](Restoring& self) {
+             return self.session.call([&](Engine&) { return self.restoration.next(); });
+           })
+      .def("failed",
+           [](Restoring& self, ErrorCode code, const std::string& message) {
+             self.restoration.failed({code, message}, self.session.attempt);
+           })
+      .def("finish", [](Restoring& self, const LoadReport& loaded) {
+        const RestoreReport report =
+            self.session.call([&](Engine&) { return self.restoration.finish(loaded); });
+        nb::dict fields = from_report(report);
+        fields["damaged_steps"] = report.damaged_steps;
+        return fields;
+      });
+
+  nb::class_<Keeper>(module, "Keeper")
+      .def(
+          "__init__",
+          [](Keeper* self, Session& session, const Path& root, int keep, std::int64_t keep_every,
+             std::vector<int> signals) {
+            new (self) Keeper(session, root, {keep, keep_every, std::move(signals)});
+          },
+          nb::keep_alive<1, 2>())
+      .def("save",
+           [](Keeper& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
+             return from_report(self.call(
+                 [&](StepKeeper& steps) { return steps.save(step, held.state, options); }));
+           })
+      .def("save_async",
+           [](Keeper& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
+             return start_save(self.session, held, options, [&](Engine&) {
+               return self.steps->save_async(step, held.state, options);
+             });
+           })
+      .def(
+          "restoration",
+          [](Keeper& self, std::optional<std::int64_t> step, bool fall_back, LoadOptions load) {
+            return Restoring{self.session, {*self.steps, {step, fall_back, std::move(load)}}};
+          },
+          "step"_a.none(), "fall_back"_a, "options"_a, nb::keep_alive<0, 1>())
+      .def("steps",
+           [](Keeper& self) { return self.call([](StepKeeper& steps) { return steps.steps(); }); })
+      .def("sweep",
+           [](Keeper& self) {
+             const SweepReport swept = self.call([](StepKeeper& steps) { return steps.sweep(); });
+             return nb::make_tuple(swept.files, swept.bytes, swept.warnings);
+           })
+      .def("save_requested",
+           [](Keeper& self) {
+             return self.call([](StepKeeper& steps) { return steps.save_requested(); });
+           })
+      .def("path_of", [](Keeper& self, std::int64_t step) { return self.steps->path_of(step); });
+}
+
+}  // namespace shardkeep::python

@@ -1,0 +1,90 @@
+// shardkeep._core. It is private to the package, and shardkeep/_core.pyi describes it.
+
+#include <nanobind/stl/optional.h>
+
+#include "python/calls.h"
+#include "python/values.h"
+#include "shardkeep/memory.h"
+
+namespace shardkeep::python {
+namespace {
+
+using namespace nb::literals;
+
+void bind_errors(nb::module_& module) {
+  nb::enum_<ErrorCode>(module, "ErrorCode", "The kind of an Error.")
+      .value("INVALID_ARGUMENT", ErrorCode::kInvalidArgument)
+      .value("MISMATCH", ErrorCode::kMismatch)
+      .value("NOT_FOUND", ErrorCode::kNotFound)
+      .value("ALREADY_EXISTS", ErrorCode::kAlreadyExists)
+      .value("CORRUPT", ErrorCode::kCorrupt)
+      .value("REPLACED", ErrorCode::kReplaced)
+      .value("UNSUPPORTED", ErrorCode::kUnsupported)
+      .value("STORAGE", ErrorCode::kStorage)
+      .value("DEVICE", ErrorCode::kDevice)
+      .value("OUT_OF_MEMORY", ErrorCode::kOutOfMemory)
+      .value("TIMEOUT", ErrorCode::kTimeout)
+      .value("COMMUNICATION", ErrorCode::kCommunication)
+      .value("INTERRUPTED", ErrorCode::kInterrupted)
+      .value("INTERNAL", ErrorCode::kInternal);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      const nb::object type = nb::module_::import_("shardkeep._errors").attr("Error");
+      PyErr_SetObject(type.ptr(), type(error.code(), from_text(error.what())).ptr());
+    }
+  });
+}
+
+Observer observer(nb::object progress, nb::object log) {
+  Observer result;
+  if (!progress.is_none()) {
+    result.progress = [held = share(std::move(progress))](const Progress& now) {
+      in_python(ErrorCode::kInternal,
+                [&] { (*held)(from_text(now.phase), now.bytes, now.total_bytes); });
+    };
+  }
+  result.log = [held = share(std::move(log))](LogLevel level, std::string_view message) {
+    in_python(ErrorCode::kInternal, [&] { (*held)(static_cast<int>(level), from_text(message)); });
+  };
+  return result;
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<Observer>(module, "Observer").def(nb::new_(&observer), "progress"_a.none(), "log"_a);
+  nb::class_<SaveOptions>(module, "SaveOptions").def(nb::init<bool, bool, bool, Observer>());
+  nb::class_<LoadOptions>(module, "LoadOptions")
+      .def(nb::new_([](bool strict, bool cast, int per_rank, int replicas, Observer watcher) {
+        return LoadOptions{strict,
+                           cast,
+                           static_cast<LoadOptions::PerRank>(per_rank),
+                           static_cast<LoadOptions::Replicas>(replicas),
+                           nullptr,
+                           std::move(watcher)};
+      }));
+  nb::class_<LoadReport>(module, "LoadReport")
+      .def(nb::init())
+      .def("fields", [](const LoadReport& report) { return from_report(report); });
+}
+
+nb::object memory(std::optional<int> cuda_device) {
+  const MemoryInfo info = memory_info(cuda_device ? Location::cuda(*cuda_device) : Location());
+  return nb::make_tuple(info.free, info.total);
+}
+
+}  // namespace
+}  // namespace shardkeep::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace shardkeep::python;
+  nb::set_leak_warnings(false);  // What is stuck in I/O, or was forked, is left alive on purpose.
+  module.attr("version") = SHARDKEEP_VERSION;
+  bind_errors(module);
+  bind_options(module);
+  bind_state(module);
+  bind_session(module);
+  bind_keeper(module);
+  module.def("memory_info", memory, nb::arg().none());
+  module.def("abandon", [](nb::handle object) { object.inc_ref(); });
+}

@@ -1,0 +1,97 @@
+#include "python/session.h"
+
+#include "python/lent_device.h"
+#include "python/line.h"
+#include "storage/posix_storage.h"
+
+namespace shardkeep::python {
+namespace {
+
+constexpr Duration kBetweenSignalChecks(50);
+
+/// Calls `wait` without the GIL until it returns true. Throws what a signal handler raises.
+void await(const std::function<bool()>& wait) {
+  for (;;) {
+    if (const nb::gil_scoped_release release; wait()) return;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
+
+}  // namespace
+
+Session::Session(nb::object line, const Options& options)
+    : line_(std::move(line)),
+      engine_(std::make_unique<Engine>(line_.is_none() ? single_process() : communicator(line_),
+                                       posix_storage(), options)) {
+  engine_->workspace().lend(lent_device());
+}
+
+Session::~Session() {
+  if (engine_->is_orphan()) abandon(std::move(engine_));
+  const nb::gil_scoped_release release;
+  engine_.reset();
+}
+
+Engine& Session::engine() const {
+  if (engine_->is_orphan()) {
+    fail(ErrorCode::kInvalidArgument, "this Checkpointer belongs to the parent process");
+  }
+  return *engine_;
+}
+
+void Session::hurry(bool wanted) {
+  engine_->interrupt(wanted);
+  if (!line_.is_none()) line_.attr("hurried") = wanted;
+}
+
+void Session::run(const std::function<void()>& work) {
+  const std::future<void> running = std::async(std::launch::async, work);
+  try {
+    await([&] { return running.wait_for(kBetweenSignalChecks) == std::future_status::ready; });
+  } catch (...) {
+    hurry(true);
+    {
+      const nb::gil_scoped_release release;
+      running.wait();
+    }
+    hurry(false);
+    throw;
+  }
+}
+
+PendingSave::PendingSave(nb::object session, nb::object state, Saving saving)
+    : session_(std::move(session)), state_(std::move(state)), saving_(std::move(saving)) {}
+
+PendingSave::~PendingSave() {
+  const nb::gil_scoped_release release;
+  saving_ = {};
+}
+
+bool PendingSave::done() {
+  if (const nb::gil_scoped_release release; !saving_.done()) return false;
+  state_.reset();
+  return true;
+}
+
+void PendingSave::wait_staged() {
+  nb::cast<Session&>(session_).call([&](Engine&) { saving_.wait_staged(); });
+}
+
+Report PendingSave::wait() {
+  const Clock::time_point start = Clock::now();
+  const Backoff backoff(Duration(0), std::chrono::milliseconds(5));
+  await([&] {
+    for (const auto until = Clock::now() + kBetweenSignalChecks; Clock::now() < until;) {
+      if (saving_.done()) return true;
+      backoff.pause();
+    }
+    return false;
+  });
+  waited_ += Clock::now() - start;
+  state_.reset();
+  Report report = saving_.wait();
+  report.blocked += waited_;
+  return report;
+}
+
+}  // namespace shardkeep::python

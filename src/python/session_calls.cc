@@ -1,0 +1,102 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "engine/opening.h"
+#include "python/calls.h"
+#include "python/values.h"
+#include "tensor/packing.h"
+
+namespace shardkeep::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::object take_inventory(Session& session, const Path& path) {
+  session.attempt = {};
+  const Inventory found = session.call([&](Engine& engine) { return engine.take_inventory(path); });
+  nb::list entries;
+  for (const Entry& entry : found.entries) {
+    entries.append(nb::make_tuple(from_key(entry.key), static_cast<int>(entry.kind),
+                                  from_text(to_string(entry.dtype)), entry.shape));
+  }
+  return nb::make_tuple(found.version, entries);
+}
+
+/// The bytes, dtype and shape of a dense view that owns its memory, or None on the other ranks.
+nb::object from_gathered(const View* view) {
+  if (view == nullptr) return nb::none();
+  const nb::capsule owner(new std::shared_ptr<void>(view->owner), [](void* held) noexcept {
+    delete static_cast<std::shared_ptr<void>*>(held);
+  });
+  const auto bytes = static_cast<std::size_t>(byte_size(view->dtype, view->shape));
+  return nb::make_tuple(nb::ndarray<nb::numpy, std::uint8_t>(view->data, {bytes}, owner),
+                        from_text(to_string(view->dtype)), view->shape);
+}
+
+nb::object gather(Session& session, const HeldState& held, int root) {
+  const GatheredTensors all =
+      session.call([&](Engine& engine) { return engine.gather(held.state, {root}); });
+  return from_gathered(all.tensors.empty() ? nullptr : &all.tensors.begin()->second);
+}
+
+nb::object gather_batches(Session& session, const HeldState& held, int root) {
+  const View& batch = held.state.shards().at(0).view;
+  const GatheredBatches all =
+      session.call([&](Engine& engine) { return engine.gather_batches(batch, {root}); });
+  return from_gathered(all.lengths.empty() ? nullptr : &all.tensor);
+}
+
+}  // namespace
+
+void bind_session(nb::module_& module) {
+  nb::class_<PendingSave>(module, "PendingSave")
+      .def("done", &PendingSave::done)
+      .def("wait_staged", &PendingSave::wait_staged)
+      .def("wait", [](PendingSave& save) { return from_report(save.wait()); });
+
+  nb::class_<Session>(module, "Session")
+      .def(
+          "__init__",
+          [](Session* self, nb::object line, std::size_t staging_bytes, int threads,
+             std::int64_t timeout_ms) {
+            new (self) Session(std::move(line), {staging_bytes, threads, Duration(timeout_ms)});
+          },
+          "line"_a.none(), "staging_bytes"_a, "threads"_a, "timeout_ms"_a)
+      .def("hurry", &Session::hurry)
+      .def(
+          "agree",
+          [](Session& session, const std::string& action, std::optional<ErrorCode> code,
+             const std::string& message) {
+            const auto error = code ? std::optional(Error(*code, message)) : std::nullopt;
+            session.call([&](Engine& engine) { engine.agree(action, error); });
+          },
+          "action"_a, "code"_a.none(), "message"_a)
+      .def("save",
+           [](Session& session, HeldState& held, const Path& path, const SaveOptions& options) {
+             return from_report(session.call(
+                 [&](Engine& engine) { return engine.save(held.state, path, options); }));
+           })
+      .def("save_async",
+           [](Session& session, HeldState& held, const Path& path, const SaveOptions& options) {
+             return start_save(session, held, options, [&](Engine& engine) {
+               return engine.save_async(held.state, path, options);
+             });
+           })
+      .def("take_inventory", take_inventory)
+      .def("load",
+           [](Session& session, HeldState& held, const Path& path, const LoadOptions& options,
+              const std::string& version) {
+             return session.call([&](Engine& engine) {
+               return engine.load_once(held.state, path, options, version, session.attempt);
+             });
+           })
+      .def_prop_ro("has_modified", [](const Session& session) { return session.attempt.modified; })
+      .def("gather", gather)
+      .def("gather_batches", gather_batches)
+      .def("release",
+           [](Session& session) { session.call([](Engine& engine) { engine.release(); }); });
+}
+
+}  // namespace shardkeep::python

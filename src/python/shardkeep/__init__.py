@@ -1,0 +1,42 @@
+"""Saves and loads the sharded state of distributed training.
+
+state = {"model": model, "optimizer": optimizer, "step": step}
+shardkeep.save(state, "run/step-1000")  # On every rank.
+shardkeep.load(state, "run/step-1000")  # In place, on any number of ranks.
+"""
+
+from shardkeep import _core
+from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer
+from shardkeep._core import ErrorCode
+from shardkeep._defaults import gather, load, read, save, save_async
+from shardkeep._errors import Error
+from shardkeep._manager import Manager
+from shardkeep._memory import MemoryInfo, memory_info
+from shardkeep._reports import LoadReport, Progress, Report, RestoreReport, SweepReport
+from shardkeep._saving import Saving
+from shardkeep._wrappers import PerRank, Shard
+
+__version__: str = _core.version
+
+__all__ = [
+    "SINGLE_PROCESS",
+    "Checkpointer",
+    "Error",
+    "ErrorCode",
+    "LoadReport",
+    "Manager",
+    "MemoryInfo",
+    "PerRank",
+    "Progress",
+    "Report",
+    "RestoreReport",
+    "Saving",
+    "Shard",
+    "SweepReport",
+    "gather",
+    "load",
+    "memory_info",
+    "read",
+    "save",
+    "save_async",
+]

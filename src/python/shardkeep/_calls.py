@@ -1,0 +1,118 @@
+"""The steps of collective calls, which a Checkpointer and a Manager share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from shardkeep import _core, _saving
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error, as_error
+from shardkeep._flatten import Flattened
+from shardkeep._options import LoadOptions, SaveOptions
+from shardkeep._requests import Finish, Requests
+from shardkeep._saving import Saving
+from shardkeep._stored import Node, tree_of
+
+PathLike = str | os.PathLike[str]
+_Result = TypeVar("_Result")
+
+# Says what a load needs of the stored keys.
+Planner = Callable[[Node, Requests], Finish]
+
+
+class Calls:
+    """One engine, used by one call at a time."""
+
+    def __init__(self, session: _core.Session) -> None:
+        self.session = session
+        self._lock = threading.RLock()
+        self._is_busy = False
+        self._saving: Saving | None = None
+
+    @contextlib.contextmanager
+    def turn(self, waits: bool = True) -> Iterator[None]:
+        """Holds the engine. Unless told otherwise, an earlier save is first allowed to finish."""
+        with self._lock:
+            if self._is_busy:
+                raise Error(
+                    ErrorCode.INVALID_ARGUMENT,
+                    "a call was made during another; a signal handler should only set a flag",
+                )
+            self._is_busy = True
+            try:
+                if waits:
+                    self.finish_saving()
+                yield
+            finally:
+                self._is_busy = False
+
+    def finish_saving(self) -> None:
+        if self._saving is not None:
+            _saving.finish(self._saving)
+            self._saving = None
+
+    def agreed(self, action: str, work: Callable[[], _Result], aftermath: str = "") -> _Result:
+        """Does `work` here. If it fails on any rank, all raise the same Error."""
+        try:
+            result = work()
+        except BaseException as cause:
+            error = as_error(cause)
+            message = f"{error}{aftermath}".encode(errors="backslashreplace").decode()
+            is_interrupt = not isinstance(cause, Exception)
+            self.session.hurry(is_interrupt)
+            try:
+                self.session.agree(action, error.code, message)
+            except Error as shared:
+                if not is_interrupt:
+                    raise shared from cause.__cause__ if cause is error else cause
+            finally:
+                self.session.hurry(False)
+            raise
+        self.session.agree(action, None, "")
+        return result
+
+    def flatten(
+        self, state: object, path: PathLike, options: SaveOptions
+    ) -> tuple[Flattened, _core.SaveOptions]:
+        return self.agreed(describe("save", path), lambda: (Flattened(state), options.for_core()))
+
+    def follow(self, pending: _core.PendingSave, flat: Flattened, options: SaveOptions) -> Saving:
+        self._saving = Saving(pending, options.lazy, self._lock)
+        self._saving.fence(*flat.optimizers)
+        return self._saving
+
+    def load_once(
+        self, planner: Planner, path: PathLike, options: LoadOptions
+    ) -> tuple[_core.LoadReport, Any]:
+        action = describe("load", path)
+        version, entries = self.session.take_inventory(path)
+
+        def plan() -> tuple[Requests, Finish, _core.LoadOptions]:
+            stored = tree_of(entries)
+            requests = Requests(stored, all_ranks=options.per_rank == "all")
+            return requests, planner(stored, requests), options.for_core()
+
+        requests, finish, core_options = self.agreed(action, plan)
+        report = self.session.load(requests.state, path, core_options, version)
+        requests.missing = set(report.fields()["missing"])
+        return report, self.agreed(action, finish, "; destinations were modified")
+
+    def load(
+        self, planner: Planner, path: PathLike, options: LoadOptions
+    ) -> tuple[_core.LoadReport, Any]:
+        """A checkpoint that is overwritten before any destination has changed is read afresh."""
+        for _ in range(2):
+            try:
+                return self.load_once(planner, path, options)
+            except Error as error:
+                if error.code is not ErrorCode.REPLACED or self.session.has_modified:
+                    raise
+        return self.load_once(planner, path, options)
+
+
+def describe(verb: str, path: PathLike) -> str:
+    return f"{verb} {os.path.normpath(os.fsdecode(path))!r}"

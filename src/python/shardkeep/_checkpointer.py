@@ -1,0 +1,196 @@
+"""Saves, loads and gathers, for one group of ranks."""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import math
+import operator
+import sys
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
+
+from shardkeep import _core, _gather
+from shardkeep._calls import Calls, PathLike, Planner
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error
+from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode, SaveOptions
+from shardkeep._reports import LoadReport, OnProgress, Report, with_dotted_keys
+from shardkeep._saving import Saving
+from shardkeep._unflatten import Unflattener
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class _Alone(enum.Enum):
+    SINGLE_PROCESS = enum.auto()
+
+
+SINGLE_PROCESS: Final = _Alone.SINGLE_PROCESS
+"""As a `group`: this process alone, whatever torch.distributed says."""
+
+Group: TypeAlias = "ProcessGroup | _Alone | None"
+Timeout = float | datetime.timedelta | None
+
+
+def resolve(group: Group) -> Any:
+    """None is all ranks, or this process if torch.distributed has not been set up."""
+    dist: Any = sys.modules.get("torch.distributed")
+    if group is None:
+        has_world = dist is not None and dist.is_available() and dist.is_initialized()
+        return dist.group.WORLD if has_world else SINGLE_PROCESS
+    if group is not SINGLE_PROCESS and not (dist and isinstance(group, dist.ProcessGroup)):
+        raise Error(
+            ErrorCode.INVALID_ARGUMENT, f"{group!r} is not a process group that this rank is in"
+        )
+    return group
+
+
+def _seconds(timeout: Timeout) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if seconds is not None and not seconds > 0:
+        raise Error(ErrorCode.INVALID_ARGUMENT, "timeout must be positive")
+    return 600 if seconds is None else min(seconds, 1e9)
+
+
+def planner_for(state: object) -> Planner:
+    return lambda stored, requests: Unflattener(state, stored, requests).finish
+
+
+class Checkpointer:
+    """Saves and loads. It keeps its staging pool and its plan from one call to the next.
+
+    Making one and calling it are collective: all ranks of `group` do so in the same order, with
+    the same path and options. A call succeeds on all of them, or raises the same Error on all.
+    Each call first lets an earlier `save_async` finish.
+
+    Args:
+        group: A torch.distributed group, or SINGLE_PROCESS. It only says who takes part; nothing
+            is sent on it. The default is all ranks, or this process if there are none.
+        staging_bytes: A hard cap on the host memory that tensors pass through, of 4 MiB or more.
+            By default a blocking call takes 64 MiB, and `save_async` what it needs if that is free.
+        timeout: How many seconds to wait for a rank that makes no progress. The default is 600.
+        threads: That copy, checksum and do I/O. The default is 2 to 4.
+    """
+
+    def __init__(
+        self,
+        group: Group = None,
+        *,
+        staging_bytes: int | None = None,
+        timeout: Timeout = None,
+        threads: int | None = None,
+    ) -> None:
+        members, seconds = resolve(group), _seconds(timeout)
+        if staging_bytes is not None and operator.index(staging_bytes) < 4 << 20:
+            reason = f"staging_bytes is {staging_bytes}, and must be at least 4 MiB"
+            raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+        line = None
+        if members is not SINGLE_PROCESS and members.size() > 1:
+            from shardkeep._gloo import Line
+
+            line = Line.beside(members, seconds)
+        self._came_before_the_ranks = group is None and members is SINGLE_PROCESS
+        session = _core.Session(line, staging_bytes or 0, threads or 0, math.ceil(seconds * 1000))
+        self._own_calls = Calls(session)
+
+    @property
+    def _calls(self) -> Calls:
+        world = resolve(None) if self._came_before_the_ranks else SINGLE_PROCESS
+        if world is not SINGLE_PROCESS and world.size() > 1:
+            raise Error(
+                ErrorCode.INVALID_ARGUMENT,
+                "this Checkpointer or Manager was made before init_process_group, so it knows "
+                "nothing of the other ranks; make it afterwards",
+            )
+        return self._own_calls
+
+    def save(
+        self,
+        state: object,
+        path: PathLike,
+        *,
+        overwrite: bool = False,
+        compress: bool = False,
+        check_replicas: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Report:
+        """Writes the folder `path`, which all ranks must share. It is durable on return.
+
+        Args:
+            overwrite: Replace a checkpoint at `path`. It stays whole until the new one is.
+            compress: Must be false: this version does not compress.
+            check_replicas: Fail unless what several ranks hold is equal on all of them.
+            progress: Called about ten times a second, on another thread.
+        """
+        calls = self._calls
+        with calls.turn():
+            options = SaveOptions(overwrite, compress, check_replicas, progress)
+            flat, core_options = calls.flatten(state, path, options)
+            return Report(**calls.session.save(flat.state, path, core_options))
+
+    def save_async(
+        self,
+        state: object,
+        path: PathLike,
+        *,
+        lazy: bool = False,
+        overwrite: bool = False,
+        compress: bool = False,
+        check_replicas: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Saving:
+        """Returns once the state is captured, and writes in the background. See `save`.
+
+        Args:
+            lazy: Return before large tensors are captured. They must then stay as they are until
+                `Saving.wait_staged`, which the next step of any optimizer in `state` calls.
+        """
+        calls = self._calls
+        with calls.turn():
+            options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
+            flat, core_options = calls.flatten(state, path, options)
+            pending = calls.session.save_async(flat.state, path, core_options)
+            return calls.follow(pending, flat, options)
+
+    def load(
+        self,
+        state: object,
+        path: PathLike,
+        *,
+        strict: bool = True,
+        cast: bool = True,
+        per_rank: PerRankMode = "own",
+        replicas: ReplicaMode = "auto",
+        progress: OnProgress | None = None,
+    ) -> LoadReport:
+        """Fills `state` in place from a checkpoint of any layout, or from safetensors.
+
+        Args:
+            strict: Whether a key that is not stored is an error. If not, it is left as it is.
+            cast: Whether float16, bfloat16, float32 and float64 may be loaded as one another.
+            per_rank: With "own", a PerRank from another number of ranks is an error, and with
+                "skip" it counts as missing. With "all", it gets a list of every saving rank's.
+            replicas: Whether ranks that want the same bytes "read_each" or "read_once" and pass
+                them on. "auto" is the second if they are on several hosts.
+        """
+        calls = self._calls
+        with calls.turn():
+            options = LoadOptions(strict, cast, per_rank, replicas, progress)
+            report, _ = calls.load(planner_for(state), path, options)
+            return LoadReport(**with_dotted_keys(report.fields()))
+
+    def gather(self, tensor: Any, dst: int = 0) -> Any:
+        """A CPU tensor on the rank `dst` of the group, and None on the others.
+
+        A DTensor or a Shard is assembled. Any other tensor is this rank's batch: the batches are
+        joined along axis 0 in the order of the ranks, and their lengths may differ.
+        """
+        calls = self._calls
+        with calls.turn():
+            return _gather.gather(calls, tensor, dst)
+
+    def release(self) -> None:
+        """Gives the staging pool back until the next call."""
+        with self._own_calls.turn():
+            self._own_calls.session.release()

@@ -1,0 +1,144 @@
+"""The functions that use a Checkpointer of the package's own."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any
+
+from shardkeep._calls import PathLike
+from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer, Group, Timeout, resolve
+from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode
+from shardkeep._reports import LoadReport, OnProgress, Report
+from shardkeep._saving import Saving
+
+# For each group, by their options, with the one that was used last at the end. They must not keep
+# a destroyed group alive, since its store would stay on its port.
+_checkpointers: weakref.WeakKeyDictionary[Any, dict[object, Checkpointer]]
+_lock: threading.RLock
+
+
+def _start_afresh() -> None:
+    global _checkpointers, _lock
+    _checkpointers, _lock = weakref.WeakKeyDictionary(), threading.RLock()
+
+
+_start_afresh()
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def default_for(group: Group, staging_bytes: int | None, timeout: Timeout) -> Checkpointer:
+    members = resolve(group)
+    # One that is alone only for now must notice when the ranks come, so it is kept apart.
+    options = (staging_bytes, timeout, group is SINGLE_PROCESS)
+    with _lock:
+        known = _checkpointers.setdefault(members, {})
+        if known and (last := next(reversed(known))) != options:
+            known[last].release()  # So its save has ended, and there is only ever one pool.
+        if options not in known:
+            known[options] = Checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+        known[options] = known.pop(options)
+        return known[options]
+
+
+def save(
+    state: object,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    compress: bool = False,
+    check_replicas: bool = False,
+    progress: OnProgress | None = None,
+    group: Group = None,
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+) -> Report:
+    """Writes `state` to the folder `path`. Every rank calls it. See Checkpointer and its `save`."""
+    return default_for(group, staging_bytes, timeout).save(
+        state,
+        path,
+        overwrite=overwrite,
+        compress=compress,
+        check_replicas=check_replicas,
+        progress=progress,
+    )
+
+
+def save_async(
+    state: object,
+    path: PathLike,
+    *,
+    lazy: bool = False,
+    overwrite: bool = False,
+    compress: bool = False,
+    check_replicas: bool = False,
+    progress: OnProgress | None = None,
+    group: Group = None,
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+) -> Saving:
+    """As `save`, but it writes in the background. See Checkpointer and its `save_async`."""
+    return default_for(group, staging_bytes, timeout).save_async(
+        state,
+        path,
+        lazy=lazy,
+        overwrite=overwrite,
+        compress=compress,
+        check_replicas=check_replicas,
+        progress=progress,
+    )
+
+
+def load(
+    state: object,
+    path: PathLike,
+    *,
+    strict: bool = True,
+    cast: bool = True,
+    per_rank: PerRankMode = "own",
+    replicas: ReplicaMode = "auto",
+    progress: OnProgress | None = None,
+    group: Group = None,
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+) -> LoadReport:
+    """Fills `state` in place from `path`. Every rank calls it. See Checkpointer and its `load`."""
+    return default_for(group, staging_bytes, timeout).load(
+        state,
+        path,
+        strict=strict,
+        cast=cast,
+        per_rank=per_rank,
+        replicas=replicas,
+        progress=progress,
+    )
+
+
+def gather(
+    tensor: Any,
+    dst: int = 0,
+    *,
+    group: Group = None,
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+) -> Any:
+    """A CPU tensor on `dst`, and None elsewhere. Every rank calls it. See `Checkpointer.gather`."""
+    return default_for(group, staging_bytes, timeout).gather(tensor, dst)
+
+
+def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
+    """The whole nested state at `path`, in host memory. It is not collective.
+
+    `path` is a checkpoint, a safetensors file or a Hugging Face folder. A PerRank comes back with
+    a list of every rank's value.
+    """
+    with _lock:
+        others = [other for known in _checkpointers.values() for other in known.values()]
+    for other in others:
+        other._own_calls.finish_saving()
+    calls = Checkpointer(SINGLE_PROCESS)._calls
+    options = LoadOptions(per_rank="all", progress=progress)
+    return calls.load(lambda root, asks: asks.whole(root) if root.exists else dict, path, options)[
+        1
+    ]

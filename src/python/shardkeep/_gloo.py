@@ -1,0 +1,182 @@
+"""The engine's line to the other ranks: a gloo group of its own, carrying only CPU tensors.
+
+The group is not registered with torch.distributed. So only its members take part in making it, it
+does not disturb the numbering of the trainer's groups, and a save that is under way outlives
+`destroy_process_group`.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import pathlib
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep import _core
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error
+
+_GLANCE = datetime.timedelta(seconds=0.1)
+# After Ctrl-C, how long a rank waits to fail together with the others. They answer every second.
+_HURRIED_SECONDS = 3.0
+_TOP_BIT = 1 << 63
+_HEADER, _BODY, _BULK = range(3)  # Tags.
+
+# How many lines each set of ranks has made. All its members count alike.
+_lines_made: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+
+def _host_name() -> str:
+    """Containers on one host have different names, but the same kernel."""
+    try:
+        return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
+
+
+def _numbers(numbers: Iterable[int]) -> Any:
+    return torch.tensor(list(numbers), dtype=torch.int64, device="cpu")
+
+
+def _over(buffer: bytearray | memoryview) -> Any:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+class Line:
+    """The engine's Communicator; src/comm/communicator.h has the contracts."""
+
+    def __init__(self, store: Any, members: tuple[int, ...], rank: int, timeout: float) -> None:
+        self.rank = rank
+        self.size = len(members)
+        self.hurried = False
+        self._made_from = (store, members, rank, timeout)
+        _lines_made[members] += 1
+        store = dist.PrefixStore(f"shardkeep/{_lines_made[members]}", store)
+        host = f"host/{_host_name()}"
+        store.add(host, 1)
+        self._meet(store, timeout)
+        self.ranks_on_host = int(store.add(host, 0))
+        # The engine's own deadlines come first, and are at most four seconds longer.
+        limit = datetime.timedelta(seconds=min(timeout, 1e8) + 60)
+        self._group = dist.ProcessGroupGloo(store, rank, self.size, timeout=limit)
+
+    @classmethod
+    def beside(cls, group: Any, timeout: float) -> Line:
+        members = tuple(dist.get_process_group_ranks(group))
+        store = dist.distributed_c10d._get_process_group_store(group)
+        try:
+            return cls(store, members, dist.get_rank(group), timeout)
+        except (RuntimeError, TimeoutError) as cause:
+            raise Error(
+                ErrorCode.COMMUNICATION,
+                f"cannot reach the other ranks: {cause}. Every rank of the group must make each "
+                "call; one that saves alone passes group=shardkeep.SINGLE_PROCESS",
+            ) from cause
+
+    def duplicate(self) -> Line:
+        return Line(*self._made_from)
+
+    def minimum(self, numbers: list[int], timeout: float) -> list[int]:
+        signed = _numbers(number - _TOP_BIT for number in numbers)
+        self._reduce(signed, dist.ReduceOp.MIN, timeout)
+        return [number + _TOP_BIT for number in signed.tolist()]
+
+    def sum(self, number: int, timeout: float) -> int:
+        halves = _numbers(divmod(number, 1 << 32))
+        self._reduce(halves, dist.ReduceOp.SUM, timeout)
+        return (int(halves[0]) * (1 << 32) + int(halves[1])) % (1 << 64)
+
+    def broadcast(self, data: bytearray, root: int, timeout: float) -> bytearray:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        length = _numbers([len(data)])
+        self._await(self._group.broadcast([length], options), timeout)
+        if self.rank != root:
+            data = bytearray(int(length))
+        if data:
+            self._await(self._group.broadcast([_over(data)], options), timeout)
+        return data
+
+    def exchange(
+        self, outgoing: dict[int, bytearray], timeout: float
+    ) -> list[tuple[int, bytearray]]:
+        """A reduction tells each rank how many write to it, and that all are there to do so."""
+        incoming = {self.rank: outgoing.pop(self.rank)} if self.rank in outgoing else {}
+        counts = torch.zeros(self.size, dtype=torch.int32, device="cpu")
+        counts[_numbers(outgoing)] = 1
+        self._reduce(counts, dist.ReduceOp.SUM, timeout)
+        works = []
+        for peer, data in outgoing.items():
+            works.append(self._group.send([_numbers([self.rank, len(data)])], peer, _HEADER))
+            if data:
+                works.append(self._group.send([_over(data)], peer, _BODY))
+        for _ in range(int(counts[self.rank])):
+            header = _numbers([0, 0])
+            self._complete([self._group.recv_anysource([header], _HEADER)], timeout)
+            peer, length = header.tolist()
+            incoming[peer] = bytearray(length)
+            if length:
+                works.append(self._group.recv([_over(incoming[peer])], peer, _BODY))
+        self._complete(works, timeout)
+        return sorted(incoming.items())
+
+    def transfer(
+        self, to: int, sent: memoryview, source: int, received: memoryview, timeout: float
+    ) -> None:
+        works = []
+        if received and source == self.rank:
+            received[:] = sent
+            return
+        if received:
+            works.append(self._group.recv([_over(received)], source, _BULK))
+        if sent:
+            works.append(self._group.send([_over(sent)], to, _BULK))
+        self._complete(works, timeout)
+
+    def _meet(self, store: Any, timeout: float) -> None:
+        """Making the group would wait for the others too, but deaf to Ctrl-C."""
+        store.add("arrived", 1)
+        pause = 0.001
+        for _ in self._until(timeout, f"not all {self.size} ranks have come"):
+            if store.add("arrived", 0) >= self.size:
+                return
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.2)
+
+    def _until(self, timeout: float, complaint: str) -> Iterator[None]:
+        start = time.monotonic()
+        while time.monotonic() - start < (
+            min(timeout, _HURRIED_SECONDS) if self.hurried else timeout
+        ):
+            yield
+        raise TimeoutError(f"{complaint} in {time.monotonic() - start:.0f} s")
+
+    def _reduce(self, tensor: Any, operation: Any, timeout: float) -> None:
+        options = dist.AllreduceOptions()
+        options.reduceOp = operation
+        self._await(self._group.allreduce([tensor], options), timeout)
+
+    def _await(self, collective: Any, timeout: float) -> None:
+        try:
+            for _ in self._until(timeout, "another rank has not answered"):
+                with contextlib.suppress(RuntimeError):  # A failure is raised again below.
+                    collective.wait(_GLANCE)
+                if collective.is_completed():
+                    break
+        except TimeoutError:
+            _core.abandon(self._group)  # Its destructor would wait for the collective.
+            raise
+        collective.wait()
+
+    @staticmethod
+    def _complete(works: list[Any], timeout: float) -> None:
+        """For sends and receives. A wait that ends early closes the connection, so there is one."""
+        for work in works:
+            work.wait(datetime.timedelta(seconds=min(timeout, 1e8)))

@@ -1,0 +1,146 @@
+"""The checkpoints of a run."""
+
+from __future__ import annotations
+
+import operator
+import pathlib
+from collections.abc import Iterable
+
+from shardkeep import _core
+from shardkeep._calls import PathLike, describe
+from shardkeep._checkpointer import Checkpointer, planner_for
+from shardkeep._defaults import default_for
+from shardkeep._errors import Error
+from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode, SaveOptions
+from shardkeep._reports import OnProgress, Report, RestoreReport, SweepReport, with_dotted_keys
+from shardkeep._saving import Saving
+
+
+class Manager:
+    """Keeps the checkpoints of a run as the folders `root`/step-N.
+
+    It deletes only what a Manager wrote, and a step only once a higher one is durable. Making one
+    is collective, as are all its methods but `path_of`.
+
+    Args:
+        keep: How many steps to keep. None keeps all.
+        keep_every: Multiples of this are kept as well.
+        save_on_signals: Signals, such as SIGTERM, that make `save_requested` true instead of
+            ending the process.
+        checkpointer: To choose the group, the pool or the timeout.
+    """
+
+    last_restore: RestoreReport | None
+    """What the last `restore` did."""
+
+    def __init__(
+        self,
+        root: PathLike,
+        keep: int | None = 3,
+        *,
+        keep_every: int | None = None,
+        save_on_signals: Iterable[int] = (),
+        checkpointer: Checkpointer | None = None,
+    ) -> None:
+        self.last_restore = None
+        self._root = root
+        self._checkpointer = checkpointer or default_for(None, None, None)
+        calls = self._checkpointer._calls
+        with calls.turn():
+            signals = [int(signal) for signal in save_on_signals]
+            self._keeper = _core.Keeper(calls.session, root, keep or 0, keep_every or 0, signals)
+
+    def save(
+        self,
+        step: int,
+        state: object,
+        *,
+        overwrite: bool = False,
+        compress: bool = False,
+        check_replicas: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Report:
+        """Saves `step`, then removes the steps that need not be kept. See `Checkpointer.save`."""
+        calls, step = self._checkpointer._calls, operator.index(step)
+        with calls.turn():
+            options = SaveOptions(overwrite, compress, check_replicas, progress)
+            flat, core_options = calls.flatten(state, self.path_of(step), options)
+            return Report(**self._keeper.save(flat.state, step, core_options))
+
+    def save_async(
+        self,
+        step: int,
+        state: object,
+        *,
+        lazy: bool = False,
+        overwrite: bool = False,
+        compress: bool = False,
+        check_replicas: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Saving:
+        """As `save`, in the background. See `Checkpointer.save_async`."""
+        calls, step = self._checkpointer._calls, operator.index(step)
+        with calls.turn():
+            options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
+            flat, core_options = calls.flatten(state, self.path_of(step), options)
+            pending = self._keeper.save_async(flat.state, step, core_options)
+            return calls.follow(pending, flat, options)
+
+    def restore(
+        self,
+        state: object,
+        step: int | None = None,
+        *,
+        fall_back: bool = False,
+        strict: bool = True,
+        cast: bool = True,
+        per_rank: PerRankMode = "own",
+        replicas: ReplicaMode = "auto",
+        progress: OnProgress | None = None,
+    ) -> int | None:
+        """Loads `step`, or else the latest, and returns which. See `Checkpointer.load`.
+
+        If the run has no step yet, it returns None and leaves `state` as it is. With `fall_back`,
+        a damaged step is passed over for the one before it.
+        """
+        calls = self._checkpointer._calls
+        with calls.turn():
+            options = LoadOptions(strict, cast, per_rank, replicas, progress)
+            core_options = calls.agreed(describe("restore from", self._root), options.for_core)
+            restoration = self._keeper.restoration(step, bool(fall_back), core_options)
+            loaded = _core.LoadReport()
+            while (step := restoration.next()) is not None:
+                try:
+                    loaded, _ = calls.load_once(planner_for(state), self.path_of(step), options)
+                    break
+                except Error as error:
+                    try:
+                        restoration.failed(error.code, str(error))
+                    except Error as final:
+                        raise final from error.__cause__
+            self.last_restore = RestoreReport(**with_dotted_keys(restoration.finish(loaded)))
+            return step
+
+    def steps(self) -> list[int]:
+        """The steps that have been committed, in ascending order."""
+        with self._checkpointer._calls.turn():
+            return self._keeper.steps()
+
+    def latest(self) -> int | None:
+        return max(self.steps(), default=None)
+
+    def sweep(self) -> SweepReport:
+        """Removes what saves that were cut short have left. No other job may be saving here."""
+        with self._checkpointer._calls.turn():
+            return SweepReport(*self._keeper.sweep())
+
+    def save_requested(self) -> bool:
+        """Whether any rank has had one of `save_on_signals` since the last call.
+
+        It is one small reduction, and does not wait for a save, so call it at every step.
+        """
+        with self._checkpointer._calls.turn(waits=False):
+            return self._keeper.save_requested()
+
+    def path_of(self, step: int) -> pathlib.Path:
+        return self._keeper.path_of(step)

@@ -1,0 +1,33 @@
+"""Keys: the typed paths to the leaves of a state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Final
+
+# A step is a key of a dict, or one of these two kinds and an index.
+LIST: Final = 2
+TUPLE: Final = 3
+Step = str | int | tuple[int, int]
+Key = tuple[Step, ...]
+
+
+def is_step(key: object) -> bool:
+    return type(key) is str or (type(key) is int and -(2**63) <= key < 2**63)
+
+
+def index_step(sequence: object, index: int) -> Step:
+    return (LIST if isinstance(sequence, list) else TUPLE, index)
+
+
+def dotted(key: Key) -> str:
+    return ".".join(str(step[1] if isinstance(step, tuple) else step) for step in key)
+
+
+def quoted(key: Key) -> str:
+    return repr(dotted(key)) if key else "the state"
+
+
+def in_order(steps: Iterable[Step]) -> list[Step]:
+    """The order in which stored keys come back, unless the checkpoint notes another."""
+    return sorted(steps, key=lambda step: (type(step).__name__, step))

@@ -1,0 +1,156 @@
+"""Hands the memory of tensors to the engine."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _core, _dtensor, _dtypes
+from shardkeep._errors import UnfitError, name_of
+from shardkeep._kinds import is_dtensor, is_torch_tensor
+from shardkeep._paths import Key
+from shardkeep._wrappers import Shard
+
+
+def is_native(device: Any) -> bool:
+    """Whether the engine can reach the memory itself. ROCm calls its devices "cuda" too."""
+    import torch
+
+    return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
+
+
+def stream_of(device: Any) -> int:
+    import torch
+
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def check_dense(tensor: Any) -> None:
+    """Refuses the tensors whose elements are not simply those in their storage."""
+    import torch
+
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnfitError("it belongs to a lazy module that has not run yet")
+    if type(tensor) is not torch.Tensor and "__torch_dispatch__" in {
+        name for base in type(tensor).__mro__[:-3] for name in vars(base)
+    }:
+        raise UnfitError(f"a {name_of(type(tensor))} cannot be stored; use a DTensor or a Shard")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
+    if tensor.is_meta:
+        raise UnfitError("it is on the meta device and has no memory; call to_empty first")
+
+
+def check_array(array: Any) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnfitError("a masked array cannot be stored; store its data and its mask")
+
+
+def _copy_rows(
+    memory: Any,
+    to_host: bool,
+    host: memoryview,
+    host_step: int,
+    offset: int,
+    step: int,
+    rows: int,
+    length: int,
+) -> None:
+    import torch
+
+    staged = torch.frombuffer(host, dtype=torch.uint8).as_strided((rows, length), (host_step, 1))
+    own = memory.as_strided((rows, length), (step, 1), offset)
+    if to_host:
+        staged.copy_(own)
+    else:
+        own.copy_(staged)
+
+
+class Views:
+    """Adds tensors to `state`, for the engine to read or, if `writable`, to fill."""
+
+    def __init__(self, writable: bool) -> None:
+        self.state = _core.State()
+        self._writable = writable
+        self._regions: dict[int, _core.Region] = {}
+        self._waited_for: set[object] = set()
+
+    def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
+        if isinstance(item, Shard):
+            shape = [operator.index(length) for length in item.global_shape]
+            offset = [operator.index(index) for index in item.offset]
+            early = changes_early or item.changes_early
+            self._add_local(key, item.tensor, _core.Placement(shape, offset, item.padded, early))
+        elif is_dtensor(item):
+            for local, offset in _dtensor.boxes_of(item):
+                self._add_local(
+                    key, local, _core.Placement(item.shape, offset, False, changes_early)
+                )
+        else:
+            self._add_local(key, item, _core.Placement((), (), False, changes_early))
+
+    def add_blank(self, key: Key, code: str, shape: Sequence[int]) -> Any:
+        memory = _dtypes.blank(code, shape)
+        self.state.add(key, memory, 0, code, _core.Placement((), (), False, False))
+        return memory
+
+    def _add_local(self, key: Key, item: Any, placement: _core.Placement) -> None:
+        if isinstance(item, np.ndarray):
+            self._add_array(key, item, placement)
+        elif is_torch_tensor(item):
+            self._add_tensor(key, item, placement)
+        else:
+            raise UnfitError(f"a Shard holds a tensor or an array, not a {name_of(type(item))}")
+
+    def _add_array(self, key: Key, array: Any, placement: _core.Placement) -> None:
+        check_array(array)
+        code = _dtypes.code_of(array.dtype)
+        if self._writable and not array.flags.writeable:
+            raise UnfitError("the array is read-only", _core.ErrorCode.INVALID_ARGUMENT)
+        if any(stride % array.itemsize for stride in array.strides):
+            if self._writable:
+                raise UnfitError("the array's strides are not whole elements")
+            array = array.copy()
+        self.state.add(key, np.asarray(array).view(f"u{array.itemsize}"), 0, code, placement)
+
+    def _add_tensor(self, key: Key, tensor: Any, placement: _core.Placement) -> None:
+        import torch
+
+        check_dense(tensor)
+        code = _dtypes.code_of(tensor.dtype)
+        if self._writable and not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)  # So that a stale graph is noticed.
+        tensor = tensor.detach()
+        if tensor.is_conj() or tensor.is_neg():
+            if self._writable:
+                raise UnfitError("it is a conjugated or negated view of another tensor")
+            tensor = tensor.resolve_conj().resolve_neg()
+        if not is_native(tensor.device):
+            offset = tensor.storage_offset() * tensor.element_size()
+            region = self._region_of(tensor)
+            self.state.add_lent(key, region, offset, tensor.shape, tensor.stride(), code, placement)
+            return
+        if code.startswith(("F8", "F4")):  # DLPack has these only in some versions of PyTorch.
+            tensor = tensor.view(torch.uint8)
+        capsule = torch.utils.dlpack.to_dlpack(tensor)
+        self.state.add(key, capsule, stream_of(tensor.device), code, placement)
+
+    def _region_of(self, tensor: Any) -> _core.Region:
+        import torch
+
+        if tensor.device not in self._waited_for:  # The engine's threads have other streams.
+            self._waited_for.add(tensor.device)
+            backend = torch.get_device_module(tensor.device)
+            backend.synchronize(
+                *([] if tensor.device.index is None or tensor.is_mps else [tensor.device])
+            )
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._regions:
+            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            copy = functools.partial(_copy_rows, memory)
+            self._regions[storage._cdata] = _core.Region(storage.nbytes(), copy)
+        return self._regions[storage._cdata]

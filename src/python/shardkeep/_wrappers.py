@@ -1,0 +1,35 @@
+"""What a state says about its parts, where their types do not say it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+
+@dataclass(eq=False)
+class Shard:
+    """The box at `offset` that this rank holds of a tensor of `global_shape`.
+
+    `tensor` is a tensor or a NumPy array. With `padded`, a load accepts a stored tensor with other
+    lengths: what both cover is loaded, and the rest is set to zero. With `changes_early`, a lazy
+    save captures it before it returns.
+    """
+
+    tensor: Any
+    global_shape: Sequence[int]
+    offset: Sequence[int]
+    _: KW_ONLY
+    padded: bool = False
+    changes_early: bool = False
+
+
+@dataclass
+class PerRank:
+    """State that each rank has its own of, such as a generator or a data loader.
+
+    Every rank must have it at the same key. It may hold tensors, but they are copied whole, so it
+    is for small things. A load sets `value`, in place where it can.
+    """
+
+    value: Any = None

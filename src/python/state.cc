@@ -1,0 +1,88 @@
+#include "python/state.h"
+
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/lent_device.h"
+#include "python/values.h"
+
+namespace shardkeep::python {
+namespace {
+
+/// PyTorch counts F4 in pairs along the last axis.
+void unpair(View& view, Placement& placement) {
+  if (view.shape.empty() || (view.shape.back() > 1 && view.strides.back() != 1)) {
+    fail(ErrorCode::kUnsupported, "packed floats need a last axis that is contiguous");
+  }
+  for (std::int64_t& stride : view.strides) stride *= 2;
+  view.strides.back() = 1;
+  for (Dims* dims : {&view.shape, &placement.global_shape, &placement.offset}) {
+    if (!dims->empty()) dims->back() *= 2;
+  }
+}
+
+void add_view(HeldState& held, nb::handle path, View view, std::string_view dtype,
+              Placement placement) {
+  view.dtype = parse_dtype(dtype).value();
+  if (view.dtype == DType::kF4) unpair(view, placement);
+  held.state.add(to_key(path), std::move(view), std::move(placement));
+}
+
+/// `array` comes by DLPack or the buffer protocol, with any dtype of the right width.
+void add(HeldState& held, nb::handle path, nb::ndarray<nb::ro> array, std::uintptr_t stream,
+         std::string_view dtype, const Placement& placement) {
+  View view = {.data = const_cast<void*>(array.data())};
+  for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
+    view.shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
+    view.strides.push_back(array.stride(axis));
+  }
+  if (array.device_type() == nb::device::cuda::value) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    view.location = Location::cuda(array.device_id(), reinterpret_cast<void*>(stream));
+  } else if (array.device_type() != nb::device::cpu::value &&
+             array.device_type() != nb::device::cuda_host::value &&
+             array.device_type() != nb::device::rocm_host::value) {
+    fail(ErrorCode::kUnsupported, "DLPack's device type {} is unknown", array.device_type());
+  }
+  held.arrays.push_back(std::move(array));
+  add_view(held, path, std::move(view), dtype, placement);
+}
+
+void add_lent(HeldState& held, nb::handle path, nb::handle region, std::int64_t offset, Dims shape,
+              Dims strides, std::string_view dtype, const Placement& placement) {
+  held.regions.push_back(nb::borrow(region));
+  add_view(held, path,
+           {.data = nb::cast<const Region&>(region).at(offset),
+            .shape = std::move(shape),
+            .strides = std::move(strides),
+            .location = {Location::Kind::kLent}},
+           dtype, placement);
+}
+
+void set(HeldState& held, nb::handle path, nb::handle value, bool per_rank) {
+  if (per_rank) {
+    held.state.set_per_rank(to_key(path), to_value(value));
+  } else {
+    held.state.set(to_key(path), to_value(value));
+  }
+}
+
+}  // namespace
+
+void bind_state(nb::module_& module) {
+  nb::class_<Region>(module, "Region").def(nb::init<std::int64_t, nb::object>());
+  nb::class_<Placement>(module, "Placement")
+      .def("__init__", [](Placement* self, Dims shape, Dims offset, bool padded, bool early) {
+        new (self) Placement{std::move(shape), std::move(offset), {}, padded, early};
+      });
+  nb::class_<HeldState>(module, "State")
+      .def(nb::init())
+      .def("add", add, nb::arg(), nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg())
+      .def("add_lent", add_lent)
+      .def("set", set, nb::arg(), nb::arg().none(), nb::arg())
+      .def("value", [](const HeldState& held, nb::handle path) {
+        return from_value(held.state.value(to_key(path)));
+      });
+}
+
+}  // namespace shardkeep::python

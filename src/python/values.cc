@@ -1,0 +1,159 @@
+#include "python/values.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "codec/checksum.h"
+
+namespace shardkeep::python {
+namespace {
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+std::string_view text_in(nb::handle bytes) {
+  const auto held = nb::borrow<nb::bytes>(bytes);
+  return {held.c_str(), held.size()};
+}
+
+Bytes to_bytes(nb::handle bytes) {
+  const ByteSpan span = bytes_of(text_in(bytes));
+  return {span.begin(), span.end()};
+}
+
+std::string to_text(nb::handle text) {
+  return std::string(
+      text_in(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogateescape"))));
+}
+
+Value to_integer(nb::handle number) {
+  if (std::int64_t small = 0; nb::try_cast(number, small)) return small;
+  const nb::object magnitude = number.attr("__abs__")();
+  const auto length = (nb::cast<std::size_t>(magnitude.attr("bit_length")()) + 7) / 8;
+  return Value::BigInteger{number.attr("__lt__")(0).is(Py_True),
+                           to_bytes(magnitude.attr("to_bytes")(length, "little"))};
+}
+
+Value::List to_list(nb::handle items) {
+  Value::List list;
+  list.reserve(nb::len(items));
+  for (const nb::handle item : items) list.push_back(to_value(item));
+  return list;
+}
+
+struct ToPython {
+  nb::object operator()(std::nullptr_t) const { return nb::none(); }
+  nb::object operator()(bool truth) const { return nb::bool_(truth); }
+  nb::object operator()(std::int64_t number) const { return nb::int_(number); }
+  nb::object operator()(double number) const { return nb::float_(number); }
+  nb::object operator()(const std::string& text) const { return from_text(text); }
+  nb::object operator()(const Bytes& bytes) const { return nb::bytes(bytes.data(), bytes.size()); }
+
+  nb::object operator()(const Value::BigInteger& number) const {
+    const nb::object magnitude =
+        nb::int_(0).attr("from_bytes")((*this)(number.magnitude), "little");
+    return number.negative ? -magnitude : magnitude;
+  }
+
+  nb::object operator()(const Value::List& items) const {
+    nb::list list;
+    for (const Value& item : items) list.append(from_value(item));
+    return list;
+  }
+
+  nb::object operator()(const Value::Tuple& tuple) const { return nb::tuple((*this)(tuple.items)); }
+
+  nb::object operator()(const Value::Map& map) const {
+    nb::dict dict;
+    for (const auto& [key, item] : map) dict[from_value(key)] = from_value(item);
+    return dict;
+  }
+};
+
+nb::list from_keys(const std::vector<Key>& keys) {
+  nb::list paths;
+  for (const Key& key : keys) paths.append(from_key(key));
+  return paths;
+}
+
+}  // namespace
+
+nb::object from_text(std::string_view text) {
+  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
+}
+
+Key to_key(nb::handle path) {
+  Key key;
+  for (const nb::handle step : path) {
+    if (nb::isinstance<nb::str>(step)) {
+      key = key.child(to_text(step));
+    } else if (nb::isinstance<nb::tuple>(step)) {
+      key = key.child(nb::cast<std::int64_t>(step[1]),
+                      static_cast<Key::Step::Kind>(nb::cast<int>(step[0])));
+    } else {
+      key = key.child(nb::cast<std::int64_t>(step));
+    }
+  }
+  return key;
+}
+
+nb::tuple from_key(const Key& key) {
+  nb::list path;
+  for (const Key::Step& step : key.steps()) {
+    if (step.kind == Key::Step::Kind::kText) {
+      path.append(from_text(step.text));
+    } else if (step.kind == Key::Step::Kind::kInteger) {
+      path.append(step.number);
+    } else {
+      path.append(nb::make_tuple(static_cast<int>(step.kind), step.number));
+    }
+  }
+  return nb::tuple(path);
+}
+
+Value to_value(nb::handle object) {
+  if (object.is_none()) return nullptr;
+  if (nb::isinstance<nb::bool_>(object)) return object.is(Py_True);
+  if (nb::isinstance<nb::int_>(object)) return to_integer(object);
+  if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
+  if (nb::isinstance<nb::str>(object)) return to_text(object);
+  if (nb::isinstance<nb::bytes>(object)) return to_bytes(object);
+  if (nb::isinstance<nb::list>(object)) return to_list(object);
+  if (nb::isinstance<nb::tuple>(object)) return Value::Tuple{to_list(object)};
+  Value::Map map;
+  for (const auto [key, item] : nb::cast<nb::dict>(object)) {
+    map.emplace_back(to_value(key), to_value(item));
+  }
+  return map;
+}
+
+nb::object from_value(const Value& value) { return std::visit(ToPython(), value.variant()); }
+
+nb::dict from_report(const Report& report) {
+  nb::dict phases;
+  for (const Report::Phase& phase : report.phases) phases[phase.name.c_str()] = phase.time.count();
+  nb::list warnings;
+  for (const std::string& warning : report.warnings) warnings.append(from_text(warning));
+  nb::dict fields;
+  fields["bytes"] = report.bytes;
+  fields["blocked"] = report.blocked.count();
+  fields["phases"] = phases;
+  fields["pool_peak"] = report.pool_peak;
+  fields["slowest_rank"] = report.slowest_rank;
+  fields["warnings"] = warnings;
+  fields["removed_steps"] = report.removed_steps;
+  return fields;
+}
+
+nb::dict from_report(const LoadReport& report) {
+  nb::dict fields = from_report(static_cast<const Report&>(report));
+  fields["missing"] = from_keys(report.missing);
+  fields["unused"] = from_keys(report.unused);
+  fields["cast"] = from_keys(report.cast);
+  fields["padded"] = from_keys(report.padded);
+  return fields;
+}
+
+}  // namespace shardkeep::python

@@ -1,0 +1,54 @@
+"""The programs and the code in the docs."""
+
+import re
+import sys
+
+import peft
+import torch
+import transformers
+from tools import DATA, ROOT, run
+
+EXAMPLES = ROOT / "docs/examples"
+
+
+def torchrun(ranks, script, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    return run(*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script, *arguments).stdout
+
+
+def test_fsdp2_carries_on_with_another_number_of_ranks(tmp_path):
+    shown = torchrun(2, "fsdp2.py", tmp_path, 12) + torchrun(1, "fsdp2.py", tmp_path, 16)
+    steps, losses = zip(*re.findall(r"step (\d+) loss (\S+)", shown), strict=True)
+    assert list(map(int, steps)) == list(range(1, 17))
+    assert float(losses[12]) < float(losses[0]) * 0.7
+    assert sorted(step.name for step in tmp_path.iterdir()) == ["step-15", "step-16"]
+
+
+def test_accelerate_resumes_exactly_and_evaluates_each_example_once(tmp_path):
+    unbroken = torchrun(2, "with_accelerate.py", tmp_path, 3)
+    assert int(re.fullmatch(r"(\d+) of 101 right, loss \S+\n", unbroken)[1]) > 90
+    (tmp_path / "step-3").rename(tmp_path / "aside")
+    assert torchrun(2, "with_accelerate.py", tmp_path, 3) == unbroken
+    assert (tmp_path / "step-3").exists()
+
+
+def test_each_rank_gets_the_logits_that_peft_itself_gives(tmp_path):
+    def logits(model):
+        return model.eval()(torch.arange(8)[None]).logits.double().sum().item()
+
+    def base():
+        return transformers.AutoModelForCausalLM.from_pretrained(DATA / "hf-llama-tiny")
+
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(base(), config).save_pretrained(tmp_path)
+    expected = logits(peft.PeftModel.from_pretrained(base(), tmp_path))
+    assert expected != logits(base())
+    shown = torchrun(2, "lora.py", DATA / "hf-llama-tiny", tmp_path)
+    assert shown.split(":")[1].split() == [str(expected)] * 2
+
+
+def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
+    assert len(blocks) >= 4
+    exec("\n".join(blocks), {})
