@@ -53,16 +53,18 @@ Agreement Team::open(const Call& call) {
   const std::string description =
       fmt::format("call {} is to {}{}", ++calls_, action_, call.options);
   const std::uint64_t hash = checksum(bytes_of(description));
+  std::optional<Error> error = call.error;
+  if (interrupted_.exchange(false) && !error) error = Error(ErrorCode::kInterrupted, "interrupted");
   const auto from_rank_0 = [&] { return rank() == 0 ? random_number() : kNoRank; };
   // The least complement is the complement of the greatest.
   std::array<std::uint64_t, 6> numbers = {
-      hash,          ~hash,        call.error ? rank() : kNoRank, call.unchanged ? 1U : 0U,
+      hash,          ~hash,        error ? rank() : kNoRank, call.unchanged ? 1U : 0U,
 
       from_rank_0(), from_rank_0()};
   communicator_->minimum(numbers, reply_timeout());
   const auto [least_hash, not_greatest_hash, failed_rank, unchanged, high, low] = numbers;
   if (least_hash != ~not_greatest_hash) refuse_different_calls(description);
-  if (failed_rank != kNoRank) throw share(call.error, failed_rank, Blame::kRank);
+  if (failed_rank != kNoRank) throw share(error, failed_rank, Blame::kRank);
   return {unchanged == 1, fmt::format("{:016x}{:016x}", high, low)};
 }
 

@@ -89,7 +89,7 @@ class Team final : public Peers {
     return wire::decode<T>(bytes);
   }
 
-  /// Makes the first `run` that has to wait fail with kInterrupted, or takes that back.
+  /// Makes the next `open`, or `run` that has to wait, fail with kInterrupted; or takes that back.
   /// Thread-safe.
   void interrupt(bool wanted) noexcept { interrupted_ = wanted; }
 

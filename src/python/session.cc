@@ -39,23 +39,26 @@ Engine& Session::engine() const {
   return *engine_;
 }
 
-void Session::hurry(bool wanted) {
-  engine_->interrupt(wanted);
-  if (!line_.is_none()) line_.attr("hurried") = wanted;
+void Session::set_hurried(bool hurried) {
+  engine_->interrupt(hurried);
+  if (!line_.is_none()) line_.attr("hurried") = hurried;
+}
+
+void Session::end_call() {
+  set_hurried(false);
+  if (raised_) std::rethrow_exception(std::exchange(raised_, nullptr));
 }
 
 void Session::run(const std::function<void()>& work) {
   const std::future<void> running = std::async(std::launch::async, work);
   try {
     await([&] { return running.wait_for(kBetweenSignalChecks) == std::future_status::ready; });
-  } catch (...) {
-    hurry(true);
-    {
-      const nb::gil_scoped_release release;
-      running.wait();
-    }
-    hurry(false);
-    throw;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  } catch (const nb::python_error&) {
+    raised_ = std::current_exception();
+    hurry();
+    const nb::gil_scoped_release release;
+    running.wait();
   }
 }
 
@@ -74,7 +77,9 @@ bool PendingSave::done() {
 }
 
 void PendingSave::wait_staged() {
-  nb::cast<Session&>(session_).call([&](Engine&) { saving_.wait_staged(); });
+  auto& session = nb::cast<Session&>(session_);
+  session.call([&](Engine&) { saving_.wait_staged(); });
+  session.end_call();
 }
 
 Report PendingSave::wait() {

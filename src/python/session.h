@@ -22,7 +22,7 @@ class Session {
   Engine& engine() const;
 
   /// Runs `work` on a thread of its own, since only the caller's can run signal handlers. If one
-  /// raises, the engine is interrupted, and the exception is passed on once `work` has ended.
+  /// raises, the exception is kept for `end_call`, and this step or the next fails on all ranks.
   template <typename Work>
   auto call(const Work& work) {
     std::packaged_task<decltype(work(engine()))(Engine&)> task(work);
@@ -31,8 +31,11 @@ class Session {
     return result.get();
   }
 
-  /// Tells the engine and the line to give up soon, or no longer to.
-  void hurry(bool wanted);
+  /// Tells the engine and the line to give up soon.
+  void hurry() { set_hurried(true); }
+
+  /// After the last step of a call in Python. Throws what a signal handler raised during any.
+  void end_call();
 
   /// Of the last load, if it failed.
   LoadAttempt attempt;
@@ -40,7 +43,10 @@ class Session {
  private:
   void run(const std::function<void()>& work);
 
+  void set_hurried(bool hurried);
+
   nb::object line_;
+  std::exception_ptr raised_;
   std::unique_ptr<Engine> engine_;
 };
 

@@ -65,6 +65,7 @@ void bind_session(nb::module_& module) {
           },
           "line"_a.none(), "staging_bytes"_a, "threads"_a, "timeout_ms"_a)
       .def("hurry", &Session::hurry)
+      .def("end_call", &Session::end_call)
       .def(
           "agree",
           [](Session& session, const std::string& action, std::optional<ErrorCode> code,

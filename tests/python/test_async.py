@@ -40,14 +40,12 @@ def test_a_lazy_save_is_captured_before_the_next_step(path, optimizer_is_in_the_
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     state = {"model": model} | ({"optimizer": optimizer} if optimizer_is_in_the_state else {})
     saving = shardkeep.save_async(state, path, lazy=True, staging_bytes=4 << 20)
-    if not optimizer_is_in_the_state:
-        saving.fence(optimizer)
     model.running += 1
     optimizer.step()
     saving.wait()
     stored = shardkeep.read(path)["model"]
     assert (stored["weights"].min(), stored["running"].max(), model.weights.max()) == (1, 1, 0)
-    assert not optimizer._optimizer_step_pre_hooks
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
 
 
 def test_a_lazy_save_keeps_its_tensors_alive_and_later_calls_wait_for_it(path):
@@ -146,10 +144,33 @@ def test_ctrl_c_on_one_rank_stops_all_and_they_can_save_again(path):
     assert "rank 1: interrupted" in on_ranks(2, interrupt_one_rank, path)[0][0]
 
 
+def interrupt_a_wait_for_a_straggler(path):
+    shardkeep.save({"n": 1}, path)
+    for call in [lambda: shardkeep.save({}, f"{path}2"), lambda: shardkeep.load({"n": 0}, path)]:
+        dist.barrier()
+        if dist.get_rank() == 0:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                call()
+        else:
+            time.sleep(1)
+            assert "rank 0: interrupted" in refusal("INTERRUPTED", call)
+    shardkeep.save({}, f"{path}2")
+
+
+def test_ctrl_c_while_waiting_for_a_slower_rank_stops_that_one_too(path):
+    on_ranks(2, interrupt_a_wait_for_a_straggler, path)
+
+
 def interrupt_a_wait_for_nobody(path):
     checkpointer = shardkeep.Checkpointer()
+    manager = shardkeep.Manager(path.parent, save_on_signals=[signal.SIGTERM])
     if dist.get_rank() == 0:
-        for call in [lambda: checkpointer.save({}, path), shardkeep.Checkpointer]:
+        for call in [
+            lambda: checkpointer.save({}, path),
+            manager.save_requested,
+            shardkeep.Checkpointer,
+        ]:
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 call()
@@ -168,6 +189,7 @@ def test_ctrl_c_in_wait_leaves_the_save_running(path):
     def hold(progress):
         if progress.phase == "commit":
             go_on.wait(60)
+            saving.done()
 
     saving = shardkeep.save_async({"n": 1}, path, progress=hold)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -190,15 +212,19 @@ def test_a_signal_handler_that_saves_during_a_save_is_refused(path):
 
 def test_the_interpreter_waits_for_a_save_and_a_forked_child_does_not(path):
     script = f"""
-import os, sys, time, numpy, shardkeep
+import multiprocessing, os, sys, time, numpy, shardkeep
 slow = lambda progress: time.sleep(0.1)
 saving = shardkeep.save_async({{"w": numpy.ones(1 << 20)}}, "{path}", lazy=True, progress=slow)
 if os.fork() == 0:
     shardkeep.save({{"child": 1}}, "{path}-child")
     sys.exit()
 assert os.wait()[1] == 0
+start = lambda: shardkeep.save_async({{"worker": 1}}, "{path}-worker", progress=slow)
+worker = multiprocessing.get_context("fork").Process(target=start)
+worker.start()
 assert "torch" not in sys.modules
 """
     assert run(sys.executable, "-Wignore", "-c", script).stderr == ""
     assert shardkeep.read(path)["w"].sum() == 1 << 20
     assert shardkeep.read(f"{path}-child") == {"child": 1}
+    assert shardkeep.read(f"{path}-worker") == {"worker": 1}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import describe, on_ranks
+from ranks import describe, on_ranks, refusal
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -94,6 +94,26 @@ def test_a_run_that_is_stopped_and_resumed_twice_ends_bit_identical(tmp_path, un
     ends = [on_ranks(4, run, tmp_path, seed, stop) for seed, stop in enumerate([2, 4, 6])]
     assert ends[1][0] != unbroken[1]
     assert ends[2] == [unbroken[1]] * 4
+
+
+class Wrapper:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+
+def load_indirectly(source, path):
+    state = build(7, "fsdp")
+    shardkeep.load(state | {"optimizer": Wrapper(state["optimizer"])}, source, per_rank="skip")
+    shardkeep.save({"model": state["model"], "o": state["optimizer"].state_dict()}, path)
+    fresh = build(8, "fsdp")
+    taken = {"model": fresh["model"], "o": fresh["optimizer"].state_dict()}
+    assert "put the optimizer itself" in refusal("MISMATCH", shardkeep.load, taken, path)
+    return gathered({**state, "step": 6})
+
+
+def test_a_wrapped_optimizer_gets_shards_and_a_bare_state_dict_is_refused(path, unbroken):
+    assert on_ranks(2, load_indirectly, unbroken[0], path) == [unbroken[1]] * 2
 
 
 def load_and_save_again(source, target, layout):

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
+from shardkeep import _gloo
 
 SHAPES = [(8, 12), (7, 5), (1, 3), (0, 4), (2, 3, 5)]
 
@@ -152,7 +153,7 @@ def test_what_fails_on_one_rank_is_the_same_error_on_all(path):
 def save_differing(path):
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger("shardkeep").addHandler(log)
-    state = {"seed": dist.get_rank()}
+    state = {"rng": torch.Generator().manual_seed(dist.get_rank())}
     shardkeep.save(state, path)
     state = {"w": torch.tensor([dist.get_rank()])}
     message = refusal("INVALID_ARGUMENT", shardkeep.save, state, f"{path}2", check_replicas=True)
@@ -161,9 +162,7 @@ def save_differing(path):
 
 
 def test_replicas_that_differ_are_logged_or_refused(path):
-    assert any(
-        "'seed' differs" in line for log in on_ranks(2, save_differing, path) for line in log
-    )
+    assert any("'rng' differs" in line for log in on_ranks(2, save_differing, path) for line in log)
 
 
 def build_stages(layers):
@@ -276,6 +275,19 @@ def test_gather_gives_one_rank_a_dtensor_or_uneven_batches():
     batches = torch.tensor([[0, 0]] * 4 + [[2, 2]])
     expected = [whole((7, 5)).bfloat16(), batches, np.array(batches.tolist()), torch.arange(3)]
     assert on_ranks(3, gather_everything) == [describe([None] * 4)] * 2 + [describe(expected)]
+
+
+def meet_twice(path):
+    store, rank = dist.FileStore(str(path), -1), dist.get_rank()
+    for late in (0, 1):
+        time.sleep(0.3 * (rank == late))
+        line = _gloo.Line(store, rank, 2, 60)
+        assert (line.sum(2**63 + rank, 60), line.ranks_on_host) == (1, 2)
+
+
+def test_ranks_meet_on_a_store_that_an_earlier_try_of_the_job_has_used(path):
+    for _ in range(2):
+        on_ranks(2, meet_twice, path)
 
 
 def call_alone(path):

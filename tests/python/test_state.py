@@ -107,6 +107,21 @@ def test_lists_and_dicts_that_grew_or_shrank_are_restored_in_place(path):
     assert state["samples"][0] is first
 
 
+@pytest.mark.parametrize("shared", [[], {}, {"x": 0}, set(), torch.zeros(1)])
+def test_one_placeholder_at_two_keys_gets_each_its_own(path, shared):
+    def filled(n):
+        makers = {list: [n], dict: {"x": n}, set: {n}, torch.Tensor: torch.tensor([n * 1.0])}
+        return makers[type(shared)]
+
+    own = shardkeep.PerRank([filled(1), filled(2)])
+    plain = {} if isinstance(shared, torch.Tensor) else {"a": filled(3), "b": filled(4)}
+    shardkeep.save(plain | {"own": own}, path)
+    state = dict.fromkeys(plain, shared) | {"own": shardkeep.PerRank([shared, shared])}
+    shardkeep.load(state, path)
+    assert describe(state.pop("own").value) == describe(own.value)
+    assert describe(state) == describe(plain)
+
+
 def test_a_named_tuple_and_a_default_dict_keep_the_type_that_they_are_loaded_into(path):
     Pair = collections.namedtuple("Pair", "count weights")
     shardkeep.save({"p": Pair(3, torch.ones(1)), "d": collections.defaultdict(int, a=1)}, path)

@@ -1,5 +1,6 @@
 """Modules, optimizers and other objects with a state_dict, in one process."""
 
+import collections
 import copy
 
 import pytest
@@ -166,10 +167,40 @@ def test_an_optimizer_that_does_not_fit_is_refused_before_the_model_changes(path
     alone = {"optimizer": fresh["optimizer"]}
     assert "put the model" in refusal("MISMATCH", shardkeep.load, alone, path)
     merged = fresh | {"optimizer": optim.AdamW(fresh["model"].parameters())}
-    assert "1 parameter groups, but 2" in refusal("MISMATCH", shardkeep.load, merged, path)
+    assert "in group 0, but was in 1" in refusal("MISMATCH", shardkeep.load, merged, path)
     assert snapshot(fresh) == before
     fresh["optimizer"].param_groups[0]["params"].append(nn.Parameter(torch.ones(1)))
     assert "is not stored" in refusal("MISMATCH", shardkeep.load, fresh, path)
+
+
+@pytest.mark.parametrize("take", [lambda optimizer: optimizer, optim.Optimizer.state_dict])
+def test_by_position_an_optimizer_with_other_parameters_is_refused(path, take):
+    layer = nn.Linear(4, 4)
+    shardkeep.save({"o": take(optim.AdamW([layer.bias]))}, path)
+    message = refusal("MISMATCH", shardkeep.load, {"o": optim.AdamW(layer.parameters())}, path)
+    assert "2" in message.replace(str(path), "")
+
+
+def test_inference_mode_spoils_neither_a_load_nor_the_steps_after_it(path):
+    state = start(0)
+    train(state, 2)
+    shardkeep.save(state, path)
+    expected, fresh = train(state, 3), start(1)
+    with torch.inference_mode():
+        served = Network()
+    shardkeep.load({"model": served}, path)
+    with torch.inference_mode():
+        shardkeep.load(fresh, path)
+    assert torch.equal(served.first.weight, fresh["model"].first.weight)
+    assert train(fresh, 3) == expected
+
+
+def test_buffers_that_get_their_shape_with_use_are_loaded(path):
+    used, fresh = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
+    used(torch.randn(3, 5))
+    shardkeep.save({"m": used}, path)
+    shardkeep.load({"m": fresh}, path)
+    assert describe(fresh.state_dict()) == describe(used.state_dict())
 
 
 def test_a_model_of_a_narrower_dtype_gets_optimizer_state_that_it_can_step_with(path):
@@ -265,6 +296,45 @@ def test_any_object_is_handed_just_what_it_saved(path):
     shardkeep.load({"average": fresh}, path)
     assert describe(fresh.kept) == describe(used.kept)
     assert fresh.kept["count"] is count
+
+
+def test_the_tensors_of_an_object_may_change_in_size_kind_and_number(path):
+    used, fresh = Average(), Average()
+    ones = torch.ones(2)
+    used.kept = {
+        "seen": torch.rand(5),
+        "sum": torch.tensor(0.5),
+        "last": [ones],
+        "all": [],
+        "x": None,
+    }
+    fresh.kept = {"seen": torch.zeros(0), "sum": torch.tensor(0), "x": torch.zeros(())}
+    fresh.kept |= {"last": [torch.zeros(2), torch.zeros(2)], "all": [torch.zeros(2)]}
+    shardkeep.save({"average": used}, path)
+    shardkeep.load({"average": fresh}, path)
+    assert describe(fresh.kept) == describe(used.kept)
+
+
+class Tally:
+    def __init__(self, **counts):
+        self.counts, self.shape = collections.defaultdict(int, counts), torch.Size([len(counts)])
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        assert type(state["counts"]) is collections.defaultdict
+        self.counts.clear()
+        self.counts.update(state["counts"])
+        self.shape = state["shape"]
+
+
+@pytest.mark.parametrize("wrap", [lambda item: item, shardkeep.PerRank])
+def test_an_object_gets_containers_like_its_own_but_not_its_own(path, wrap):
+    shardkeep.save({"tally": wrap(Tally(a=1, b=2))}, path)
+    tally = Tally()
+    shardkeep.load({"tally": wrap(tally)}, path)
+    assert (tally.counts, tally.shape.numel()) == ({"a": 1, "b": 2}, 2)
 
 
 def test_an_object_that_refuses_its_state_is_named_and_is_the_cause(path):

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
-from shardkeep._kinds import Kind, is_sharded, is_torch_tensor, kind_of, set_state
+from shardkeep._kinds import (
+    Kind,
+    is_plain,
+    is_sharded,
+    is_torch_tensor,
+    kind_of,
+    set_state,
+    state_of,
+)
 
 
-def refill_dict(old: Any, items: dict[Any, Any]) -> Any:
-    """`old` with just `items`, if it can be changed."""
-    if not isinstance(old, MutableMapping):
-        return items
-    if list(old) != list(items):
-        for name in list(old):
-            del old[name]
-    for name, item in items.items():
-        if name not in old or old[name] is not item:
-            old[name] = item
-    return old
-
-
-def refill_sequence(old: Any, items: list[Any]) -> Any:
-    if isinstance(old, list):
-        old[:] = items
-        return old
+def _remake_tuple(old: Any, items: list[Any]) -> Any:
     if len(old) == len(items) and all(a is b for a, b in zip(old, items, strict=True)):
         return old
     if hasattr(old, "_make"):
@@ -35,41 +28,99 @@ def refill_sequence(old: Any, items: list[Any]) -> Any:
     return type(old)(items)
 
 
-def _absorb_tensor(old: Any, new: Any) -> Any:
-    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
-        if (old.shape, old.dtype) != (new.shape, new.dtype) or not old.flags.writeable:
+def copy_containers(item: Any) -> Any:
+    """A `state_dict` may hand out the object's own containers. Only the object may change those."""
+    kind = kind_of(item)
+    if kind is Kind.DICT:
+        copied = copy.copy(item) if isinstance(item, dict) else dict(item)
+        for name, part in item.items():
+            copied[name] = copy_containers(part)
+        return copied
+    if kind is Kind.SEQUENCE and isinstance(item, tuple):
+        return _remake_tuple(item, [copy_containers(part) for part in item])
+    if kind is Kind.SEQUENCE:
+        copied = copy.copy(item)
+        copied[:] = map(copy_containers, item)
+        return copied
+    return copy.copy(item) if isinstance(item, set | collections.deque) else item
+
+
+class Absorber:
+    """For one load. An object that stands at two keys is filled once, and then replaced."""
+
+    def __init__(self) -> None:
+        self._filled: dict[int, object] = {}
+
+    def refill_dict(self, old: Any, items: dict[Any, Any]) -> Any:
+        """`old` with just `items`, if it can be changed."""
+        if not isinstance(old, MutableMapping):
+            return items
+        old = self._claim(old, items)
+        if list(old) != list(items):
+            for name in list(old):
+                del old[name]
+        for name, item in items.items():
+            if name not in old or old[name] is not item:
+                old[name] = item
+        return old
+
+    def refill_sequence(self, old: Any, items: list[Any]) -> Any:
+        if not isinstance(old, list):
+            return _remake_tuple(old, items)
+        old = self._claim(old, items)
+        old[:] = items
+        return old
+
+    def absorb(self, old: Any, new: Any) -> Any:
+        """What equals `new`, and is `old` as far as it can be."""
+        kind = kind_of(old)
+        if kind is Kind.TENSOR:
+            return self._absorb_tensor(old, new)
+        if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
+            set_state(old, self.absorb(copy_containers(state_of(old)), new))
+            return old
+        if kind is Kind.DICT and isinstance(new, Mapping):
+            if type(old) is dict and type(new) is not dict and not old:
+                return new  # A mere placeholder for a Counter, say.
+            parts = {name: self.absorb(old.get(name), item) for name, item in new.items()}
+            return self.refill_dict(old, parts)
+        if kind is Kind.SEQUENCE and isinstance(new, list if isinstance(old, list) else tuple):
+            pairs = zip([*old, *[None] * len(new)], new, strict=False)
+            return self.refill_sequence(old, [self.absorb(a, b) for a, b in pairs])
+        if type(old) is type(new) is set:
+            old = self._claim(old, new)
+            old.clear()
+            old.update(new)
+            return old
+        if type(old) is type(new) is collections.deque and old.maxlen == new.maxlen:
+            old = self._claim(old, new)
+            old.clear()
+            old.extend(new)
+            return old
+        return new
+
+    def _is_first(self, old: object) -> bool:
+        is_first = id(old) not in self._filled
+        self._filled[id(old)] = old
+        return is_first
+
+    def _claim(self, old: Any, items: Any) -> Any:
+        """`old`, or a copy of it if it has been filled with something else."""
+        if self._is_first(old):
+            return old
+        is_same = is_plain(items) and is_plain(old) and repr(type(items)(old)) == repr(items)
+        return old if is_same else copy.copy(old)
+
+    def _absorb_tensor(self, old: Any, new: Any) -> Any:
+        if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+            fits = (old.shape, old.dtype) == (new.shape, new.dtype) and old.flags.writeable
+            if not fits or not self._is_first(old):
+                return new
+            old[...] = new
+            return old
+        if not is_torch_tensor(old) or not is_torch_tensor(new) or is_sharded(old):
             return new
-        old[...] = new
+        if (old.shape, old.dtype) != (new.shape, new.dtype) or not self._is_first(old):
+            return new.to(old.device)
+        old.detach().copy_(new)
         return old
-    if not is_torch_tensor(old) or not is_torch_tensor(new) or is_sharded(old):
-        return new
-    if (old.shape, old.dtype) != (new.shape, new.dtype):
-        return new.to(old.device)
-    old.detach().copy_(new)
-    return old
-
-
-def absorb(old: Any, new: Any) -> Any:
-    """What equals `new`, and is `old` as far as it can be."""
-    kind = kind_of(old)
-    if kind is Kind.TENSOR:
-        return _absorb_tensor(old, new)
-    if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
-        set_state(old, new)
-        return old
-    if kind is Kind.DICT and isinstance(new, Mapping):
-        if type(old) is dict and type(new) is not dict and not old:
-            return new  # A mere placeholder for a Counter, say.
-        return refill_dict(old, {name: absorb(old.get(name), item) for name, item in new.items()})
-    if isinstance(new, list if isinstance(old, list) else tuple) and kind is Kind.SEQUENCE:
-        olds = [*old, *[None] * len(new)]
-        return refill_sequence(old, [absorb(a, b) for a, b in zip(olds, new, strict=False)])
-    if type(old) is type(new) is set:
-        old.clear()
-        old.update(new)
-    elif type(old) is type(new) is collections.deque and old.maxlen == new.maxlen:
-        old.clear()
-        old.extend(new)
-    else:
-        return new
-    return old

@@ -49,6 +49,7 @@ class Calls:
                 yield
             finally:
                 self._is_busy = False
+                self.session.end_call()
 
     def finish_saving(self) -> None:
         if self._saving is not None:
@@ -63,26 +64,25 @@ class Calls:
             error = as_error(cause)
             message = f"{error}{aftermath}".encode(errors="backslashreplace").decode()
             is_interrupt = not isinstance(cause, Exception)
-            self.session.hurry(is_interrupt)
+            if is_interrupt:
+                self.session.hurry()
             try:
                 self.session.agree(action, error.code, message)
             except Error as shared:
                 if not is_interrupt:
                     raise shared from cause.__cause__ if cause is error else cause
-            finally:
-                self.session.hurry(False)
             raise
         self.session.agree(action, None, "")
         return result
 
     def flatten(
         self, state: object, path: PathLike, options: SaveOptions
-    ) -> tuple[Flattened, _core.SaveOptions]:
-        return self.agreed(describe("save", path), lambda: (Flattened(state), options.for_core()))
+    ) -> tuple[_core.State, _core.SaveOptions]:
+        action = describe("save", path)
+        return self.agreed(action, lambda: (Flattened(state).state, options.for_core()))
 
-    def follow(self, pending: _core.PendingSave, flat: Flattened, options: SaveOptions) -> Saving:
+    def follow(self, pending: _core.PendingSave, options: SaveOptions) -> Saving:
         self._saving = Saving(pending, options.lazy, self._lock)
-        self._saving.fence(*flat.optimizers)
         return self._saving
 
     def load_once(
@@ -98,8 +98,12 @@ class Calls:
 
         requests, finish, core_options = self.agreed(action, plan)
         report = self.session.load(requests.state, path, core_options, version)
-        requests.missing = set(report.fields()["missing"])
-        return report, self.agreed(action, finish, "; destinations were modified")
+
+        def put_in_place() -> Any:
+            requests.missing = set(report.fields()["missing"])
+            return finish()
+
+        return report, self.agreed(action, put_in_place, "; destinations were modified")
 
     def load(
         self, planner: Planner, path: PathLike, options: LoadOptions

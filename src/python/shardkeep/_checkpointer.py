@@ -127,7 +127,7 @@ class Checkpointer:
         with calls.turn():
             options = SaveOptions(overwrite, compress, check_replicas, progress)
             flat, core_options = calls.flatten(state, path, options)
-            return Report(**calls.session.save(flat.state, path, core_options))
+            return Report(**calls.session.save(flat, path, core_options))
 
     def save_async(
         self,
@@ -144,14 +144,14 @@ class Checkpointer:
 
         Args:
             lazy: Return before large tensors are captured. They must then stay as they are until
-                `Saving.wait_staged`, which the next step of any optimizer in `state` calls.
+                `Saving.wait_staged`, which the next step of any PyTorch optimizer calls.
         """
         calls = self._calls
         with calls.turn():
             options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
             flat, core_options = calls.flatten(state, path, options)
-            pending = calls.session.save_async(flat.state, path, core_options)
-            return calls.follow(pending, flat, options)
+            pending = calls.session.save_async(flat, path, core_options)
+            return calls.follow(pending, options)
 
     def load(
         self,

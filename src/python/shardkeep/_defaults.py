@@ -139,6 +139,7 @@ def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
         other._own_calls.finish_saving()
     calls = Checkpointer(SINGLE_PROCESS)._calls
     options = LoadOptions(per_rank="all", progress=progress)
-    return calls.load(lambda root, asks: asks.whole(root) if root.exists else dict, path, options)[
-        1
-    ]
+    with calls.turn():
+        return calls.load(
+            lambda root, asks: asks.whole(root) if root.exists else dict, path, options
+        )[1]

@@ -37,6 +37,9 @@ _TABLE = {
 _BY_NAME = {prefix + row.name: code for code, row in _TABLE.items() for prefix in ("", "torch.")}
 
 
+CAST = ("F16", "BF16", "F32", "F64")  # These can be loaded as one another.
+
+
 def code_of(dtype: object) -> str:
     """The engine's name for a dtype of PyTorch or NumPy."""
     code = _BY_NAME.get(str(dtype))

@@ -11,7 +11,7 @@ import numpy as np
 from shardkeep import _notes, _optimizers, _values
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, name_of
-from shardkeep._kinds import Kind, is_plain, kind_of, state_of
+from shardkeep._kinds import Kind, is_generator, is_plain, kind_of, state_of
 from shardkeep._names import Unwrapper
 from shardkeep._paths import LIST, Key, in_order, index_step, is_step, quoted
 from shardkeep._tensors import Views
@@ -64,10 +64,6 @@ class Flattened:
                 raise as_error(cause, quoted(key)) from cause
         self._notes.store(self.state)
 
-    @property
-    def optimizers(self) -> list[Any]:
-        return [optimizer for _, optimizer in self._optimizers]
-
     def _add(self, key: Key, item: Any, in_object: bool, early: bool = False) -> None:
         try:
             kind = kind_of(item)
@@ -79,6 +75,8 @@ class Flattened:
                 self._add_module(key, item)
             elif kind is Kind.OPTIMIZER:
                 self._optimizers.append((key, item))
+            elif is_generator(type(item)):  # As a value, it gets a warning if the ranks differ.
+                self.state.set(key, _values.encode(item, key), False)
             elif kind is Kind.STATEFUL:
                 self._add(key, state_of(item), in_object=True)
             elif kind is Kind.VALUE or (key and _is_one_value(item, in_object)):
@@ -124,9 +122,10 @@ class Flattened:
         if slots is None:
             self._add(key, packed, in_object=True)
             return
-        # A parameter without state is stored too, so that a load can tell it from a stranger.
         for slot in slots:
-            self._add((*key, "state", slot.name), packed["state"].get(slot.position, {}), True)
+            self.state.set((*key, "members", slot.group, slot.name), None, False)
+            if packed["state"].get(slot.position):
+                self._add((*key, "state", slot.name), packed["state"][slot.position], True)
         for index, group in enumerate(packed["param_groups"]):
             settings = _optimizers.settings_of(group)
             self._add((*key, "param_groups", (LIST, index)), settings, True, early=True)

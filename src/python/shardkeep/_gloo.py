@@ -7,7 +7,6 @@ does not disturb the numbering of the trainer's groups, and a save that is under
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import datetime
 import pathlib
@@ -29,9 +28,6 @@ _HURRIED_SECONDS = 3.0
 _TOP_BIT = 1 << 63
 _HEADER, _BODY, _BULK = range(3)  # Tags.
 
-# How many lines each set of ranks has made. All its members count alike.
-_lines_made: collections.Counter[tuple[int, ...]] = collections.Counter()
-
 
 def _host_name() -> str:
     """Containers on one host have different names, but the same kernel."""
@@ -52,27 +48,25 @@ def _over(buffer: bytearray | memoryview) -> Any:
 class Line:
     """The engine's Communicator; src/comm/communicator.h has the contracts."""
 
-    def __init__(self, store: Any, members: tuple[int, ...], rank: int, timeout: float) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: float, original: Line | None = None
+    ) -> None:
         self.rank = rank
-        self.size = len(members)
+        self.size = size
         self.hurried = False
-        self._made_from = (store, members, rank, timeout)
-        _lines_made[members] += 1
-        store = dist.PrefixStore(f"shardkeep/{_lines_made[members]}", store)
-        host = f"host/{_host_name()}"
-        store.add(host, 1)
-        self._meet(store, timeout)
-        self.ranks_on_host = int(store.add(host, 0))
+        self._original = original
+        self._made_from = (store, rank, size, timeout)
+        store = self._meet(dist.PrefixStore("shardkeep", store), timeout)
+        self.ranks_on_host = int(store.add(_host_name(), 0))
         # The engine's own deadlines come first, and are at most four seconds longer.
         limit = datetime.timedelta(seconds=min(timeout, 1e8) + 60)
         self._group = dist.ProcessGroupGloo(store, rank, self.size, timeout=limit)
 
     @classmethod
     def beside(cls, group: Any, timeout: float) -> Line:
-        members = tuple(dist.get_process_group_ranks(group))
         store = dist.distributed_c10d._get_process_group_store(group)
         try:
-            return cls(store, members, dist.get_rank(group), timeout)
+            return cls(store, dist.get_rank(group), group.size(), timeout)
         except (RuntimeError, TimeoutError) as cause:
             raise Error(
                 ErrorCode.COMMUNICATION,
@@ -81,7 +75,7 @@ class Line:
             ) from cause
 
     def duplicate(self) -> Line:
-        return Line(*self._made_from)
+        return Line(*self._made_from, original=self)
 
     def minimum(self, numbers: list[int], timeout: float) -> list[int]:
         signed = _numbers(number - _TOP_BIT for number in numbers)
@@ -140,20 +134,35 @@ class Line:
             works.append(self._group.send([_over(sent)], to, _BULK))
         self._complete(works, timeout)
 
-    def _meet(self, store: Any, timeout: float) -> None:
-        """Making the group would wait for the others too, but deaf to Ctrl-C."""
-        store.add("arrived", 1)
-        pause = 0.001
+    def _meet(self, store: Any, timeout: float) -> Any:
+        """Waits for all ranks, as making the group would, but not deaf to Ctrl-C.
+
+        Returns a part of the store that is theirs alone. The store may have outlived an earlier try
+        of this job. So each rank draws a ticket, and heeds only a rank 0 that has seen it drawn.
+        """
+        ticket, room, pause = store.add("tickets", 1), None, 0.001
         for _ in self._until(timeout, f"not all {self.size} ranks have come"):
-            if store.add("arrived", 0) >= self.size:
-                return
+            seen, name = store.add("tickets", 0), ticket
+            if self.rank > 0 and room is None:
+                offer = store.get("offer") if store.check(["offer"]) else b"0 0"
+                seen, name = map(int, offer.split())
+            if room is None and seen >= ticket:
+                room = dist.PrefixStore(str(name), store)
+                if room.add(f"rank {self.rank}", 1) == 1:
+                    room.add(_host_name(), 1)
+                    room.add("arrived", 1)
+            if room is not None and room.add("arrived", 0) == self.size:
+                break
+            if self.rank == 0:
+                store.set("offer", f"{seen} {ticket}")
             time.sleep(pause)
-            pause = min(pause * 1.5, 0.2)
+            pause = min(pause * 1.3, 0.2)
+        return room
 
     def _until(self, timeout: float, complaint: str) -> Iterator[None]:
         start = time.monotonic()
         while time.monotonic() - start < (
-            min(timeout, _HURRIED_SECONDS) if self.hurried else timeout
+            min(timeout, _HURRIED_SECONDS) if (self._original or self).hurried else timeout
         ):
             yield
         raise TimeoutError(f"{complaint} in {time.monotonic() - start:.0f} s")

@@ -52,7 +52,7 @@ def _kind_of_type(kind: type) -> Kind:
         return Kind.MODULE
     if _derives(kind, "torch.optim", "Optimizer"):
         return Kind.OPTIMIZER
-    if _is_generator(kind) or (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+    if is_generator(kind) or (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return Kind.STATEFUL
     if issubclass(kind, Mapping):
         return Kind.DICT
@@ -69,7 +69,12 @@ def kind_of(item: object) -> Kind:
     found = _kind_of_type(kind)
     # A wrapper may pass the two methods on, and a SimpleNamespace may have been given them.
     if found is Kind.VALUE and hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
-        return Kind.STATEFUL
+        found = Kind.STATEFUL
+    # Whether this is a wrapper of its optimizer, or a scheduler, shows in its `state_dict`.
+    if found is Kind.STATEFUL and _derives(
+        type(getattr(item, "optimizer", None)), "torch.optim", "Optimizer"
+    ):
+        return Kind.OPTIMIZER
     return found
 
 
@@ -86,7 +91,7 @@ def is_plain(item: object) -> bool:
     return kind is Kind.VALUE
 
 
-def _is_generator(kind: type) -> bool:
+def is_generator(kind: type) -> bool:
     known = random.Random | np.random.Generator | np.random.RandomState
     return issubclass(kind, known) or _derives(kind, "torch", "Generator")
 

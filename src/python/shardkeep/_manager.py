@@ -65,7 +65,7 @@ class Manager:
         with calls.turn():
             options = SaveOptions(overwrite, compress, check_replicas, progress)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
-            return Report(**self._keeper.save(flat.state, step, core_options))
+            return Report(**self._keeper.save(flat, step, core_options))
 
     def save_async(
         self,
@@ -83,8 +83,8 @@ class Manager:
         with calls.turn():
             options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
-            pending = self._keeper.save_async(flat.state, step, core_options)
-            return calls.follow(pending, flat, options)
+            pending = self._keeper.save_async(flat, step, core_options)
+            return calls.follow(pending, options)
 
     def restore(
         self,

@@ -32,10 +32,11 @@ class Slot(NamedTuple):
     parameter: Any
     position: int  # What `state_dict` calls it.
     name: Step  # Its position, if nothing names it.
+    group: int
 
 
 def innermost(optimizer: Any) -> Any:
-    """Accelerate and others wrap an optimizer in a subclass that has no hooks of its own."""
+    """Accelerate and others wrap an optimizer, some in a subclass that is not set up as one."""
     while not hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
@@ -46,11 +47,12 @@ def find_slots(optimizer: Any, packed: Any, names: ParameterNames) -> list[Slot]
     if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
         return None
     groups = packed["param_groups"]
-    lengths = [len(group["params"]) for group in optimizer.param_groups]
+    live_groups = innermost(optimizer).param_groups
+    lengths = [len(group["params"]) for group in live_groups]
     if [len(group.get("params", ())) for group in groups] != lengths:
         return None
     slots = []
-    for live, group in zip(optimizer.param_groups, groups, strict=True):
+    for index, (live, group) in enumerate(zip(live_groups, groups, strict=True)):
         own_names = group.get("param_names") or group["params"]
         for parameter, position, own in zip(
             live["params"], group["params"], own_names, strict=True
@@ -60,7 +62,7 @@ def find_slots(optimizer: Any, packed: Any, names: ParameterNames) -> list[Slot]
                     "its parameters are FSDP1's flat shards, which do not say where they belong; "
                     "use fully_shard, or store what FSDP.optim_state_dict returns"
                 )
-            slots.append(Slot(parameter, position, names.get(parameter) or own))
+            slots.append(Slot(parameter, position, names.get(parameter) or own, index))
     if not packed["state"].keys() <= {slot.position for slot in slots}:
         return None
     if len({slot.name for slot in slots}) < len({slot.position for slot in slots}):
@@ -77,6 +79,9 @@ def make_room(optimizer: Any, parameter: Any, name: Step, code: str, shape: list
     """A tensor for stored state that the optimizer has not made yet, as a step would make it."""
     import torch
 
+    if torch.is_inference_mode_enabled():  # A later step could not change it.
+        with torch.inference_mode(False):
+            return make_room(optimizer, parameter, name, code, shape)
     dtype, shape = _dtypes.torch_dtype(code), _dtypes.counted_shape(code, shape)
     if name != "step" and shape == list(parameter.shape):
         # PyTorch's own optimizers follow the parameter's dtype. Others may keep a wider one.
@@ -99,7 +104,7 @@ def install(optimizer: Any, packed: dict[Step, Any], slots: list[Slot]) -> None:
         optimizer.load_state_dict(packed)
     for slot in slots:
         loaded = packed["state"].get(slot.position)
-        live = optimizer.state.get(slot.parameter)
+        live = innermost(optimizer).state.get(slot.parameter)
         if not isinstance(loaded, Mapping) or live is None:
             continue
         for name in loaded.keys() & live.keys() - {"step"}:

@@ -25,7 +25,7 @@ def dotted(key: Key) -> str:
 
 
 def quoted(key: Key) -> str:
-    return repr(dotted(key)) if key else "the state"
+    return repr(dotted(key[:16]) + "..." * (len(key) > 16)) if key else "the state"
 
 
 def in_order(steps: Iterable[Step]) -> list[Step]:

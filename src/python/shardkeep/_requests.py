@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from shardkeep import _dtypes, _notes, _values
-from shardkeep._absorb import absorb
+from shardkeep._absorb import Absorber
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error
+from shardkeep._kinds import is_dtensor
 from shardkeep._paths import LIST, TUPLE, Key, Step, in_order, quoted
 from shardkeep._stored import Entry, Node
 from shardkeep._tensors import Views
@@ -35,18 +36,25 @@ class Requests:
         self._views = Views(writable=True)
         self.state = self._views.state
         self.missing: set[Key] = set()  # To be set before anything is finished.
+        self.absorber = Absorber()
+        self._root = root
         self._all_ranks = all_ranks
+        self._has_dtensors = False
+        self._made: list[Node] = []  # The tensors that had no place to go.
         self._stored_notes = root.children.pop(_notes.ROOT, Node(()))
         self._asked_notes: list[Key] = []
 
     def tensor(self, node: Node, item: Any) -> Finish:
         self._views.add(node.key, item)
+        self._has_dtensors |= is_dtensor(item)
         return lambda: item
 
     def value(self, node: Node, old: Any) -> Finish:
         """If it is not stored, the engine refuses or reports that for all ranks."""
         self.state.set(node.key, None, False)
-        return lambda: absorb(old, self._loaded(node)) if node.entry is Entry.VALUE else old
+        return lambda: (
+            self.absorber.absorb(old, self._loaded(node)) if node.entry is Entry.VALUE else old
+        )
 
     def per_rank(self, node: Node, item: PerRank) -> Finish:
         self.state.set(node.key, None, True)
@@ -54,7 +62,7 @@ class Requests:
         def finish() -> PerRank:
             if node.key not in self.missing:
                 loaded = self._loaded(node)
-                item.value = loaded if self._all_ranks else absorb(item.value, loaded)
+                item.value = loaded if self._all_ranks else self.absorber.absorb(item.value, loaded)
             return item
 
         return finish
@@ -73,14 +81,25 @@ class Requests:
             return self.per_rank(node, PerRank())
         self.ask_for_notes()
         if node.entry is Entry.TENSOR:
+            self._made.append(node)
             memory = naming(
                 node.key, lambda: self._views.add_blank(node.key, node.code, node.shape)
             )
-            return lambda: _dtypes.over(
-                memory, node.code, node.shape, node.key in self.notes.arrays
-            )
+            made = functools.partial(_dtypes.over, memory, node.code, node.shape)
+            return lambda: self.absorber.absorb(old, made(as_numpy=node.key in self.notes.arrays))
         parts = {step: self.whole(child) for step, child in node.children.items()}
-        return lambda: absorb(old, self._assemble(node, parts))
+        return lambda: self.absorber.absorb(old, self._assemble(node, parts))
+
+    def refuse_unsharded_optimizers(self) -> None:
+        """The `state_dict` of a fresh optimizer does not say how its state is to be sharded."""
+        for made in self._made if self._has_dtensors else ():
+            owner = functools.reduce(Node.__getitem__, made.key[:-3], self._root)
+            if made.shape and made.key[-3:-2] == ("state",) and owner["param_groups"].exists:
+                raise Error(
+                    ErrorCode.MISMATCH,
+                    f"{quoted(owner.key)} is the state_dict of a fresh optimizer, which would get "
+                    "whole tensors beside a sharded model; put the optimizer itself in the state",
+                )
 
     def ask_for_notes(self) -> None:
         if not self._asked_notes:

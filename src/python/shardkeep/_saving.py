@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import multiprocessing.util
 import os
+import sys
 import threading
 from typing import Any
 
-from shardkeep import _core, _optimizers
+from shardkeep import _core
 from shardkeep._errors import Error
 from shardkeep._reports import Report
-
-# The saves that have not been seen to end. The interpreter waits for them before it exits.
-_unfinished: set[Saving] = set()
 
 
 class Saving:
@@ -23,20 +21,37 @@ class Saving:
         self._pending = pending
         self._is_staged = not is_lazy
         self._lock = lock  # The Checkpointer's.
-        self._hooks: list[Any] = []
-        _unfinished.add(self)
+        self._process = os.getpid()
+        # Unlike atexit, this runs in the workers of multiprocessing, and not in forked children.
+        self._at_exit = multiprocessing.util.Finalize(None, finish, (self,), exitpriority=0)
+        self._fence: Any = None
+        if is_lazy and "torch" in sys.modules:
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            # For all optimizers, since the one that matters may be hidden in any object or none.
+            self._fence = register_optimizer_step_pre_hook(lambda *_: self.wait_staged())
 
     def done(self) -> bool:
-        """Whether `wait` would return at once. Ranks may get different answers."""
-        with self._lock:
+        """Whether `wait` would return at once. It never blocks, and ranks may disagree."""
+        if not self._lock.acquire(blocking=False):
+            return not self._at_exit.still_active()
+        try:
             if not self._pending.done():
                 return False
-            self._end()
+            self._is_staged = True
+            self._at_exit.cancel()
+            if self._fence is not None:
+                self._fence.remove()
             return True
+        finally:
+            self._lock.release()
 
     def wait_staged(self) -> None:
-        """Once this returns, the tensors may change. A failure is left for `wait`."""
-        if not self._is_staged:
+        """Once this returns, the tensors may change. A failure is left for `wait`.
+
+        The `step` of any PyTorch optimizer calls it first.
+        """
+        if not self._is_staged and self._process == os.getpid():
             with self._lock:
                 self._pending.wait_staged()
                 self._is_staged = True
@@ -49,32 +64,8 @@ class Saving:
             finally:
                 self.done()
 
-    def fence(self, *optimizers: Any) -> None:
-        """Makes the next `step` of each optimizer call `wait_staged` first.
-
-        A lazy save does this by itself for the optimizers in its state.
-        """
-        if not self._is_staged:
-            for optimizer in map(_optimizers.innermost, optimizers):
-                self._hooks.append(optimizer.register_step_pre_hook(lambda *_: self.wait_staged()))
-
-    def _end(self) -> None:
-        self._is_staged = True
-        while self._hooks:
-            self._hooks.pop().remove()
-        _unfinished.discard(self)
-
 
 def finish(saving: Saving) -> None:
     """Waits. An error has been logged, and stays for whoever calls `wait`."""
     with contextlib.suppress(Error):
         saving.wait()
-
-
-@atexit.register
-def _finish_all() -> None:
-    for saving in list(_unfinished):
-        finish(saving)
-
-
-os.register_at_fork(after_in_child=_unfinished.clear)

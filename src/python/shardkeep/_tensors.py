@@ -64,10 +64,11 @@ def _copy_rows(
 
     staged = torch.frombuffer(host, dtype=torch.uint8).as_strided((rows, length), (host_step, 1))
     own = memory.as_strided((rows, length), (step, 1), offset)
-    if to_host:
-        staged.copy_(own)
-    else:
-        own.copy_(staged)
+    with torch.inference_mode():  # The caller's thread may have made `memory` in that mode.
+        if to_host:
+            staged.copy_(own)
+        else:
+            own.copy_(staged)
 
 
 class Views:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, MutableMapping
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, cast
 
-from shardkeep import _optimizers, _values
-from shardkeep._absorb import refill_dict, refill_sequence
-from shardkeep._core import ErrorCode
+from shardkeep import _dtypes, _optimizers, _values
+from shardkeep._absorb import copy_containers
 from shardkeep._errors import UnfitError
 from shardkeep._flatten import check_root, check_steps
 from shardkeep._kinds import (
@@ -22,7 +23,8 @@ from shardkeep._kinds import (
     state_of,
 )
 from shardkeep._names import Unwrapper, find_renamed
-from shardkeep._paths import LIST, Step, index_step, is_step
+from shardkeep._optimizer_plan import OptimizerPlan
+from shardkeep._paths import Step, index_step, is_step
 from shardkeep._requests import Finish, Requests, naming
 from shardkeep._stored import Entry, Node
 
@@ -32,6 +34,27 @@ def _may_grow(item: Any) -> bool:
     if is_sharded(item) or kind_of(item) in (Kind.MODULE, Kind.OPTIMIZER):
         return False
     return all(_may_grow(part) for part in parts_of(item))
+
+
+def _mode_to_change(tensors: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    import torch
+
+    if any(is_torch_tensor(tensor) and tensor.is_inference() for tensor in tensors):
+        return cast("contextlib.AbstractContextManager[Any]", torch.inference_mode())
+    return contextlib.nullcontext()
+
+
+def _is_outgrown(item: Any, node: Node) -> bool:
+    """Whether an object's tensor does not fit, and is of a kind that changes with use."""
+    if is_sharded(item) or not node.exists:
+        return False
+    code = _dtypes.code_of(item.dtype)
+    is_float = code in _dtypes.CAST
+    if node.entry is Entry.TENSOR and _dtypes.counted_shape(node.code, node.shape) == list(
+        item.shape
+    ):
+        return node.code != code and not (is_float and node.code in _dtypes.CAST)
+    return math.prod(item.shape) <= 1 or not is_float
 
 
 class Unflattener:
@@ -45,6 +68,7 @@ class Unflattener:
         self.finish = self._plan(stored, root, in_object=False)
         for node, optimizer, planned in self._optimizers:  # When all parameters have their names.
             planned.append(naming(node.key, functools.partial(self._optimizer, node, optimizer)))
+        requests.refuse_unsharded_optimizers()
 
     def _plan(self, node: Node, item: Any, in_object: bool) -> Finish:
         """`in_object`: it goes to a `load_state_dict`, which should get just what was saved."""
@@ -56,6 +80,8 @@ class Unflattener:
         if kind is Kind.TENSOR:
             if getattr(item, "requires_grad", False):
                 self._names.add(item, node.key)
+            elif in_object and _is_outgrown(item, node):
+                return self._requests.whole(node, item)
             return self._requests.tensor(node, item)
         if kind is Kind.PER_RANK:
             return self._requests.per_rank(node, item)
@@ -68,7 +94,10 @@ class Unflattener:
         if kind is Kind.STATEFUL:
             return self._stateful(node, item)
         if kind is Kind.VALUE:
-            _values.encode(item, node.key)  # What could not be saved is not silently replaced.
+            if not in_object:  # What could not be saved is not silently replaced.
+                _values.encode(item, node.key)
+        elif in_object and node.is_value and _may_grow(item):
+            return self._requests.value(node, item)
         elif not node.key or not is_plain(item) or self._asks_by_key(node, item, in_object):
             return (self._dict if kind is Kind.DICT else self._sequence)(node, item, in_object)
         return self._requests.whole(node, item)
@@ -93,12 +122,16 @@ class Unflattener:
         further = self._further_keys(node, item, in_object) - set(renamed.values())
         parts.update({step: self._requests.whole(node[step]) for step in further})
         if not further:
-            return lambda: refill_dict(item, {name: part() for name, part in parts.items()})
+            return lambda: self._requests.absorber.refill_dict(
+                item, {name: part() for name, part in parts.items()}
+            )
         self._requests.ask_for_notes()
 
         def finish() -> Any:
             order = dict.fromkeys([*self._requests.order_of(node), *parts])
-            return refill_dict(item, {name: parts[name]() for name in order if name in parts})
+            return self._requests.absorber.refill_dict(
+                item, {name: parts[name]() for name in order if name in parts}
+            )
 
         return finish
 
@@ -116,21 +149,21 @@ class Unflattener:
         is_fixed = not node.key and isinstance(item, tuple) and not in_object
         if is_fixed and any(kind_of(p) is Kind.VALUE or isinstance(p, tuple) for p in item):
             raise UnfitError("the values in a tuple cannot be replaced; use a list or a dict")
-        parts = [
-            self._plan(node[index_step(item, i)], part, in_object) for i, part in enumerate(item)
-        ]
         grows = (node.key or in_object) and _may_grow(item)
+        nodes = [node[index_step(item, index)] for index in range(len(item))]
+        while grows and in_object and node.exists and nodes and not nodes[-1].exists:
+            nodes.pop()
+        parts = [
+            self._plan(child, part, in_object) for child, part in zip(nodes, item, strict=False)
+        ]
         while grows and (child := node[index_step(item, len(parts))]).exists:
             parts.append(self._requests.whole(child))
-        return lambda: refill_sequence(item, [part() for part in parts])
+        return lambda: self._requests.absorber.refill_sequence(item, [part() for part in parts])
 
     def _stateful(self, node: Node, item: Any) -> Finish:
         if not node.exists:
             return self._requests.value(node, item)
-        # A `state_dict` may be costly or have effects, and is needed only for its tensors.
-        state = (
-            self._requests.whole(node) if node.is_plain else self._plan(node, state_of(item), True)
-        )
+        state = self._plan(node, copy_containers(state_of(item)), True)
 
         def finish() -> Any:
             set_state(item, state())
@@ -153,12 +186,17 @@ class Unflattener:
             if len(absent) < len(twins):
                 for name in absent:
                     del nodes[name]
-        parts = {names[n]: self._plan(child, tensors[names[n]], True) for n, child in nodes.items()}
+        parameters = {name for twins in aliases.values() for name in twins}
+        parts = {
+            names[n]: self._plan(child, copy_containers(tensors[names[n]]), n not in parameters)
+            for n, child in nodes.items()
+        }
 
         # The tensors are loaded by then. This is for hooks, extra state, and those that are copies.
         def finish() -> Any:
             tensors.update({name: part() for name, part in parts.items()})
-            module.load_state_dict(tensors)
+            with _mode_to_change(tensors.values()):
+                module.load_state_dict(tensors)
             return module
 
         return finish
@@ -170,86 +208,5 @@ class Unflattener:
         slots = _optimizers.find_slots(optimizer, packed, self._names)
         if slots is None:
             return self._stateful(node, optimizer)
-        states = self._parameter_states(node["state"], optimizer, packed["state"], slots)
-        groups = self._groups(node["param_groups"], packed["param_groups"])
-        others = {
-            name: self._plan(node[name], packed.get(name), True)
-            for name in node.children.keys() - {"state", "param_groups"}
-        }
-
-        def finish() -> Any:
-            loaded = {position: state() for position, state in states.items()}
-            whole = {name: part() for name, part in others.items()}
-            whole["state"] = {position: state for position, state in loaded.items() if state}
-            whole["param_groups"] = groups()
-            _optimizers.install(optimizer, whole, slots)
-            return optimizer
-
-        return finish
-
-    def _groups(self, node: Node, live: list[dict[str, Any]]) -> Finish:
-        def check(count: int) -> None:
-            if count != len(live):
-                reason = f"it has {len(live)} parameter groups, but {count} are stored"
-                raise UnfitError(reason, ErrorCode.MISMATCH)
-
-        settings = [_optimizers.settings_of(group) for group in live]
-        if node.children:
-            check(len(node.children))
-            parts = [self._plan(node[LIST, i], group, True) for i, group in enumerate(settings)]
-        else:  # From a `state_dict` that the caller took.
-            whole = self._requests.value(node, settings)
-
-        def finish() -> list[dict[str, Any]]:
-            loaded = [part() for part in parts] if node.children else whole()
-            check(len(loaded))
-            return [
-                _optimizers.settings_of(group) | {"params": own["params"]}
-                for group, own in zip(loaded, live, strict=True)
-            ]
-
-        return finish
-
-    def _parameter_states(
-        self, node: Node, optimizer: Any, live: Mapping[int, Any], slots: list[_optimizers.Slot]
-    ) -> dict[int, Finish]:
-        named = [step for step in node.children if isinstance(step, str)]
-        if named and all(isinstance(slot.name, int) for slot in slots):
-            raise UnfitError(
-                f"its state is stored by the names of parameters, such as {min(named)!r}; put the "
-                "model in the same state, under the key that it was saved with",
-                ErrorCode.MISMATCH,
-            )
-        if not named and any(step not in range(len(slots)) for step in node.children):
-            reason = f"it has {len(slots)} parameters, but the state of more is stored"
-            raise UnfitError(reason, ErrorCode.MISMATCH)
-        if node.is_value:  # No parameter had tensors, and the caller took the `state_dict`.
-            whole = functools.cache(self._requests.value(node, {}))
-            return {
-                slot.position: functools.partial(lambda at: whole().get(at), slot.position)
-                for slot in slots
-            }
-        states = {}
-        for slot in slots:
-            child = node[slot.name if named else slot.position]
-            if child.exists or named or not node.exists:
-                own = live.get(slot.position, {})
-                states[slot.position] = self._parameter_state(child, optimizer, slot.parameter, own)
-        return states
-
-    def _parameter_state(self, node: Node, optimizer: Any, parameter: Any, live: Any) -> Finish:
-        if not node.exists:
-            return self._requests.value(node, live)
-        if not node.children or not isinstance(live, Mapping):
-            return self._requests.whole(node)
-        room: dict[Step, Any] = {}
-        for name, child in sorted(node.children.items(), key=lambda pair: repr(pair[0])):
-            if child.entry is not Entry.TENSOR:
-                room[name] = None
-            elif is_torch_tensor(live.get(name)):
-                room[name] = live[name]
-            else:
-                room[name] = _optimizers.make_room(
-                    optimizer, parameter, name, child.code, child.shape
-                )
-        return self._plan(node, room, True)
+        plan = functools.partial(self._plan, in_object=True)
+        return OptimizerPlan(node, optimizer, packed, slots, self._requests, plan).finish

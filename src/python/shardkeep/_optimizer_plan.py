@@ -1,0 +1,137 @@
+"""Matches an optimizer against what is stored, for a load.
+
+A save stores `state.NAME.FIELD`, the settings of each group in `param_groups.INDEX`, and the mere
+key `members.INDEX.NAME` for each parameter. A `state_dict` that the caller took has no `members`,
+goes by positions, and has them in its groups.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardkeep import _optimizers
+from shardkeep._absorb import copy_containers
+from shardkeep._core import ErrorCode
+from shardkeep._errors import UnfitError
+from shardkeep._kinds import is_torch_tensor
+from shardkeep._optimizers import Slot
+from shardkeep._paths import LIST, Step, in_order
+from shardkeep._requests import Finish, Requests
+from shardkeep._stored import Entry, Node
+
+
+def _mismatch(reason: str) -> UnfitError:
+    return UnfitError(reason, ErrorCode.MISMATCH)
+
+
+class OptimizerPlan:
+    """`packed` is the optimizer's `state_dict`, and `plan` plans any part of one."""
+
+    def __init__(
+        self,
+        node: Node,
+        optimizer: Any,
+        packed: Mapping[Step, Any],
+        slots: list[Slot],
+        requests: Requests,
+        plan: Callable[[Node, Any], Finish],
+    ) -> None:
+        self._node, self._optimizer, self._packed, self._slots = node, optimizer, packed, slots
+        self._requests, self._plan = requests, plan
+        self._states = self._by_members() if node["members"].exists else self._by_position()
+        self._groups = self._plan_groups(node["param_groups"])
+        others = in_order(node.children.keys() - {"state", "param_groups", "members"})
+        self._others = {
+            name: plan(node[name], copy_containers(packed.get(name))) for name in others
+        }
+
+    def finish(self) -> Any:
+        states = {position: state() for position, state in self._states.items()}
+        whole = {name: part() for name, part in self._others.items()}
+        whole["state"] = {position: state for position, state in states.items() if state}
+        whole["param_groups"] = self._with_members(self._groups())
+        _optimizers.install(self._optimizer, whole, self._slots)
+        return self._optimizer
+
+    def _by_members(self) -> dict[int, Finish]:
+        members = self._node["members"]
+        stored = {
+            name: index for index, group in members.children.items() for name in group.children
+        }
+        names = [name for name in stored if isinstance(name, str)]
+        if names and all(isinstance(slot.name, int) for slot in self._slots):
+            raise _mismatch(
+                f"its state is stored by the names of parameters, such as {min(names)!r}; put the "
+                "model in the same state, under the key that it was saved with"
+            )
+        if not names and len(stored) != len(self._slots):
+            raise _mismatch(f"it has {len(self._slots)} parameters, but {len(stored)} are stored")
+        states = {}
+        for slot in self._slots:
+            name = slot.name if names else slot.position
+            if stored.get(name, slot.group) != slot.group:
+                raise _mismatch(
+                    f"the parameter {name!r} is in group {slot.group}, but was in {stored[name]}"
+                )
+            self._requests.value(members[slot.group][name], None)
+            if name in stored:
+                states[slot.position] = self._plan_state(self._node["state"][name], slot)
+            else:
+                states[slot.position] = functools.partial(self._packed["state"].get, slot.position)
+        return states
+
+    def _by_position(self) -> dict[int, Finish]:
+        node = self._node["state"]
+        if any(step not in range(len(self._slots)) for step in node.children):
+            raise _mismatch(
+                f"it has {len(self._slots)} parameters, but the state of others is stored"
+            )
+        if node.children or not self._slots:
+            return {
+                slot.position: self._plan_state(node[slot.position], slot) for slot in self._slots
+            }
+        whole = functools.cache(self._requests.value(node, dict(self._packed["state"])))
+        return {
+            slot.position: functools.partial(lambda at: whole().get(at), slot.position)
+            for slot in self._slots
+        }
+
+    def _plan_state(self, node: Node, slot: Slot) -> Finish:
+        live = self._packed["state"].get(slot.position, {})
+        if not node.exists:
+            return dict
+        if not node.children or not isinstance(live, Mapping):
+            return self._requests.whole(node)
+        room: dict[Step, Any] = dict.fromkeys(in_order(node.children))
+        for name, child in node.children.items():
+            if child.entry is not Entry.TENSOR:
+                continue
+            if is_torch_tensor(live.get(name)):
+                room[name] = live[name]
+            else:
+                room[name] = _optimizers.make_room(
+                    self._optimizer, slot.parameter, name, child.code, child.shape
+                )
+        return self._plan(node, room)
+
+    def _plan_groups(self, node: Node) -> Finish:
+        settings = [
+            copy_containers(_optimizers.settings_of(g)) for g in self._packed["param_groups"]
+        ]
+        if not node.children:
+            return self._requests.value(node, settings)
+        parts = [self._plan(node[LIST, index], group) for index, group in enumerate(settings)]
+        return lambda: [part() for part in parts]
+
+    def _with_members(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        live = [group["params"] for group in self._packed["param_groups"]]
+        sizes = [len(members) for members in live]
+        stored = [len(group["params"]) for group in groups if "params" in group]
+        if len(groups) != len(live) or (stored and stored != sizes):
+            raise _mismatch(f"its groups have {sizes} parameters, but those stored have {stored}")
+        return [
+            _optimizers.settings_of(group) | {"params": members}
+            for group, members in zip(groups, live, strict=True)
+        ]
