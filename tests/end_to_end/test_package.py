@@ -29,7 +29,8 @@ def test_an_outside_project_finds_the_package_and_its_mpi_component(tmp_path):
 
 
 def test_a_build_without_cuda_or_mpi_works_and_says_what_it_lacks(tmp_path):
-    off = [f"-DSHARDKEEP_{part}=OFF" for part in ["CUDA", "MPI", "TOOLS", "EXAMPLES", "TESTS"]]
+    parts = ["CUDA", "MPI", "TOOLS", "PYTHON", "EXAMPLES", "TESTS"]
+    off = [f"-DSHARDKEEP_{part}=OFF" for part in parts]
     build(ROOT, BUILD.parent / "bare", "--preset=release", *off)
     run("cmake", "--install", BUILD.parent / "bare", "--prefix", tmp_path / "prefix")
     build(
