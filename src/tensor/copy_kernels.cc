@@ -51,8 +51,17 @@ void copy_long_runs(std::byte* to, const std::byte* from, std::int64_t bytes, co
   }
 }
 
-/// The hardware prefetcher follows one stream a page, and one stream does not fill the memory bus.
 constexpr std::int64_t kRowsAtOnce = 4;
+
+/// On a Xeon the prefetcher follows one stream a page, and one stream does not fill the memory bus.
+/// On an EPYC one does, and four take a seventh longer.
+bool likes_several_streams() {
+#if HWY_ARCH_X86
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
 
 void stream_line(std::byte* to, const std::byte* from) {
 #if HWY_TARGET == HWY_SCALAR
@@ -167,7 +176,7 @@ void copy_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, 
 
 void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& rows,
                         const Loop& runs) {
-  const std::int64_t together = rows.to_step % kLine == 0 ? kRowsAtOnce : 1;
+  const std::int64_t together = rows.to_step % kLine == 0 && likes_several_streams() ? kRowsAtOnce : 1;
   for (std::int64_t row = 0; row < rows.count;) {
     const std::int64_t count = rows.count - row >= together ? together : 1;
     const std::int64_t lead = row + 2 * count <= rows.count ? count * rows.from_step : 0;
