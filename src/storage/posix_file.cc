@@ -25,7 +25,7 @@ constexpr std::int64_t kFlushStep = 8 << 20;
 constexpr std::int64_t kFlushLag = 64 << 20;
 
 /// Long direct writes begin and end on multiples of this. Disks work in units far larger than a
-/// page, and the one in docs/benchmarks.md takes a sixth longer over writes that straddle them.
+/// page, and a virtio one took a sixth longer over writes that straddle them.
 constexpr std::size_t kStripeBytes = 256 << 10;
 struct alignas(kAlignment) Stripe : std::array<std::byte, kStripeBytes> {};
 
