@@ -174,7 +174,7 @@ int run(int argc, char** argv) {
     describe(trial);
   } else if (trial.action == "convert") {
     Monitor monitor;
-    convert(*hollow_storage([](const Path&) {}), trial.path, destination, {}, monitor);
+    convert(*hollow_storage([](const Path&) {}), trial.path, destination, {.ranks = 1}, monitor);
   } else if (trial.ranks > 0) {
     read_late();
     widen_futex_table();

@@ -9,7 +9,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 declare -A apt_packages=(
   [build]="g++ cmake ninja-build ccache flatbuffers-compiler libflatbuffers-dev libfmt-dev libhwy-dev
-           libxxhash-dev libcli11-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin"
+           libxxhash-dev libzstd-dev libdeflate-dev zlib1g-dev libcli11-dev nlohmann-json3-dev
+           libopenmpi-dev openmpi-bin"
   [wheel]="python3-dev python3-venv ca-certificates"
   [test]="libgtest-dev librapidcheck-dev time iproute2 git"
   [asan]="clang-19 libclang-rt-19-dev"
@@ -17,8 +18,8 @@ declare -A apt_packages=(
 )
 declare -A conda_packages=(
   [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
-           nlohmann_json openmpi"
-  [wheel]="python"
+           zstd libdeflate zlib nlohmann_json openmpi"
+  [wheel]="python=3.12"
   [test]="gtest rapidcheck time git"
   [asan]="clangxx=19 compiler-rt=19"
   [lint]="clang-format=19 clang-tools=19 shellcheck"
@@ -48,18 +49,23 @@ install_with_apt() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-install_with_conda() {
-  local prefix=$PWD/build/conda client package verb=install missing=()
-  for package in "$@"; do
+# Installs packages of conda-forge into the folder $1, unless they are there.
+conda_install() {
+  local prefix=$1 client package verb=install missing=()
+  for package in "${@:2}"; do
     compgen -G "$prefix/conda-meta/${package%=*}-[0-9]*.json" >/dev/null || missing+=("$package")
   done
-  if ((${#missing[@]} > 0)); then
-    client=$(type -P micromamba mamba conda | head -n 1) || true
-    [[ $client ]] || die "without root, one of micromamba, mamba and conda must be on the path"
-    [[ -d $prefix/conda-meta ]] || verb=create
-    echo "Installing from conda-forge: ${missing[*]}"
-    "$client" "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}"
-  fi
+  ((${#missing[@]} > 0)) || return 0
+  client=$(type -P micromamba mamba conda | head -n 1) || true
+  [[ $client ]] || die "one of micromamba, mamba and conda must be on the path, for ${missing[*]}"
+  [[ -d $prefix/conda-meta ]] || verb=create
+  echo "Installing from conda-forge: ${missing[*]}"
+  "$client" "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}"
+}
+
+install_with_conda() {
+  local prefix=$PWD/build/conda
+  conda_install "$prefix" "$@"
   export PATH=$prefix/bin:$PATH CMAKE_PREFIX_PATH=$prefix CC=$prefix/bin/cc CXX=$prefix/bin/c++
 }
 
@@ -77,7 +83,11 @@ install_python_packages() {
   local python=python3
   [[ $1 != apt ]] || python=/usr/bin/python3
   if ! cmp -s tests/requirements.txt build/venv/requirements.txt; then
-    "$python" -m venv build/venv
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then # For Megatron.
+      conda_install "$PWD/build/python" python=3.12
+      python=build/python/bin/python3
+    fi
+    "$python" -m venv --clear build/venv
     build/venv/bin/pip install -q --disable-pip-version-check -r tests/requirements.txt
     cp tests/requirements.txt build/venv/
   fi

@@ -16,10 +16,12 @@ add_library(shardkeep::shardkeep ALIAS shardkeep)
 add_dependencies(shardkeep shardkeep_schemas)
 target_compile_features(shardkeep PUBLIC cxx_std_20)
 target_include_directories(shardkeep PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_include_directories(shardkeep SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(shardkeep SYSTEM PRIVATE
+                           ${XXHASH_INCLUDE_DIR} ${ZSTD_INCLUDE_DIR} ${LIBDEFLATE_INCLUDE_DIR})
 target_link_libraries(shardkeep PRIVATE
   $<BUILD_INTERFACE:shardkeep_internal> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
-  fmt::fmt hwy::hwy ${XXHASH_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+  fmt::fmt hwy::hwy ${XXHASH_LIBRARY} ${ZSTD_LIBRARY} ${LIBDEFLATE_LIBRARY} ZLIB::ZLIB
+  Threads::Threads ${CMAKE_DL_LIBS})
 set(libraries shardkeep)
 
 if(SHARDKEEP_FUZZ)  # Only the code that looks into files guides the fuzzer.
@@ -69,7 +71,7 @@ if(SHARDKEEP_TOOLS)
   add_library(shardkeep_convert STATIC ${sources})
   target_link_libraries(shardkeep_convert PUBLIC shardkeep shardkeep_internal)
 
-  add_library(shardkeep_cli STATIC cli/command.cc cli/list.cc cli/sizes.cc)
+  add_library(shardkeep_cli STATIC cli/command.cc cli/list.cc cli/progress.cc)
   target_compile_definitions(shardkeep_cli PRIVATE SHARDKEEP_VERSION="${PROJECT_VERSION}")
   target_link_libraries(shardkeep_cli PUBLIC shardkeep_convert CLI11::CLI11
                         PRIVATE nlohmann_json::nlohmann_json)
@@ -80,6 +82,11 @@ if(SHARDKEEP_TOOLS)
                           INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
     install(TARGETS ckpt-${tool})
   endforeach()
+  target_sources(ckpt-convert PRIVATE cli/convert_arguments.cc cli/launch.cc)
+  if(MPI_CXX_FOUND)
+    target_link_libraries(ckpt-convert PRIVATE shardkeep::mpi)
+    set_source_files_properties(cli/launch.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_WITH_MPI)
+  endif()
 endif()
 
 include(CMakePackageConfigHelpers)

@@ -3,6 +3,7 @@ include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 find_dependency(fmt)
 find_dependency(hwy)
+find_dependency(ZLIB)
 include(${CMAKE_CURRENT_LIST_DIR}/shardkeep-targets.cmake)
 
 if(EXISTS ${CMAKE_CURRENT_LIST_DIR}/shardkeep_nccl-targets.cmake)

@@ -24,7 +24,7 @@ add_test_program(unit_tests
   codec/value_test.cc plan/plan_test.cc plan/run_test.cc formats/limits_test.cc
   formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
   engine/observer_test.cc engine/opening_test.cc engine/pipeline_test.cc
-  engine/single_process_test.cc convert/convert_test.cc)
+  engine/single_process_test.cc convert/convert_test.cc formats/stored_array_test.cc)
 target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -110,9 +110,11 @@ if(NOT sanitized)
 endif()
 
 if(SHARDKEEP_FUZZ)
-  add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/targets.cc)
+  add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/pytorch_targets.cc
+                   fuzz/targets.cc)
   target_include_directories(fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_link_libraries(fuzz PRIVATE shardkeep_cli -fsanitize=fuzzer)
+  target_compile_definitions(fuzz PRIVATE SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)

@@ -23,7 +23,7 @@ struct EntryInfo {
   std::optional<Key> tied_to;  ///< The tensor whose stored bytes this one shares.
 };
 
-/// The contents of a Shardkeep checkpoint, a safetensors file or a Hugging Face folder, by name.
+/// The contents of a checkpoint of any format that `load` takes, by name.
 /// Reads no tensor data, and is not collective.
 std::vector<EntryInfo> list(const std::filesystem::path& path);
 

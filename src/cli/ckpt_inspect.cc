@@ -2,8 +2,9 @@
 
 #include "cli/command.h"
 #include "cli/list.h"
-#include "cli/sizes.h"
 #include "convert/diff.h"
+#include "convert/latest.h"
+#include "convert/sizes.h"
 #include "convert/verify.h"
 #include "storage/posix_storage.h"
 #include "tensor/errors.h"
@@ -12,7 +13,8 @@ namespace shardkeep::cli {
 namespace {
 
 constexpr const char* kFooter =
-    R"(A path is a Shardkeep checkpoint, a safetensors file or a Hugging Face folder.
+    R"(A path is a Shardkeep checkpoint, a PyTorch DCP or Megatron torch_dist folder, a
+Hugging Face folder, a safetensors or torch.save file, or the folder of a run.
 The exit status is 0 if all is well, 1 for damage, a difference or a failure,
 and 2 for a wrong call.
 
@@ -20,6 +22,15 @@ Examples:
   ckpt-inspect list run/step-1000
   ckpt-inspect verify run/step-1000
   ckpt-inspect diff run/step-1000 exported/model.safetensors)";
+
+Checkpoint open_latest(Storage& storage, const Path& path) {
+  std::vector<std::string> notes;
+  const Path latest = find_latest(storage, path, notes);
+  print_notes(notes);
+  Checkpoint checkpoint = open_checkpoint(storage, latest);
+  print_notes(checkpoint.notes);
+  return checkpoint;
+}
 
 int run_verify(const Checkpoint& checkpoint) {
   const Verdict verdict = verify(checkpoint);
@@ -30,9 +41,9 @@ int run_verify(const Checkpoint& checkpoint) {
     return kFailedOrDifferent;
   }
   print(fmt::format("ok: {}, {}; {}\n", keys, format_size(verdict.bytes),
-                    checkpoint.format == Format::kShardkeep
+                    checkpoint.has_checksums && !checkpoint.reader->has_met_unchecked()
                         ? "every checksum holds"
-                        : "well formed and readable, but safetensors has no checksums"));
+                        : "well formed and readable, but it has no checksums"));
   return kDone;
 }
 
@@ -62,9 +73,9 @@ int run(int argc, char** argv) {
   return run_command(app, argc, argv, [&] {
     if (app.get_subcommands().empty()) throw CLI::RequiredError("One of list, verify and diff");
     const auto storage = posix_storage();
-    const Checkpoint checkpoint = open_checkpoint(*storage, path);
+    const Checkpoint checkpoint = open_latest(*storage, path);
     if (verifying->parsed()) return run_verify(checkpoint);
-    if (diffing->parsed()) return run_diff(checkpoint, open_checkpoint(*storage, other_path));
+    if (diffing->parsed()) return run_diff(checkpoint, open_latest(*storage, other_path));
     print(as_json ? list_as_json(checkpoint) : list_as_table(checkpoint));
     return kDone;
   });

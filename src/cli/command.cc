@@ -26,6 +26,10 @@ int run_command(CLI::App& app, int argc, char** argv, const std::function<int()>
   }
 }
 
+void print_notes(const std::vector<std::string>& notes) {
+  for (const std::string& note : notes) fmt::print(stderr, "note: {}\n", note);
+}
+
 void print(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     fail(ErrorCode::kStorage, "cannot write the output: {}",

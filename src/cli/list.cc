@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cli/sizes.h"
+#include "convert/sizes.h"
 #include "formats/checkpoint_source.h"
 #include "tensor/errors.h"
 
@@ -22,10 +22,6 @@ constexpr std::int64_t kLongestShownValue = 64 << 10;
 
 constexpr std::int64_t kLargestShownGrid = 1 << 16;
 constexpr std::size_t kWidestColumn = 120;
-
-const char* name_of(Format format) {
-  return format == Format::kShardkeep ? "shardkeep" : "safetensors";
-}
 
 std::int64_t stored_bytes(const Entry& entry) {
   return entry.kind != EntryKind::kTensor || entry.tied_to ? 0
@@ -121,7 +117,7 @@ std::string list_as_table(const Checkpoint& checkpoint) {
                         widths[1], row[2], widths[2], row[3], widths[3], row[4]);
   }
   for (const auto& [name, value] : values) text += fmt::format("{} = {}\n", name, value);
-  return text + fmt::format("{}: {} and {}, {} in {}\n", name_of(checkpoint.format),
+  return text + fmt::format("{}: {} and {}, {} in {}\n", to_string(checkpoint.format),
                             count_of(std::ssize(rows), "tensor"),
                             count_of(std::ssize(values), "value"), format_size(bytes),
                             count_of(std::ssize(checkpoint.data_files), "file"));
@@ -137,7 +133,7 @@ std::string list_as_json(const Checkpoint& checkpoint) {
     bytes += stored_bytes(*entry);
   }
   return fmt::format(R"({{"format":"{}","ranks":{},"files":{},"bytes":{},"entries":[{}{}]}}{})",
-                     name_of(checkpoint.format), checkpoint.ranks, checkpoint.data_files.size(),
+                     to_string(checkpoint.format), checkpoint.ranks, checkpoint.data_files.size(),
                      bytes, entries, "\n", "\n");
 }
 

@@ -2,16 +2,15 @@
 
 #include <algorithm>
 
-#include "convert/targets.h"
-#include "device/staging_pool.h"
-#include "formats/checkpoint_source.h"
+#include "convert/crew.h"
+#include "convert/target.h"
+#include "convert/write_files.h"
 #include "storage/files.h"
 
 namespace shardkeep {
 namespace {
 
-/// A stored chunk that straddles two batches is read twice, so batches are made large.
-constexpr std::int64_t kLargestBatch = 16 << 20;
+using Kind = ConvertOptions::Target;
 
 bool same_file(const Path& a, const Path& b) {
   std::error_code ignored;
@@ -21,8 +20,8 @@ bool same_file(const Path& a, const Path& b) {
 /// The source's files may be links, so both the folder that they are named in and the one that they
 /// are really in count. A new file in a source folder would change which model that folder holds.
 void protect_source(const Checkpoint& checkpoint, const Path& source, const Path& destination) {
-  bool clash =
-      destination.extension() == ".safetensors" && same_file(source, parent_of(destination));
+  bool clash = same_file(source, destination) || (destination.extension() == ".safetensors" &&
+                                                  same_file(source, parent_of(destination)));
   for (const Path& file : checkpoint.data_files) {
     std::error_code ignored;
     const Path real_folder = std::filesystem::canonical(file, ignored).parent_path();
@@ -39,49 +38,166 @@ void protect_source(const Checkpoint& checkpoint, const Path& source, const Path
 std::int64_t listing_bytes(const Checkpoint& checkpoint, const ConvertOptions& options) {
   constexpr std::int64_t kPerKey = 2300;
   constexpr std::int64_t kPerPiece = 250;
-  constexpr std::int64_t kFree = 20 << 20;
-  std::int64_t bytes = 0;
+  constexpr std::int64_t kFree = 16 << 20;
+  const std::int64_t new_pieces = options.rules.empty() ? 1 : options.ranks.value_or(1);
+  std::int64_t bytes = checkpoint.index_memory;
   for (const auto& [key, entry] : checkpoint.entries) {
-    bytes += kPerKey +
-             kPerPiece * (std::ssize(entry.runs) + (options.rules.empty() ? 1 : options.ranks));
+    bytes += kPerKey + kPerPiece * (std::ssize(entry.runs) + new_pieces);
   }
   return std::max<std::int64_t>(bytes - kFree, 0);
 }
 
-/// Two batches for each thread, and no more memory than that can use.
-Staging stage_in(StagingPool& pool, std::int64_t memory) {
-  Staging staging = {.threads = choose_threads(0),
-                     .scratch_bytes = CheckpointSource::kScratchBytes,
-                     .pace = Staging::Pace::kDeep};
-  const std::int64_t share = (memory / staging.threads - staging.scratch_bytes) / 2;
-  staging.batch_bytes = std::clamp(share / kAlignment * kAlignment, kMaxBlockBytes, kLargestBatch);
-  pool.reserve(std::min(memory / kAlignment * kAlignment,
-                        staging.threads * (staging.scratch_bytes + 2 * staging.batch_bytes)));
-  staging.memory = pool.memory();
-  return staging;
+std::int64_t bytes_in(const std::vector<OutputFile>& files) {
+  std::int64_t bytes = 0;
+  for (const OutputFile& file : files) bytes += file.bytes;
+  return bytes;
 }
+
+/// One process's part in a conversion.
+class Converter {
+ public:
+  Converter(Storage& storage, const Path& source, const Path& destination,
+            const ConvertOptions& options, Monitor& monitor)
+      : storage_(storage),
+        source_(source),
+        destination_(destination),
+        options_(options),
+        crew_(options.communicator,
+              fmt::format("convert {} to {}", quote(source), quote(destination)), monitor) {}
+
+  Conversion run() {
+    crew_.step("reading the source's index", [&](Monitor& /*monitor*/) { plan(); });
+    crew_.agree_on(fingerprint());
+    crew_.lead("checking the destination", [&](Monitor& /*monitor*/) {
+      target_->check();
+      if (!target_->shares_files())
+        check_room(storage_, destination_, bytes_in(files_) + bytes_in(companions_->files()));
+    });
+    const std::vector<std::size_t> share = crew_.share_of(files_);
+    crew_.step("showing the plan", [&](Monitor& /*monitor*/) { show_plan(share); });
+    if (!options_.dry_run) write_or_undo(share);
+    const auto kind_of = [](const auto& keyed) { return keyed.second.kind; };
+    return {std::ranges::count(checkpoint_.entries, EntryKind::kTensor, kind_of), bytes_in(files_),
+            std::ssize(files_), std::move(notes_)};
+  }
+
+ private:
+  void plan() {
+    const Path given = source_;
+    if (options_.find_source) source_ = options_.find_source(given);
+    checkpoint_ = open_checkpoint(storage_, source_);
+    protect_source(checkpoint_, given, destination_);
+    protect_source(checkpoint_, source_, destination_);
+    for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
+    edited_ = edit(checkpoint_, options_.edits);
+    notes_ = checkpoint_.notes;
+    add_all(notes_, edited_.notes);
+    companions_.emplace(storage_, source_, options_);
+    job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,
+                            crew_.id(), notes_, indexes_});
+    target_ = options_.target == Kind::kShardkeep ? shardkeep_target(*job_)
+              : options_.target == Kind::kDcp     ? dcp_target(*job_)
+                                                  : safetensors_target(*job_);
+    files_ = target_->files();
+    if (std::ssize(files_) < crew_.size()) {
+      notes_.push_back(fmt::format("a file has one writer, so only {} of the {} processes had work",
+                                   files_.size(), crew_.size()));
+    }
+    if (for_data_ < kLeastConvertMemory) {
+      notes_.push_back(
+          fmt::format("so many tensors and pieces may take {} MiB more than --memory allows",
+                      divide_up(kLeastConvertMemory - for_data_, 1 << 20)));
+    }
+  }
+
+  void show_plan(const std::vector<std::size_t>& share) const {
+    if (!options_.on_plan) return;
+    ConvertPlan plan = {checkpoint_.entries, edited_, files_, companions_->files(),
+                        target_->shares_files()};
+    for (const std::size_t file : share) plan.own_bytes += files_[file].bytes;
+    options_.on_plan(plan);
+  }
+
+  Digest fingerprint() const {
+    if (crew_.size() == 1) return {};
+    Digest digest = wire::digest(source_.string(), options_.dry_run);
+    for (const auto& [key, entry] : checkpoint_.entries) digest = wire::digest(digest, entry);
+    for (const OutputFile& file : files_) digest = wire::digest(digest, file.name, file.bytes);
+    for (const ShardRule& rule : options_.rules)
+      digest = wire::digest(digest, rule.glob, rule.axis);
+    return digest;
+  }
+
+  void write_or_undo(const std::vector<std::size_t>& share) {
+    try {
+      crew_.lead("making the folder", [&](Monitor& /*monitor*/) { target_->prepare(); });
+      std::vector<Written> written;
+      crew_.step("writing", [&](Monitor& monitor) { written = write(share, monitor); });
+      written = crew_.collect(written);
+      crew_.lead("committing", [&](Monitor& monitor) { commit(written, monitor); });
+    } catch (const Error& error) {
+      if (crew_.rank() > 0 || error.code() == ErrorCode::kCommunication) throw;
+      if (!target_->may_have_published()) companions_->abandon();
+      target_->abandon();
+      throw;
+    }
+  }
+
+  std::vector<Written> write(const std::vector<std::size_t>& share, Monitor& monitor) {
+    if (share.empty()) return {};
+    await_visible(
+        options_.target == Kind::kSafetensorsFile ? parent_of(destination_) : destination_, {},
+        monitor);
+    checkpoint_.reader->postpone_checks();
+    auto written = write_files(*target_, share, std::max(for_data_, kLeastConvertMemory), monitor);
+    checkpoint_.reader->finish_checks();
+    return written;
+  }
+
+  void commit(const std::vector<Written>& written, Monitor& monitor) {
+    for (const Written& file : written) await_visible(file.path, file.length, monitor);
+    companions_->stage(destination_, crew_.id(), monitor);
+    target_->stage(written);
+    monitor.advance();
+    target_->publish();
+    add_all(notes_, companions_->publish());
+  }
+
+  void await_visible(const Path& path, std::optional<std::int64_t> size, Monitor& monitor) const {
+    if (crew_.size() == 1) return;
+    for (const Backoff backoff(options_.storage_lag, std::chrono::milliseconds(200));;
+         monitor.advance()) {
+      const auto status = storage_.status(path);
+      if (status && size.value_or(status->size) == status->size) return;
+      if (backoff.pause()) continue;
+      fail(ErrorCode::kStorage,
+           "{}, which another rank wrote, cannot be seen here after {:g} s: the storage is not "
+           "shared by all ranks",
+           quote(path), seconds(options_.storage_lag));
+    }
+  }
+
+  Storage& storage_;
+  Path source_;
+  const Path& destination_;
+  const ConvertOptions& options_;
+  Crew crew_;
+  Checkpoint checkpoint_;
+  Edited edited_;
+  std::optional<Companions> companions_;
+  std::vector<std::string> notes_;
+  RunIndexes indexes_;
+  std::optional<ConvertJob> job_;
+  std::unique_ptr<Target> target_;
+  std::vector<OutputFile> files_;
+  std::int64_t for_data_ = 0;  ///< Of the memory.
+};
 
 }  // namespace
 
 Conversion convert(Storage& storage, const Path& source, const Path& destination,
                    const ConvertOptions& options, Monitor& monitor) {
-  const Checkpoint checkpoint = open_checkpoint(storage, source);
-  protect_source(checkpoint, source, destination);
-  StagingPool pool;
-  const std::int64_t for_data = options.memory - listing_bytes(checkpoint, options);
-  const Staging staging = stage_in(pool, std::max(for_data, kLeastConvertMemory));
-  const ConvertJob job = {storage, checkpoint, destination, options, staging, monitor};
-  Conversion result = options.target == ConvertOptions::Target::kShardkeep ? write_shardkeep(job)
-                                                                           : write_safetensors(job);
-  result.tensors = std::ranges::count(checkpoint.entries, EntryKind::kTensor,
-                                      [](const auto& keyed) { return keyed.second.kind; });
-  result.bytes = monitor.bytes();
-  if (for_data < kLeastConvertMemory) {
-    result.notes.push_back(
-        fmt::format("so many tensors and pieces may have taken {} MiB more than --memory allows",
-                    divide_up(kLeastConvertMemory - for_data, 1 << 20)));
-  }
-  return result;
+  return Converter(storage, source, destination, options, monitor).run();
 }
 
 }  // namespace shardkeep

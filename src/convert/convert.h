@@ -1,9 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "comm/communicator.h"
+#include "convert/edit.h"
 #include "convert/sharding.h"
 #include "engine/monitor.h"
 #include "storage/storage.h"
@@ -12,22 +17,53 @@ namespace shardkeep {
 
 inline constexpr std::int64_t kLeastConvertMemory = 8 << 20;
 
+struct OutputFile {
+  std::string name;
+  std::int64_t bytes = 0;  ///< Of what it holds, without the format's own.
+};
+
+/// What a conversion is about to do.
+struct ConvertPlan {
+  const Entries& entries;
+  const Edited& edited;
+  std::vector<OutputFile> files;  ///< That hold data.
+  std::vector<OutputFile> companions;
+  bool shares_files = false;   ///< With the source, where the file system can.
+  std::int64_t own_bytes = 0;  ///< That this process will move.
+};
+
 struct ConvertOptions {
-  enum class Target : std::uint8_t { kShardkeep, kSafetensorsFile, kSafetensorsFolder };
+  enum class Target : std::uint8_t { kShardkeep, kSafetensorsFile, kSafetensorsFolder, kDcp };
 
   Target target = Target::kShardkeep;
-  int ranks = 1;                                ///< For kShardkeep,
-  std::vector<ShardRule> rules = {};            ///< as are these.
-  std::int64_t max_file_bytes = 5'000'000'000;  ///< For kSafetensorsFolder.
+  /// Not for kSafetensorsFile. Without it, a Shardkeep checkpoint whose bytes stay the same keeps
+  /// its files, kSafetensorsFolder has whole tensors, and otherwise each process is one rank.
+  std::optional<int> ranks = {};
+  std::vector<ShardRule> rules = {};
+  Edits edits = {};
+  Path config = {};                             ///< To put beside the weights as config.json.
+  std::int64_t max_file_bytes = 5'000'000'000;  ///< For kSafetensorsFolder without `ranks`.
   std::int64_t memory = 256 << 20;              ///< At least kLeastConvertMemory.
   bool overwrite = false;
+  bool dry_run = false;  ///< Stops after `on_plan`, having changed nothing.
+
+  /// The processes that share the work. Each must make the same call.
+  std::shared_ptr<Communicator> communicator = single_process();
+  /// How long what one process wrote may take to be seen by another.
+  Duration storage_lag = std::chrono::seconds(90);
+
+  /// Gives the checkpoint that the source stands for, if that may be the folder of a run.
+  std::function<Path(const Path&)> find_source = {};
+
+  /// Called once everything has been checked that can be beforehand.
+  std::function<void(const ConvertPlan&)> on_plan = {};
 };
 
 struct Conversion {
   std::int64_t tensors = 0;
   std::int64_t bytes = 0;
-  std::int64_t files = 0;  ///< That hold data.
-  std::vector<std::string> notes;
+  std::int64_t files = 0;          ///< That hold data.
+  std::vector<std::string> notes;  ///< All are on the first process.
 };
 
 /// Streams the checkpoint at `source`, of any format, to `destination`. After an error or a

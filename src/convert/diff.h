@@ -7,8 +7,8 @@
 
 namespace shardkeep {
 
-/// A line for each key that differs, by name. Layouts, formats, ties and the text metadata of
-/// safetensors do not count, and a nested key matches its dotted name. Elements compare by bits.
+/// A line for each key that differs, by name. Layouts, formats, ties and bookkeeping do not count,
+/// and a nested key, or an item of a dict in a value, matches its dotted name.
 std::vector<std::string> diff(const Checkpoint& first, const Checkpoint& second);
 
 }  // namespace shardkeep

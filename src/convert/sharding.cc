@@ -1,13 +1,11 @@
 #include "convert/sharding.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <charconv>
 #include <set>
 
+#include "convert/edit.h"
 #include "tensor/errors.h"
-#include "tensor/grid.h"
 #include "tensor/packing.h"
 
 namespace shardkeep {
@@ -31,7 +29,7 @@ std::optional<std::size_t> choose_axis(const Entry& entry, const std::vector<Sha
   std::optional<std::size_t> chosen;
   bool matched = false;
   for (std::size_t i = 0; i < rules.size(); ++i) {
-    if (rules[i].glob != name && ::fnmatch(rules[i].glob.c_str(), name.c_str(), 0) != 0) continue;
+    if (!glob_matches(rules[i].glob, name)) continue;
     const std::int64_t axis = rules[i].axis + (rules[i].axis < 0 ? std::ssize(entry.shape) : 0);
     if (std::exchange(matched, true)) {
       ++uses[i].shadowed;
@@ -59,31 +57,11 @@ void judge(const ShardRule& rule, const RuleUse& use, std::vector<std::string>& 
   }
 }
 
-/// By the key that has the pieces, so a rule for either of two tied names cuts both.
-std::map<Key, std::size_t> choose_axes(const Entries& source, const std::vector<ShardRule>& rules,
-                                       std::vector<std::string>& notes) {
-  std::map<Key, std::size_t> axes;
-  std::vector<RuleUse> uses(rules.size());
-  for (const auto& [key, entry] : source) {
-    const auto axis =
-        entry.kind == EntryKind::kTensor ? choose_axis(entry, rules, uses) : std::nullopt;
-    if (!axis) continue;
-    const auto chosen = axes.emplace(entry.tied_to.value_or(key), *axis).first;
-    if (chosen->second != *axis) {
-      notes.push_back(fmt::format("{} shares its bytes with a tensor that is cut along axis {}",
-                                  quote(key), chosen->second));
-    }
-  }
-  for (std::size_t i = 0; i < rules.size(); ++i) judge(rules[i], uses[i], notes);
-  return axes;
-}
-
 void cut(Entry& entry, std::size_t axis, int ranks) {
-  Dims cell = entry.shape;
-  cell[axis] = round_up(divide_up(cell[axis], ranks), granule(entry.dtype, entry.shape)[axis]);
-  const Grid grid(Box::whole(entry.shape), cell);
-  for (std::int64_t rank = 0; rank < grid.size(); ++rank) {
-    entry.runs.push_back({{grid.cell(rank), static_cast<std::uint64_t>(rank)}});
+  for (int rank = 0; rank < ranks; ++rank) {
+    Box box = chunk_of(entry, axis, rank, ranks);
+    if (box.empty()) break;
+    entry.runs.push_back({{std::move(box), static_cast<std::uint64_t>(rank)}});
   }
 }
 
@@ -122,13 +100,42 @@ ShardRule parse_shard_rule(std::string_view text) {
        quote(std::string(text)));
 }
 
-Sharding shard(const Entries& source, int ranks, const std::vector<ShardRule>& rules) {
-  Sharding result;
-  result.entries.reserve(source.size());
-  const std::map<Key, std::size_t> axes = choose_axes(source, rules, result.notes);
+std::map<Key, std::size_t> choose_axes(const Entries& source, const std::vector<ShardRule>& rules,
+                                       std::vector<std::string>& notes) {
+  std::map<Key, std::size_t> axes;
+  std::vector<RuleUse> uses(rules.size());
+  for (const auto& [key, entry] : source) {
+    const auto axis =
+        entry.kind == EntryKind::kTensor ? choose_axis(entry, rules, uses) : std::nullopt;
+    if (!axis) continue;
+    const auto chosen = axes.emplace(entry.tied_to.value_or(key), *axis).first;
+    if (chosen->second != *axis) {
+      notes.push_back(fmt::format("{} shares its bytes with a tensor that is cut along axis {}",
+                                  quote(key), chosen->second));
+    }
+  }
+  for (std::size_t i = 0; i < rules.size(); ++i) judge(rules[i], uses[i], notes);
+  return axes;
+}
+
+Box chunk_of(const Entry& entry, std::size_t axis, int rank, int ranks) {
+  const std::int64_t whole = entry.shape[axis];
+  const std::int64_t length =
+      round_up(divide_up(whole, ranks), granule(entry.dtype, entry.shape)[axis]);
+  Box box = Box::whole(entry.shape);
+  box.offset[axis] = std::min(rank * length, whole);
+  box.extent[axis] = std::min(length, whole - box.offset[axis]);
+  return box;
+}
+
+std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<ShardRule>& rules,
+                         std::vector<std::string>& notes) {
+  std::vector<Entry> entries;
+  entries.reserve(source.size());
+  const std::map<Key, std::size_t> axes = choose_axes(source, rules, notes);
   std::vector<Entry*> whole;
   for (const auto& [key, stored] : source) {
-    Entry& entry = result.entries.emplace_back(stored.without_runs());
+    Entry& entry = entries.emplace_back(stored.without_runs());
     if (entry.kind != EntryKind::kTensor) {
       for (const Piece& piece : pieces_of(stored.runs)) {
         const std::int64_t rank = piece.box.axes() == 0 ? 0 : piece.box.offset[0] % ranks;
@@ -143,16 +150,32 @@ Sharding shard(const Entries& source, int ranks, const std::vector<ShardRule>& r
       whole.push_back(&entry);
     }
   }
-  place_whole(std::move(whole), result.entries, ranks);
+  place_whole(std::move(whole), entries, ranks);
 
   // The same on every rank, so that the index can state a tensor's pieces in one run.
   std::uint64_t first = 0;
-  for (Entry& entry : result.entries) {
+  for (Entry& entry : entries) {
     for (std::size_t i = 0; i < entry.runs.size(); ++i)
       entry.runs[i].first.ordinal = first + i / ranks;
     first += divide_up(std::ssize(entry.runs), ranks);
   }
-  return result;
+  return entries;
+}
+
+std::vector<std::vector<PieceOf>> pieces_by_rank(const std::vector<Entry>& entries, int ranks) {
+  std::vector<std::vector<PieceOf>> by_rank(ranks);
+  for (const Entry& entry : entries) {
+    for (const Run& run : entry.runs) by_rank[run.first.file].emplace_back(&entry, &run.first);
+  }
+  return by_rank;
+}
+
+std::int64_t tensor_bytes(const std::vector<PieceOf>& pieces) {
+  std::int64_t bytes = 0;
+  for (const auto& [entry, piece] : pieces) {
+    if (entry->kind == EntryKind::kTensor) bytes += byte_size(entry->dtype, piece->box.extent);
+  }
+  return bytes;
 }
 
 }  // namespace shardkeep

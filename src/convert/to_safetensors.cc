@@ -1,14 +1,26 @@
 #include <algorithm>
 
-#include "convert/targets.h"
-#include "formats/checkpoint_source.h"
+#include "convert/target.h"
+#include "formats/hub/config.h"
 #include "formats/safetensors/publish.h"
+#include "formats/safetensors/rank_note.h"
 #include "formats/safetensors/writer.h"
+#include "formats/slab_batcher.h"
 
 namespace shardkeep {
 namespace {
 
-using Group = std::vector<const Entry*>;
+using Form = safetensors::Publisher::Form;
+
+/// What one file has of a tensor.
+struct Part {
+  std::int64_t size() const { return byte_size(entry->dtype, box.extent); }
+
+  const Entry* entry;
+  Box box;
+};
+
+using Group = std::vector<Part>;
 
 /// What an import carried along, if `entry` is that.
 std::optional<safetensors::TextMap> as_metadata(Reader& reader, const Entry& entry) {
@@ -29,15 +41,12 @@ std::optional<safetensors::TextMap> as_metadata(Reader& reader, const Entry& ent
 /// `tensors` are sorted by name.
 void check_names(const Group& tensors) {
   std::optional<std::string> last;
-  for (const Entry* tensor : tensors) {
-    std::string name = tensor->key.to_string();
+  for (const Part& tensor : tensors) {
+    std::string name = tensor.entry->key.to_string();
     if (name == safetensors::kMetadataName) {
       fail(ErrorCode::kUnsupported, "safetensors reserves the name {}", quote(name));
     }
-    if (name == last) {
-      fail(ErrorCode::kUnsupported, "two keys become the one name {} when joined by dots",
-           quote(name));
-    }
+    if (name == last) refuse_joined_name(name);
     last = std::move(name);
   }
 }
@@ -46,66 +55,146 @@ void check_names(const Group& tensors) {
 std::vector<Group> fill_files(const Group& tensors, std::int64_t max_bytes) {
   std::vector<Group> files(1);
   std::int64_t used = 0;
-  for (const Entry* tensor : tensors) {
-    const std::int64_t size = byte_size(tensor->dtype, tensor->shape);
-    if (used > 0 && size > 0 && size > max_bytes - used) {
+  for (const Part& tensor : tensors) {
+    if (used > 0 && tensor.size() > 0 && tensor.size() > max_bytes - used) {
       files.emplace_back();
       used = 0;
     }
     files.back().push_back(tensor);
-    used += size;
+    used += tensor.size();
   }
   return files;
 }
 
-void write_file(const ConvertJob& job, Group tensors, const safetensors::TextMap& metadata,
-                safetensors::Publisher& publisher) {
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const Entry* tensor) { return bit_width(tensor->dtype); });
-  safetensors::Header header = {{}, metadata};
-  CheckpointSource source(*job.source.reader);
-  for (const Entry* tensor : tensors) {
-    header.tensors.push_back({tensor->key.to_string(), tensor->dtype, tensor->shape});
-    source.add_tensor(*tensor);
-  }
-  const Path path = publisher.add_file(header);
-  safetensors::Writer writer(job.storage, path, header);
-  run_pipeline(writer, source, writer, job.staging, job.monitor);
-  writer.finish();
-  job.monitor.advance();
+Form form_of(const ConvertJob& job) {
+  if (job.options.target == ConvertOptions::Target::kSafetensorsFile) return Form::kFile;
+  if (job.options.ranks) return Form::kRanks;
+  // PEFT's names start so. A folder may have an adapter's configuration beside a whole model.
+  const auto is_adapters = [](const auto& keyed) {
+    return keyed.first.to_string().starts_with("base_model.");
+  };
+  const bool is_adapter = job.companions.has(hub::kAdapterConfigName) &&
+                          (!job.companions.has(hub::kConfigName) ||
+                           std::ranges::any_of(job.source.entries, is_adapters));
+  return is_adapter ? Form::kAdapter : Form::kModel;
 }
+
+class SafetensorsTarget final : public Target {
+ public:
+  explicit SafetensorsTarget(const ConvertJob& job)
+      : job_(job),
+        form_(form_of(job)),
+        publisher_(job.storage, job.destination, form_, job.options.overwrite, job.id) {
+    Group tensors = sort_entries();
+    check_names(tensors);
+    if (form_ == Form::kModel) {
+      groups_ = fill_files(tensors, job.options.max_file_bytes);
+    } else {
+      groups_ = {std::move(tensors)};
+    }
+    if (form_ == Form::kRanks)
+      axes_ = choose_axes(job.source.entries, job.options.rules, job.notes);
+    sizes_.resize(form_ == Form::kRanks ? job.ranks() : groups_.size());
+    for (std::size_t file = 0; file < sizes_.size(); ++file) {
+      std::vector<std::string> names;
+      for (const Part& part : parts_in(file)) {
+        if (form_ == Form::kModel) names.push_back(part.entry->key.to_string());
+        sizes_[file] += part.size();
+      }
+      publisher_.add_file(std::move(names), sizes_[file]);
+    }
+  }
+
+  std::vector<OutputFile> files() const override {
+    std::vector<OutputFile> files;
+    for (std::size_t file = 0; file < sizes_.size(); ++file)
+      files.push_back({publisher_.final_name(file), sizes_[file]});
+    return files;
+  }
+
+  void check() override { publisher_.check(); }
+  void prepare() override { publisher_.prepare(); }
+
+  Written write(std::size_t file, const Staging& staging, Monitor& monitor) override {
+    Group parts = parts_in(file);
+    std::ranges::stable_sort(parts, std::greater(),
+                             [](const Part& part) { return bit_width(part.entry->dtype); });
+    safetensors::Header header = {{}, metadata_};
+    safetensors::RankNote note = {job_.id, static_cast<std::int64_t>(file), job_.ranks()};
+    CheckpointSource boxes(*job_.source.reader, job_.indexes);
+    SlabBatcher batcher;
+    for (const auto& [entry, box] : parts) {
+      header.tensors.push_back({entry->key.to_string(), entry->dtype, box.extent});
+      if (axis_of(*entry)) note.parts[entry->key.to_string()] = {entry->shape, box.offset};
+      job_.add_tensor(boxes, entry->key);
+      batcher.add(entry->dtype, box);
+    }
+    if (form_ == Form::kRanks)
+      header.metadata[std::string(safetensors::kRankNoteName)] = encode_rank_note(note);
+    safetensors::Writer writer(job_.storage, publisher_.draft(file), header);
+    run_pipeline(batcher, boxes, writer, staging, monitor);
+    return {file, publisher_.draft(file), writer.finish()};
+  }
+
+  void publish() override { add_all(job_.notes, publisher_.publish()); }
+  bool may_have_published() const override { return publisher_.may_have_published(); }
+  void abandon() override { publisher_.abandon(); }
+
+ private:
+  /// Returns the tensors by name, keeps the metadata, and owns up to the rest.
+  Group sort_entries() {
+    Group tensors;
+    std::vector<Key> dropped;
+    for (const Entry* entry : sorted_by_name(job_.source.entries)) {
+      if (entry->kind == EntryKind::kTensor) {
+        tensors.push_back({entry, Box::whole(entry->shape)});
+      } else if (auto carried = as_metadata(*job_.source.reader, *entry)) {
+        metadata_ = *std::move(carried);
+      } else if (!is_bookkeeping(*entry) || entry->key == safetensors::kMetadataName) {
+        dropped.push_back(entry->key);
+      }
+    }
+    metadata_.emplace("format", "pt");  // transformers asks for it.
+    if (dropped.empty()) return tensors;
+    if (tensors.empty()) {
+      fail(ErrorCode::kUnsupported,
+           "safetensors holds only tensors, and there are only values, such as {}",
+           quote(dropped[0]));
+    }
+    job_.notes.push_back(
+        fmt::format("safetensors holds only tensors, so values are left out: {}, such as {}",
+                    dropped.size(), quote(dropped[0])));
+    return tensors;
+  }
+
+  std::optional<std::size_t> axis_of(const Entry& entry) const {
+    const auto found = axes_.find(entry.tied_to.value_or(entry.key));
+    return found == axes_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  Group parts_in(std::size_t file) const {
+    if (form_ != Form::kRanks) return groups_[file];
+    Group parts = groups_[0];
+    for (Part& part : parts) {
+      if (const auto axis = axis_of(*part.entry))
+        part.box = chunk_of(*part.entry, *axis, static_cast<int>(file), job_.ranks());
+    }
+    return parts;
+  }
+
+  const ConvertJob& job_;
+  const Form form_;
+  safetensors::Publisher publisher_;
+  safetensors::TextMap metadata_;
+  std::vector<Group> groups_;  ///< By file. For kRanks there is one, which every file has parts of.
+  std::map<Key, std::size_t> axes_;
+  std::vector<std::int64_t> sizes_;  ///< By file.
+};
 
 }  // namespace
 
-Conversion write_safetensors(const ConvertJob& job) {
-  Group tensors;
-  Group dropped;
-  safetensors::TextMap metadata;
-  for (const Entry* entry : sorted_by_name(job.source.entries)) {
-    if (auto carried = as_metadata(*job.source.reader, *entry)) {
-      metadata = *std::move(carried);
-    } else {
-      (entry->kind == EntryKind::kTensor ? tensors : dropped).push_back(entry);
-    }
-  }
-  metadata.emplace("format", "pt");  // transformers asks for it.
-  check_names(tensors);
-
-  using Target = safetensors::Publisher::Target;
-  const bool is_folder = job.options.target == ConvertOptions::Target::kSafetensorsFolder;
-  const auto files =
-      is_folder ? fill_files(tensors, job.options.max_file_bytes) : std::vector<Group>{tensors};
-  safetensors::Publisher publisher(job.storage, job.destination,
-                                   is_folder ? Target::kFolder : Target::kFile,
-                                   job.options.overwrite);
-  for (const Group& file : files) write_file(job, file, metadata, publisher);
-  Conversion result = {.files = std::ssize(files), .notes = publisher.publish()};
-  if (!dropped.empty()) {
-    result.notes.push_back(
-        fmt::format("safetensors holds only tensors, so values were left out: {}, such as {}",
-                    dropped.size(), quote(dropped[0]->key)));
-  }
-  return result;
+std::unique_ptr<Target> safetensors_target(const ConvertJob& job) {
+  return std::make_unique<SafetensorsTarget>(job);
 }
 
 }  // namespace shardkeep

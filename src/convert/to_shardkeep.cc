@@ -1,98 +1,205 @@
-#include "convert/targets.h"
-#include "formats/checkpoint_source.h"
+#include "convert/target.h"
+#include "formats/damage.h"
 #include "formats/native/catalog.h"
 #include "formats/native/commit.h"
 #include "formats/native/data_writer.h"
+#include "formats/native/filenames.h"
 #include "storage/files.h"
 
 namespace shardkeep {
 namespace {
 
-using PieceOf = std::pair<const Entry*, const Piece*>;
+/// The index and the commit, whichever way the data files come about.
+class NativeTarget : public Target {
+ public:
+  NativeTarget(const ConvertJob& job, int ranks)
+      : job_(job),
+        ranks_(ranks),
+        commit_(job.storage, job.destination, job.id, job.options.overwrite) {}
 
-std::vector<native::DataFile> write_data(const ConvertJob& job, const std::string& save_id,
-                                         const std::vector<Entry>& entries) {
-  std::vector<std::vector<PieceOf>> by_rank(job.options.ranks);
-  for (const Entry& entry : entries) {
-    for (const Run& run : entry.runs) by_rank[run.first.file].emplace_back(&entry, &run.first);
+  void check() final { commit_.check(); }
+  void prepare() override { add_all(job_.notes, commit_.prepare()); }
+
+  void stage(const std::vector<Written>& written) override {
+    std::vector<native::DataFile> files;
+    files.reserve(written.size());
+    for (const Written& file : written) files.push_back(from_receipt<native::DataFile>(file));
+    commit_.stage({job_.id, ranks_, write_index(files)});
   }
-  const auto create = [&](const std::string& name) {
-    return job.storage.create(job.destination / name);
-  };
-  CheckpointSource source(*job.source.reader);
-  std::vector<native::DataFile> files;
-  for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
-    source.clear();
+
+  void publish() final {
+    try {
+      may_have_published_ = true;
+      commit_.publish();
+    } catch (const Error& error) {
+      may_have_published_ = native::Commit::may_have_published(error);
+      throw;
+    }
+    const native::Leftovers leftovers = commit_.leftovers();
+    add_all(job_.notes, leftovers.warnings);
+    add_all(job_.notes,
+            native::remove_rest(job_.storage, job_.destination, leftovers.saves, [] {}));
+  }
+
+  bool may_have_published() const final { return may_have_published_; }
+
+  void abandon() final {
+    if (!may_have_published_) commit_.abandon();
+  }
+
+ protected:
+  Path path_of(const native::DataFile& row) const {
+    return job_.destination / row.name_in(job_.id);
+  }
+
+  const ConvertJob& job_;
+  const int ranks_;
+  std::vector<Entry> entries_;  ///< As the new index has them.
+
+ private:
+  /// In as many parts as a job of that many ranks would have written.
+  std::vector<native::IndexPart> write_index(const std::vector<native::DataFile>& files) {
+    std::uint64_t bytes = files.size() * Owners::kBytesPerFile;
+    std::vector<Record> records;
+    for (Entry& entry : std::exchange(entries_, {})) {
+      entry.runs = compact(std::move(entry.runs));
+      bytes += records.emplace_back(Record{std::move(entry)}).stored_bytes();
+    }
+    const int count = Owners(ranks_, bytes).count();
+    std::vector<native::Index> parts(count);
+    for (Record& record : std::exchange(records, {})) {
+      parts[bucket_of(RecordName(record).route_hash(), count)].records.push_back(std::move(record));
+    }
+    for (const native::DataFile& file : files) {
+      parts[bucket_of(route_hash(file.id), count)].files.push_back(file);
+    }
+    std::vector<native::IndexPart> written(count);
+    for (int part = 0; part < count; ++part) {
+      written[part] = native::write_index_part(job_.storage, job_.destination, job_.id, part,
+                                               parts[part].records, parts[part].files);
+    }
+    return written;
+  }
+
+  native::Commit commit_;
+  bool may_have_published_ = false;
+};
+
+class NewFiles final : public NativeTarget {
+ public:
+  explicit NewFiles(const ConvertJob& job) : NativeTarget(job, job.ranks()) {
+    entries_ = shard(job.source.entries, ranks_, job.options.rules, job.notes);
+    by_rank_ = pieces_by_rank(entries_, ranks_);
+  }
+
+  std::vector<OutputFile> files() const override {
+    std::vector<OutputFile> files;
+    for (std::size_t rank = 0; rank < by_rank_.size(); ++rank) {
+      files.push_back({native::data_name(job_.id, rank), tensor_bytes(by_rank_[rank])});
+    }
+    return files;
+  }
+
+  Written write(std::size_t rank, const Staging& staging, Monitor& monitor) override {
+    CheckpointSource boxes(*job_.source.reader, job_.indexes);
     std::vector<native::NewPiece> pieces;
-    for (const auto& [entry, placed] : by_rank[rank]) {
-      const Entry& stored = job.source.entries.at(entry->key);
-      const Piece& piece = *placed;
+    for (const auto& [entry, piece] : by_rank_[rank]) {
       if (entry->kind == EntryKind::kTensor) {
-        source.add_tensor(stored);
-        pieces.push_back({piece.ordinal, entry->dtype, piece.box});
+        job_.add_tensor(boxes, entry->key);
+        pieces.push_back({piece->ordinal, entry->dtype, piece->box});
       } else {
-        pieces.push_back({piece.ordinal, DType::kU8, source.add_value(stored, piece.box)});
+        const Box row = boxes.add_value(job_.source.entries.at(entry->key), piece->box);
+        pieces.push_back({piece->ordinal, DType::kU8, row});
       }
     }
-    native::DataWriter writer(create, save_id, rank, std::move(pieces));
-    run_pipeline(writer, source, writer, job.staging, job.monitor);
-    files.push_back(writer.finish());
-    job.monitor.advance();
+    const auto create = [&](const std::string& name) {
+      return job_.storage.create(job_.destination / name);
+    };
+    native::DataWriter writer(create, job_.id, rank, std::move(pieces));
+    run_pipeline(writer, boxes, writer, staging, monitor);
+    const native::DataFile row = writer.finish();
+    return {rank, path_of(row), row.length, receipt_of(row)};
   }
-  return files;
-}
 
-/// In as many parts as a job of that many ranks would have written.
-std::vector<native::IndexPart> write_index(const ConvertJob& job, const std::string& save_id,
-                                           std::vector<Entry> entries,
-                                           const std::vector<native::DataFile>& files) {
-  std::uint64_t bytes = files.size() * Owners::kBytesPerFile;
-  std::vector<Record> records;
-  for (Entry& entry : std::exchange(entries, {})) {
-    entry.runs = compact(std::move(entry.runs));
-    bytes += records.emplace_back(Record{std::move(entry)}).stored_bytes();
+ private:
+  std::vector<std::vector<PieceOf>> by_rank_;
+};
+
+/// A data file says nothing of keys, and is never changed, so two checkpoints can have the same.
+class SharedFiles final : public NativeTarget {
+ public:
+  explicit SharedFiles(const ConvertJob& job)
+      : NativeTarget(job, job.source.ranks), rows_(job.source.file_table) {
+    for (native::DataFile& row : rows_) row.name.clear();
+    for (const auto& [key, entry] : job.source.entries) {
+      entries_.push_back(entry.tied_to ? entry.without_runs() : entry);
+    }
   }
-  const int count = Owners(job.options.ranks, bytes).count();
-  std::vector<native::Index> parts(count);
-  for (Record& record : std::exchange(records, {})) {
-    parts[bucket_of(RecordName(record).route_hash(), count)].records.push_back(std::move(record));
+
+  std::vector<OutputFile> files() const override {
+    std::vector<OutputFile> files;
+    files.reserve(rows_.size());
+    for (const native::DataFile& row : rows_) files.push_back({row.name_in(job_.id), row.length});
+    return files;
   }
-  for (const native::DataFile& file : files) {
-    parts[bucket_of(route_hash(file.id), count)].files.push_back(file);
+
+  bool shares_files() const override { return true; }
+
+  // The first file shows whether the others will need room.
+  void prepare() override {
+    NativeTarget::prepare();
+    if (rows_.empty()) return;
+    if (share(0)) {
+      job_.notes.emplace_back(
+          "no stored byte changed, so the data files are shared with the source, by reflinks or "
+          "hard links");
+      return;
+    }
+    std::int64_t bytes = 0;
+    for (const native::DataFile& row : rows_) bytes += row.length;
+    check_room(job_.storage, job_.destination, bytes);
   }
-  std::vector<native::IndexPart> written(count);
-  for (int part = 0; part < count; ++part) {
-    written[part] = native::write_index_part(job.storage, job.destination, save_id, part,
-                                             parts[part].records, parts[part].files);
+
+  Written write(std::size_t file, const Staging& staging, Monitor& monitor) override {
+    const native::DataFile& row = rows_[file];
+    if ((file == 0 && job_.storage.status(path_of(row))) || share(file)) {
+      monitor.advance(row.length);
+    } else {
+      const auto copy = job_.storage.create(path_of(row));
+      append_file(*copy, *open_source(file), staging.memory.first(staging.batch_bytes),
+                  [&](std::int64_t bytes) { monitor.advance(bytes); });
+      copy->sync();
+      copy->close();
+    }
+    return {file, path_of(row), row.length, receipt_of(row)};
   }
-  return written;
-}
+
+ private:
+  std::unique_ptr<ReadableFile> open_source(std::size_t file) const {
+    return open_member(job_.storage, job_.source.data_files[file], rows_[file].length);
+  }
+
+  /// A reflink is tried first, since harm to one copy then spares the other.
+  bool share(std::size_t file) const {
+    open_source(file);
+    const Path& from = job_.source.data_files[file];
+    const Path to = path_of(rows_[file]);
+    if (job_.storage.clone(from, to)) return true;
+    const auto status = job_.storage.status(from);
+    return job_.storage.link(status && status->is_link ? std::filesystem::canonical(from) : from,
+                             to);
+  }
+
+  std::vector<native::DataFile> rows_;
+};
 
 }  // namespace
 
-Conversion write_shardkeep(const ConvertJob& job) {
-  Sharding sharding = shard(job.source.entries, job.options.ranks, job.options.rules);
-  const std::string save_id = random_id();
-  native::Commit commit(job.storage, job.destination, save_id, job.options.overwrite);
-  bool publishing = false;
-  try {
-    for (std::string& warning : commit.prepare()) sharding.notes.push_back(std::move(warning));
-    const auto files = write_data(job, save_id, sharding.entries);
-    commit.stage({save_id, job.options.ranks,
-                  write_index(job, save_id, std::move(sharding.entries), files)});
-    job.monitor.advance();
-    publishing = true;
-    commit.publish();
-  } catch (...) {
-    if (!publishing || !native::Commit::may_have_published(current_error())) commit.abandon();
-    throw;
+std::unique_ptr<Target> shardkeep_target(const ConvertJob& job) {
+  if (job.source.format == Format::kShardkeep && job.edited.same_bytes && !job.options.ranks) {
+    return std::make_unique<SharedFiles>(job);
   }
-  const native::Leftovers leftovers = commit.leftovers();
-  for (const auto& warnings : {leftovers.warnings, native::remove_rest(job.storage, job.destination,
-                                                                       leftovers.saves, [] {})}) {
-    sharding.notes.insert(sharding.notes.end(), warnings.begin(), warnings.end());
-  }
-  return {.files = job.options.ranks, .notes = std::move(sharding.notes)};
+  return std::make_unique<NewFiles>(job);
 }
 
 }  // namespace shardkeep

@@ -63,6 +63,7 @@ std::string Opening::open_foreign() {
   std::vector<Record> records;
   std::uint64_t index_bytes = 0;
   for (auto& [key, entry] : checkpoint.entries) {
+    entry.tied_to.reset();  // It has its runs.
     index_bytes += records.emplace_back(Record{std::move(entry)}).stored_bytes();
   }
   const Digest digest = wire::digest(records);

@@ -1,29 +1,49 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
+#include "formats/detect.h"
+#include "formats/native/index.h"
 #include "formats/reader.h"
-#include "storage/storage.h"
 
 namespace shardkeep {
-
-enum class Format : std::uint8_t { kShardkeep, kSafetensors };
 
 /// A checkpoint of any format, opened whole by one process.
 struct Checkpoint {
   Format format = Format::kShardkeep;
-  int ranks = 1;    ///< Of the job that saved it.
-  Entries entries;  ///< Tied ones have their runs filled in.
-  std::unique_ptr<Reader> reader;
-  std::vector<Path> data_files;
-};
+  int ranks = 1;         ///< Of the job that saved it.
+  Entries entries = {};  ///< Tied ones have their runs filled in.
+  std::unique_ptr<Reader> reader = {};
+  std::vector<Path> data_files = {};
+  std::vector<native::DataFile> file_table = {};  ///< For kShardkeep, a row for each of those.
+  bool has_checksums = false;
 
-/// Throws kNotFound or kUnsupported, saying what `path` is instead, if it is neither.
-Format detect_format(Storage& storage, const Path& path);
+  /// Tensors of a kind that Shardkeep lacks, and what each is. Among the entries they are values
+  /// that fail to be read, so they do not stand in the way of the others.
+  std::map<Key, std::string> unreadable = {};
+
+  /// What someone who converts it should know.
+  std::vector<std::string> notes = {};
+
+  /// About what parsing the index took, beyond the entries.
+  std::int64_t index_memory = 0;
+};
 
 /// Reads no tensor data. `storage` must outlive the result.
 Checkpoint open_checkpoint(Storage& storage, const Path& path);
+
+/// Whether a key is that of a library's notes, and not of anything that the user saved.
+bool is_bookkeeping(const Entry& entry);
+
+// For the readers of foreign formats.
+
+/// Marks the tensors that have the same pieces as an earlier one as tied to it.
+void tie_twins(Entries& entries);
+
+/// Throws kCorrupt unless the pieces of each tensor cover it exactly once.
+void check_tiling(const Entries& entries);
 
 }  // namespace shardkeep

@@ -8,17 +8,18 @@
 
 namespace shardkeep {
 
-const RunIndex& CheckpointSource::index_of(const Entry& entry) {
-  return indexes_.try_emplace(&entry, entry.runs).first->second;
+const RunIndex& RunIndexes::of(const Entry& entry) {
+  const std::lock_guard lock(mutex_);
+  return made_.try_emplace(&entry, entry.runs).first->second;
 }
 
-void CheckpointSource::add_tensor(const Entry& entry) {
-  items_.push_back({&entry, &index_of(entry), {}});
+void CheckpointSource::add_tensor(const Entry& entry, DType stored) {
+  items_.push_back({&entry, stored, &indexes_.of(entry), {}});
 }
 
 Box CheckpointSource::add_value(const Entry& entry, const Box& element) {
-  const Piece piece = index_of(entry).overlapping(element).at(0);
-  items_.push_back({&entry, nullptr, reader_.bytes_of_value(piece)});
+  const Piece piece = indexes_.of(entry).overlapping(element).at(0);
+  items_.push_back({&entry, DType::kU8, nullptr, reader_.bytes_of_value(piece)});
   return items_.back().bytes.box;
 }
 
@@ -30,7 +31,7 @@ Fences CheckpointSource::fill(Batch& batch, std::span<std::byte> scratch) {
     const Item& item = items_[block.item];
     const auto want = [&](const Piece& piece) {
       const auto [place, is_new] = positions.try_emplace({item.entry, piece}, fetches.size());
-      if (is_new) fetches.push_back({&item.entry->key, block.dtype, piece, {}});
+      if (is_new) fetches.push_back({&item.entry->key, item.stored, piece, {}});
       fetches[place->second].targets.push_back(batch.window_of(block));
     };
     if (item.index == nullptr) {
@@ -47,7 +48,7 @@ void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std:
   const std::unique_ptr<Scan> scan = reader.scan(fetches);
   const Devices none;
   Loan loan;
-  MemorySink sink(fetches, none, loan);
+  MemorySink sink(fetches, none, loan, Reuse::kSoon);
   for (Batch batch; !(batch = scan->next(kMaxBlockBytes / 2)).blocks.empty();) {
     batch.buffer = buffer.first(batch.size);
     scan->fill(batch, {});

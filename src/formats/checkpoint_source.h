@@ -1,12 +1,24 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <vector>
 
 #include "formats/reader.h"
 #include "shardkeep/value.h"
 
 namespace shardkeep {
+
+/// Makes the index of each entry's pieces once. Thread-safe.
+class RunIndexes {
+ public:
+  /// `entry` must outlive this.
+  const RunIndex& of(const Entry& entry);
+
+ private:
+  std::mutex mutex_;
+  std::map<const Entry*, RunIndex> made_;
+};
 
 /// Any boxes of an open checkpoint, however it was cut up, for a batcher of another file.
 /// Block::item counts the calls to `add_tensor` and `add_value` since `clear`.
@@ -15,10 +27,11 @@ class CheckpointSource final : public Source {
   /// The scratch space that `fill` needs.
   static constexpr std::int64_t kScratchBytes = kMaxBlockBytes;
 
-  /// The reader and the entries must outlive the source.
-  explicit CheckpointSource(Reader& reader) : reader_(reader) {}
+  /// The arguments and the entries must outlive the source.
+  CheckpointSource(Reader& reader, RunIndexes& indexes) : reader_(reader), indexes_(indexes) {}
 
-  void add_tensor(const Entry& entry);
+  /// A block of another dtype than `stored` is cast.
+  void add_tensor(const Entry& entry, DType stored);
 
   /// Adds the `element` of a value as a row of U8, and returns the box of that row.
   Box add_value(const Entry& entry, const Box& element);
@@ -30,15 +43,14 @@ class CheckpointSource final : public Source {
  private:
   struct Item {
     const Entry* entry;
+    DType stored;
     const RunIndex* index;  ///< Of the pieces of a tensor.
     Piece bytes;            ///< Of a value.
   };
 
-  const RunIndex& index_of(const Entry& entry);
-
   Reader& reader_;
+  RunIndexes& indexes_;
   std::vector<Item> items_;
-  std::map<const Entry*, RunIndex> indexes_;
 };
 
 /// Fills the targets of `fetches`, which are on the host, on this thread. `buffer` has at least

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardkeep/value.h"
 #include "storage/storage.h"
 #include "tensor/errors.h"
 
@@ -18,6 +19,12 @@ auto parsing(const Path& path, const Work& work) {
     fail(ErrorCode::kCorrupt, "{} is damaged: {}", quote(path), error.what());
   }
 }
+
+/// The first 32 bytes, or all if there are fewer. They tell one format from another.
+Bytes read_start(const ReadableFile& file);
+
+/// Throws kUnsupported if a file that starts so is what Git LFS leaves in place of the real one.
+void refuse_lfs_pointer(ByteSpan start);
 
 /// Opens a file that a checkpoint says it has, with the length that it says.
 std::unique_ptr<ReadableFile> open_member(Storage& storage, const Path& path, std::int64_t length);

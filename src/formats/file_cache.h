@@ -39,6 +39,13 @@ class FileCache {
     return item;
   }
 
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    places_.clear();
+    recent_.clear();
+    total_ = 0;
+  }
+
  private:
   struct Kept {
     Id file;

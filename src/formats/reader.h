@@ -36,6 +36,15 @@ class Reader {
   /// Throws if `fetch` is bound to fail, as far as can be told without reading tensor data.
   virtual void check(const Fetch& /*fetch*/) {}
 
+  /// Lets scans yield bytes that are not yet checked, where that saves reading them twice. It is
+  /// for a caller that shows them to nobody until `finish_checks` has returned. Neither is
+  /// thread-safe.
+  virtual void postpone_checks() {}
+  virtual void finish_checks() {}
+
+  /// Whether something that was read lacked the checksum that its format can have.
+  virtual bool has_met_unchecked() const { return false; }
+
   /// Checks the stored bytes that belong to no piece, and returns what is wrong with them.
   virtual std::vector<std::string> check_remainder() { return {}; }
 };

@@ -24,6 +24,16 @@ Bytes read_file(Storage& storage, const Path& path, std::int64_t max_bytes) {
 
 void append_bytes(WritableFile& file, ByteSpan bytes) { file.append({&bytes, 1}); }
 
+void append_file(WritableFile& file, const ReadableFile& from, std::span<std::byte> buffer,
+                 const std::function<void(std::int64_t)>& moved) {
+  for (std::int64_t done = 0; done < from.size(); done += std::ssize(buffer)) {
+    buffer = buffer.first(std::min(std::ssize(buffer), from.size() - done));
+    from.read(done, buffer);
+    append_bytes(file, buffer);
+    moved(std::ssize(buffer));
+  }
+}
+
 void write_file(Storage& storage, const Path& path, ByteSpan bytes) {
   const auto file = storage.create(path);
   append_bytes(*file, bytes);

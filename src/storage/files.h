@@ -12,12 +12,19 @@
 
 namespace shardkeep {
 
+/// How the names of an export's files start until they are complete.
+inline constexpr std::string_view kDraftPrefix = "draft-";
+
 Bytes read_bytes(const ReadableFile& file, std::int64_t offset, std::int64_t length);
 
 /// Throws kUnsupported, without reading, if the file is longer than `max_bytes`.
 Bytes read_file(Storage& storage, const Path& path, std::int64_t max_bytes);
 
 void append_bytes(WritableFile& file, ByteSpan bytes);
+
+/// Appends all of `from` through `buffer`, and tells `moved` of the bytes of each step.
+void append_file(WritableFile& file, const ReadableFile& from, std::span<std::byte> buffer,
+                 const std::function<void(std::int64_t)>& moved);
 
 /// Creates, writes, syncs and closes.
 void write_file(Storage& storage, const Path& path, ByteSpan bytes);

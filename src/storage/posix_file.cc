@@ -1,7 +1,9 @@
 #include "storage/posix_file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/uio.h>
@@ -45,6 +47,9 @@ class Descriptor {
   Descriptor(const Path& path, int flags, std::string_view action)
       : number_(retry_interrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
     if (number_ < 0) fail_with_errno(action, path);
+  }
+  Descriptor(int other, const Path& path) : number_(::fcntl(other, F_DUPFD_CLOEXEC, 0)) {
+    if (number_ < 0) fail_with_errno("open", path);
   }
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
@@ -195,14 +200,10 @@ class PosixReadableFile final : public ReadableFile {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   explicit PosixReadableFile(Path path)
       : path_(std::move(path)), file_(path_, O_RDONLY | O_NONBLOCK, "open") {
-    struct stat status = {};
-    if (::fstat(file_.get(), &status) != 0) fail_with_errno("examine", path_);
-    if (!S_ISREG(status.st_mode)) fail(ErrorCode::kStorage, "{} is not a file", quote(path_));
-    if (::fcntl(file_.get(), F_SETFL, 0) != 0) fail_with_errno("open", path_);
-    size_ = status.st_size;
-    const std::array<std::int64_t, 3> identity = {static_cast<std::int64_t>(status.st_ino),
-                                                  status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
-    stamp_ = checksum(std::as_bytes(std::span(identity)));
+    examine();
+  }
+  PosixReadableFile(int descriptor, Path path) : path_(std::move(path)), file_(descriptor, path_) {
+    examine();
   }
 
   std::int64_t size() const override { return size_; }
@@ -224,6 +225,17 @@ class PosixReadableFile final : public ReadableFile {
   }
 
  private:
+  void examine() {
+    struct stat status = {};
+    if (::fstat(file_.get(), &status) != 0) fail_with_errno("examine", path_);
+    if (!S_ISREG(status.st_mode)) fail(ErrorCode::kStorage, "{} is not a file", quote(path_));
+    if (::fcntl(file_.get(), F_SETFL, 0) != 0) fail_with_errno("open", path_);
+    size_ = status.st_size;
+    const std::array<std::int64_t, 3> identity = {static_cast<std::int64_t>(status.st_ino),
+                                                  status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+    stamp_ = checksum(std::as_bytes(std::span(identity)));
+  }
+
   Path path_;
   Descriptor file_;
   std::int64_t size_ = 0;
@@ -246,6 +258,21 @@ std::unique_ptr<WritableFile> create_posix_file(const Path& path, WriteMode mode
 
 std::unique_ptr<ReadableFile> open_posix_file(const Path& path) {
   return std::make_unique<PosixReadableFile>(path);
+}
+
+std::unique_ptr<ReadableFile> adopt_posix_file(int descriptor, const Path& path) {
+  return std::make_unique<PosixReadableFile>(descriptor, path);
+}
+
+bool clone_posix_file(const Path& from, const Path& to) {
+  const Descriptor source(from, O_RDONLY, "open");
+  const Descriptor copy(to, O_WRONLY | O_CREAT | O_EXCL, "create");
+  if (::ioctl(copy.get(), FICLONE, source.get()) != 0) {
+    if (::unlink(to.c_str()) != 0) fail_with_errno("remove", to);
+    return false;
+  }
+  if (retry_interrupted([&] { return ::fsync(copy.get()); }) != 0) fail_with_errno("sync", to);
+  return true;
 }
 
 void sync_posix_folder(const Path& folder) {

@@ -12,6 +12,12 @@ namespace shardkeep {
 
 std::unique_ptr<WritableFile> create_posix_file(const Path& path, WriteMode mode);
 std::unique_ptr<ReadableFile> open_posix_file(const Path& path);
+/// Reads through a copy of `descriptor`. Errors name `path`.
+std::unique_ptr<ReadableFile> adopt_posix_file(int descriptor, const Path& path);
+
+/// See Storage::clone.
+bool clone_posix_file(const Path& from, const Path& to);
+
 void sync_posix_folder(const Path& folder);
 
 }  // namespace shardkeep

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -20,7 +21,7 @@ namespace {
 /// The ways in which file systems say that they have no such operation.
 bool is_beyond_this_mount() {
   return errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP || errno == EPERM ||
-         errno == EXDEV;
+         errno == EXDEV || errno == EMLINK;
 }
 
 class PosixStorage final : public Storage {
@@ -92,6 +93,17 @@ class PosixStorage final : public Storage {
     if (cause == EEXIST && std::filesystem::equivalent(from, to, ignored)) return true;
     errno = cause;
     fail_with_errno("create", to);
+  }
+
+  bool clone(const Path& from, const Path& to) override { return clone_posix_file(from, to); }
+
+  // Object stores that are mounted as file systems tend to give no figures at all.
+  std::optional<std::int64_t> free_bytes(const Path& path) override {
+    struct statvfs system = {};
+    if (::statvfs(path.c_str(), &system) != 0 || system.f_blocks == 0) return {};
+    const double bytes =
+        static_cast<double>(system.f_bavail) * static_cast<double>(system.f_frsize);
+    return static_cast<std::int64_t>(std::min(bytes, 0x1p62));
   }
 
   void remove(const Path& path) override {

@@ -86,6 +86,13 @@ class Storage {
   /// Gives a file a second name. False if this file system cannot.
   virtual bool link(const Path& from, const Path& to) = 0;
 
+  /// Makes `to` a durable copy that shares the blocks of `from`. False, having done nothing, if
+  /// this file system cannot.
+  virtual bool clone(const Path& /*from*/, const Path& /*to*/) { return false; }
+
+  /// What may still be written to the file system of `path`, if it says.
+  virtual std::optional<std::int64_t> free_bytes(const Path& /*path*/) { return {}; }
+
   /// Removes a file or an empty folder. It is no error if there is none.
   virtual void remove(const Path& path) = 0;
 };

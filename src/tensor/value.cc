@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "tensor/errors.h"
+#include "tensor/tagged.h"
 
 namespace shardkeep {
 namespace {
@@ -51,7 +52,21 @@ struct Printer {
     return "{" + text + "}";
   }
 
-  static std::string join(const Value::List& items) {
+  std::string operator()(const Tagged& item) const {
+    const std::span fields = item.fields;
+    if (item.name == "global" && fields.size() == 2) {
+      std::string text = fields[0].to_string() + "." + fields[1].to_string();
+      std::erase(text, '\'');
+      return text;
+    }
+    if (item.name == "object" && fields.size() > 3) {
+      return fields[0].to_string() + fields[1].to_string() +
+             (fields[3] == Value() ? "" : " with " + fields[3].to_string());
+    }
+    return fmt::format("{}({})", printable(item.name), join(fields));
+  }
+
+  static std::string join(std::span<const Value> items) {
     std::string text;
     for (const Value& item : items) text += (text.empty() ? "" : ", ") + item.to_string();
     return text;
@@ -105,7 +120,10 @@ void Value::refuse_type() const {
        abbreviate(to_string()));
 }
 
-std::string Value::to_string() const { return std::visit(Printer{}, variant_); }
+std::string Value::to_string() const {
+  const auto tag = as_tagged(*this);
+  return tag ? Printer{}(*tag) : std::visit(Printer{}, variant_);
+}
 
 bool Value::operator==(const Value& other) const {
   return variant_.index() == other.variant_.index() &&

@@ -68,12 +68,14 @@ def test_a_folder_has_a_true_index_and_files_within_the_limit(llama, out):
 def test_overwriting_a_folder_leaves_nothing_stale_and_keeps_other_files(llama, out):
     out.mkdir()
     (out / "config.json").write_text("{}")
+    (out / "notes").touch()
     for size in ["6KB", "6KB", "1GB", "12KB"]:
         convert(llama, out, "--to", "safetensors", "--max-file-size", size, "--overwrite")
         assert read(out) == read(llama)
         assert (out / "model.safetensors.index.json").exists() == (size != "1GB")
         others = {file.name for file in out.iterdir() if not file.name.startswith("model")}
-        assert others == {"config.json"}
+        assert others == {"config.json", "generation_config.json", "notes"}
+        assert (out / "config.json").read_bytes() == (llama / "config.json").read_bytes()
 
 
 def test_text_metadata_is_carried_through(tmp_path, out):
@@ -85,7 +87,14 @@ def test_text_metadata_is_carried_through(tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["out"], ["out.safetensors"], ["out", "--to", "safetensors"]]
+    "arguments",
+    [
+        ["out"],
+        ["out.safetensors"],
+        ["out", "--to", "safetensors"],
+        ["out", "--to", "safetensors", "--ranks", "2"],
+        ["out", "--to", "dcp"],
+    ],
 )
 def test_a_destination_is_replaced_only_by_request_and_only_by_a_whole_one(llama, arguments):
     folder = llama.parent
@@ -135,7 +144,11 @@ def test_a_rule_that_cuts_nothing_is_an_error_and_writes_nothing(llama, out):
         (["--memory", "lots"], "'lots'"),
         (["--memory", "1MiB"], "at least"),
         (["--max-file-size", "1GB"], "--to safetensors"),
-        (["--to", "safetensors", "--ranks", "2"], "whole tensors"),
+        (["--to", "safetensors", "--ranks", "2", "--max-file-size", "1GB"], "no --ranks"),
+        (["--rename", "a"], "REGEX=TEXT"),
+        (["--rename", "(a=b"], "not a regular expression"),
+        (["--rename", r"(a)=\2"], "no group 2"),
+        (["--dtype", "int8"], "'int8'"),
         (["--to", "onnx"], "onnx"),
         (["--fast"], "--fast"),
     ],
@@ -145,8 +158,9 @@ def test_a_wrong_call_has_status_two(llama, out, arguments, cause):
     assert not out.exists()
 
 
-def test_an_interrupt_leaves_no_destination(llama, out):
-    command = [BIN / "ckpt-convert", llama, out, "--ranks", "100000"]
+@pytest.mark.parametrize("to", ["shardkeep", "safetensors", "dcp"])
+def test_an_interrupt_leaves_no_destination(llama, out, to):
+    command = [BIN / "ckpt-convert", llama, out, "--to", to, "--ranks", "20000"]
     with subprocess.Popen(
         command,
         stderr=subprocess.PIPE,

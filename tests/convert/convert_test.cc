@@ -7,6 +7,7 @@
 #include "storage/posix_storage.h"
 #include "support/checks.h"
 #include "support/faulty_storage.h"
+#include "support/forwarding_storage.h"
 #include "support/random.h"
 
 namespace shardkeep::test {
@@ -38,9 +39,13 @@ TEST_F(Convert, RandomTensorsSurviveExportImportAndResharding) {
     save(Memory::filled(random_layout(tensors, 1)[0]).state, "saved");
     run("saved", "hub",
         {.target = Target::kSafetensorsFolder, .max_file_bytes = pick(1, 5000), .overwrite = true});
-    for (const auto& [from, to] : {std::pair("hub", "first"), {"first", "second"}}) {
+    using Step = std::tuple<const char*, const char*, Target>;
+    for (const auto& [from, to, target] : {Step("hub", "first", Target::kShardkeep),
+                                           Step("first", "by-rank", Target::kSafetensorsFolder),
+                                           Step("by-rank", "second", Target::kShardkeep)}) {
       run(from, to,
-          {.ranks = static_cast<int>(pick(1, 5)),
+          {.target = target,
+           .ranks = static_cast<int>(pick(1, 5)),
            .rules = {{"*", static_cast<int>(pick(-2, 1))}},
            .memory = kLeastConvertMemory,
            .overwrite = true});
@@ -50,6 +55,82 @@ TEST_F(Convert, RandomTensorsSurviveExportImportAndResharding) {
     return loaded.is_exact() && diff(open("hub"), open("second")).empty() &&
            verify(open("second")).faults.empty();
   }));
+}
+
+TEST_F(Convert, RandomTensorsLoadFromDcpIntoAnyLayout) {
+  EXPECT_TRUE(for_random_cases(25, [&] {
+    std::vector tensors = {random_tensor("a"), random_tensor("b"),
+                           Tensor{"c", DType::kF4, {pick(1, 900), 2 * pick(1, 3000)}}};
+    std::erase_if(tensors,
+                  [](const Tensor& one) { return one.name != "c" && bit_width(one.dtype) < 8; });
+    save(Memory::filled(random_layout(tensors, 1)[0]).state, "saved");
+    run("saved", "dcp",
+        {.target = Target::kDcp,
+         .ranks = static_cast<int>(pick(1, 5)),
+         .rules = {{"*", static_cast<int>(pick(-2, 1))}},
+         .memory = kLeastConvertMemory,
+         .overwrite = true});
+    Memory loaded = Memory::blank(random_layout(tensors, 1)[0]);
+    checkpointer_.load(loaded.state, folder_ / "dcp");
+    return loaded.is_exact() && verify(open("dcp")).faults.empty();
+  }));
+}
+
+TEST_F(Convert, ARenameKeepsTheStepsOfAKeyThatItDoesNotTouch) {
+  const auto renamed = [&](const Key& key, const char* rule) {
+    State state;
+    state.set(key, 1);
+    save(state, "saved");
+    run("saved", "out", {.edits = {.renames = {parse_rename(rule)}}, .overwrite = true});
+    return open("out").entries.begin()->first;
+  };
+  const Key key = Key("model").child("a.b").child(3).child("w");
+  EXPECT_EQ(renamed(key, R"(^model\.=)"), Key("a.b").child(3).child("w"));
+  EXPECT_EQ(renamed(key, "^model=net"), Key("net").child("a.b").child(3).child("w"));
+  EXPECT_EQ(renamed(key, R"((a)\.(b)=\2.$1)"), Key("model").child("b.a").child(3).child("w"));
+  EXPECT_EQ(renamed(key, "w$=weight"), Key("model").child("a.b").child(3).child("weight"));
+  EXPECT_EQ(renamed(key, R"(\.3\.w=)"), Key("model").child("a.b"));
+  EXPECT_EQ(renamed("a.b", "^=model."), Key("model.a.b"));
+}
+
+TEST_F(Convert, WhereFilesCannotBeSharedTheyAreCopiedIfThereIsRoom) {
+  struct OtherDisk : ForwardingStorage {
+    bool link(const Path& /*from*/, const Path& /*to*/) override { return false; }
+    std::optional<std::int64_t> free_bytes(const Path& /*path*/) override { return room; }
+    std::int64_t room = 1 << 20;
+  };
+  const auto disk = std::make_shared<OtherDisk>();
+  storage_ = disk;
+  save(Memory::filled({whole({"a", DType::kU8, {20 << 20}})}).state, "saved");
+  for (const Target target : {Target::kShardkeep, Target::kDcp, Target::kSafetensorsFolder}) {
+    EXPECT_TRUE(fails([&] { run("saved", "new/out", {target}); }, ErrorCode::kStorage,
+                      {"no room", "20.0", "1.00 MiB free"}));
+    EXPECT_FALSE(std::filesystem::exists(folder_ / "new"));
+  }
+  disk->room = 21 << 20;
+  EXPECT_TRUE(run("saved", "out", {}).notes.empty());
+  EXPECT_EQ(std::filesystem::hard_link_count(open("out").data_files[0]), 1);
+  EXPECT_TRUE(diff(open("saved"), open("out")).empty());
+}
+
+TEST_F(Convert, WhatAFilterLeavesOutIsNeverRead) {
+  save(Memory::filled(
+           {whole({"model.w", DType::kU8, {1 << 20}}), whole({"optim.m", DType::kU8, {8 << 20}})})
+           .state,
+       "saved");
+  run("saved", "dcp", {Target::kDcp});
+  run("saved", "hub", {Target::kSafetensorsFolder});
+  std::atomic<std::int64_t> read = 0;
+  storage_ =
+      faulty_storage([&](std::string_view operation, const Path& /*path*/, std::int64_t bytes) {
+        if (operation == "read") read += bytes;
+      });
+  for (const char* source : {"saved", "dcp", "hub"}) {
+    read = 0;
+    run(source, "out", {.edits = {.include = {"model.*"}}, .overwrite = true});
+    EXPECT_EQ(open("out").entries.size(), 1);
+    EXPECT_LT(read, (2 << 20) + (64 << 10)) << "a CRC takes a second pass";
+  }
 }
 
 TEST_F(Convert, TiesAndValuesAreKeptByAReshardAndExplainedByAnExport) {
@@ -100,9 +181,13 @@ TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
              .state,
          seed == 1 ? "old" : "new");
   }
-  for (const Target target :
-       {Target::kShardkeep, Target::kSafetensorsFolder, Target::kSafetensorsFile}) {
-    const ConvertOptions options = {.target = target, .max_file_bytes = 10, .overwrite = true};
+  for (ConvertOptions options : std::vector<ConvertOptions>{{},
+                                                            {.ranks = 2},
+                                                            {Target::kSafetensorsFolder},
+                                                            {Target::kSafetensorsFile},
+                                                            {Target::kDcp, 2}}) {
+    options.max_file_bytes = 10;
+    options.overwrite = true;
     for (int failing = 0;; ++failing) {
       std::filesystem::remove_all(folder_ / "out");
       storage_ = posix_;

@@ -4,14 +4,17 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
-from tools import BIN, convert, entries, inspect, mpirun, run
+from tools import BIN, convert, entries, inspect, mpirun, peak_mebibytes
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @pytest.fixture(scope="module")
 def gpt2():
-    hf_hub_download("openai-community/gpt2", "config.json")
+    for name in ["config.json", "tokenizer.json", "tokenizer_config.json"]:
+        hf_hub_download("openai-community/gpt2", name)
     return Path(hf_hub_download("openai-community/gpt2", "model.safetensors")).parent
 
 
@@ -45,9 +48,22 @@ def test_four_ranks_then_three_on_another_axis_then_an_export_is_bit_identical(g
 
 @pytest.mark.parametrize("mebibytes", [8, 64])
 def test_a_conversion_stays_within_its_memory(gpt2, folder, mebibytes):
-    def peak_mebibytes(*arguments):
-        command = [BIN / "ckpt-convert", *arguments, "--memory", f"{mebibytes}MiB"]
-        return int(run("time", "-f", "%M", *command).stderr.split()[-1]) / 1024
+    steps = [
+        [gpt2, folder / "a", "--ranks", 3, "--shard", "*=-1"],
+        [folder / "a", folder / "b", "--to", "dcp", "--ranks", 2, "--shard", "*=0"],
+        [folder / "b", folder / "c.safetensors", "--dtype", "f64"],
+    ]
+    for step in steps:
+        assert peak_mebibytes(*step, "--memory", f"{mebibytes}MiB") <= mebibytes + 32
 
-    assert peak_mebibytes(gpt2, folder / "a", "--ranks", 3, "--shard", "*=-1") <= mebibytes + 32
-    assert peak_mebibytes(folder / "a", folder / "b.safetensors") <= mebibytes + 32
+
+def test_through_dcp_and_shardkeep_and_back_the_logits_are_identical(gpt2, folder):
+    convert(gpt2, folder / "dcp", "--to", "dcp", "--ranks", 3, "--shard", "*=-1")
+    mpirun(2, BIN / "ckpt-convert", folder / "dcp", folder / "ours", "--ranks", 4, "--shard", "*=0")
+    convert(folder / "ours", folder / "back", "--to", "safetensors", "--max-file-size", "200MB")
+
+    def logits(path):
+        words = AutoTokenizer.from_pretrained(path)("Keep the shards", return_tensors="pt")
+        return AutoModelForCausalLM.from_pretrained(path)(**words).logits
+
+    assert torch.equal(logits(folder / "back"), logits(gpt2))

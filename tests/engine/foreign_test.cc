@@ -1,7 +1,8 @@
-// Loading straight from safetensors.
+// Loading straight from other formats, and converting with several processes.
 
 #include "convert/convert.h"
 #include "storage/posix_storage.h"
+#include "support/faulty_storage.h"
 #include "support/job.h"
 #include "support/model.h"
 
@@ -33,6 +34,59 @@ TEST(Foreign, AHuggingFaceFolderLoadsIntoAnyLayout) {
       EXPECT_EQ(report.unused, std::vector<Key>{"spare"});
     });
   }
+}
+
+TEST(Foreign, ADcpFolderLoadsIntoAnyLayout) {
+  const Path path = exported({whole(matrix())}, ConvertOptions::Target::kDcp);
+  on_ranks(6, [&](Job& job) {
+    Memory memory = Memory::blank({part_of(matrix(), 1, job.rank % 3, 3)});
+    job.checkpointer.load(memory.state, path, {.replicas = LoadOptions::Replicas::kReadOnce});
+    EXPECT_TRUE(memory.is_exact());
+  });
+}
+
+TEST(Foreign, ProcessesDivideAConversionAndAllFailIfOneDoes) {
+  using Target = ConvertOptions::Target;
+  const Path source = exported({whole(matrix())}, Target::kDcp);
+  for (const Target target : {Target::kShardkeep, Target::kDcp, Target::kSafetensorsFolder}) {
+    const Path path = new_shared_path();
+    on_ranks(3, [&](Job& job) {
+      const ConvertOptions options = {
+          .target = target, .ranks = 6, .rules = {{"*", 1}}, .communicator = job.communicator};
+      const auto full = faulty_storage(
+          [&](std::string_view operation, const Path& /*path*/, std::int64_t /*bytes*/) {
+            if (job.rank == 1 && operation == "sync") fail(ErrorCode::kStorage, "injected");
+          });
+      Monitor monitor;
+      EXPECT_TRUE(job.all_fail([&] { convert(*full, source, path, options, monitor); },
+                               ErrorCode::kStorage, {"rank 1", "injected"}));
+      EXPECT_FALSE(std::filesystem::exists(path));
+      job.sum(0);
+
+      Monitor second;
+      const Conversion done = convert(*posix_storage(), source, path, options, second);
+      EXPECT_NEAR(second.bytes(), done.bytes / 3.0, done.bytes / 100.0);
+      Memory memory = Memory::blank({part_of(matrix(), 0, job.rank, 3)});
+      job.checkpointer.load(memory.state, path);
+      EXPECT_TRUE(memory.is_exact());
+    });
+  }
+}
+
+TEST(Foreign, AConversionToDisksThatAreNotSharedFails) {
+  const Path source = exported({whole(matrix())}, ConvertOptions::Target::kDcp);
+  on_ranks(2, [&](Job& job) {
+    const Path before = std::filesystem::current_path();
+    const Path own = source.string() + "-" + std::to_string(job.rank);
+    std::filesystem::create_directories(own / "out");
+    std::filesystem::current_path(own);
+    const ConvertOptions options = {.communicator = job.communicator, .storage_lag = Duration(50)};
+    Monitor monitor;
+    EXPECT_TRUE(job.all_fail([&] { convert(*posix_storage(), source, "out", options, monitor); },
+                             ErrorCode::kStorage, {"not shared"}));
+    EXPECT_FALSE(std::filesystem::exists("out/manifest"));
+    std::filesystem::current_path(before);
+  });
 }
 
 TEST(Foreign, RanksThatSeeDifferentFilesLoadNothing) {

@@ -229,13 +229,13 @@ TEST_F(OneProcess, WhatIsAtAPathIsNeverLost) {
 TEST_F(OneProcess, APathThatIsNoCheckpointIsDescribed) {
   State empty;
   checkpointer_.save(empty, path_);
-  overwrite(folder_ / "model.pt", "PK\x03\x04 and so on");
+  overwrite(folder_ / "model.pt", "GGUF and so on");
   const auto refused = [&](const Path& path, ErrorCode code, const char* words) {
     return fails([&] { checkpointer_.load(empty, path); }, code, {words});
   };
   EXPECT_TRUE(refused(folder_ / "none", ErrorCode::kNotFound, "does not exist"));
   EXPECT_TRUE(refused(folder_ / "run", ErrorCode::kNotFound, "such as 'step-1'"));
-  EXPECT_TRUE(refused(folder_ / "model.pt", ErrorCode::kUnsupported, "torch.save"));
+  EXPECT_TRUE(refused(folder_ / "model.pt", ErrorCode::kUnsupported, "a GGUF file"));
   EXPECT_TRUE(refused(path_ / "manifest", ErrorCode::kUnsupported, "give its folder"));
   EXPECT_TRUE(refused("", ErrorCode::kInvalidArgument, "empty"));
 }

@@ -137,13 +137,16 @@ class Sample {
   native::Footer footer_;
 };
 
-/// The input is the file `name` of an export of the sample.
+/// The input is the file `name` of an export of the sample, which is by rank if there is no size.
 FuzzTarget exported(const std::string& target, SimulatedDisk& disk, std::int64_t max_file_bytes,
                     const Path& name) {
   const Path folder = "/" + target;
   Monitor monitor;
   convert(disk, kFuzzPath, folder,
-          {.target = ConvertOptions::Target::kSafetensorsFolder, .max_file_bytes = max_file_bytes},
+          {.target = ConvertOptions::Target::kSafetensorsFolder,
+           .ranks = max_file_bytes == 0 ? std::optional(2) : std::nullopt,
+           .rules = {{"a", 0}},
+           .max_file_bytes = max_file_bytes},
           monitor);
   Image sound = {{kFuzzPath, {}}};
   for (const auto& [path, contents] : disk.image()) {
@@ -163,7 +166,7 @@ std::vector<FuzzTarget> fuzz_targets() {
   save_sample(disk);
   const Sample sample(*disk);
   using Input = const std::string&;
-  return {
+  std::vector<FuzzTarget> targets = {
       {"manifest", {sample.manifest()}, [=](Input input) { return sample.with_manifest(input); }},
       {"index",
        {sample.index(), sample.zoned_index()},
@@ -174,7 +177,10 @@ std::vector<FuzzTarget> fuzz_targets() {
        {text(encode_value(of_every_kind()))},
        [=](Input input) { return sample.with_value(input); }},
       exported("safetensors", *disk, 1 << 20, "model.safetensors"),
-      exported("weight-map", *disk, 100, "model.safetensors.index.json")};
+      exported("weight-map", *disk, 100, "model.safetensors.index.json"),
+      exported("rank-file", *disk, 0, "model-rank-1-part-0.safetensors")};
+  for (FuzzTarget& target : pytorch_targets()) targets.push_back(std::move(target));
+  return targets;
 }
 
 }  // namespace shardkeep::test

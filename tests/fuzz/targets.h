@@ -21,4 +21,7 @@ struct FuzzTarget {
 
 std::vector<FuzzTarget> fuzz_targets();
 
+/// Those among them for the files of PyTorch.
+std::vector<FuzzTarget> pytorch_targets();
+
 }  // namespace shardkeep::test

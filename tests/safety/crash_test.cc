@@ -104,11 +104,12 @@ class Crash : public testing::TestWithParam<bool> {
   static std::optional<Bytes> tensors_at(Storage& storage, const Path& path) {
     Checkpoint checkpoint;
     if (error_from([&] { checkpoint = open_checkpoint(storage, path); })) return std::nullopt;
-    CheckpointSource source(*checkpoint.reader);
+    RunIndexes indexes;
+    CheckpointSource source(*checkpoint.reader, indexes);
     Batch batch;
     for (const auto& [key, entry] : checkpoint.entries) {
       if (entry.kind != EntryKind::kTensor) continue;
-      source.add_tensor(entry);
+      source.add_tensor(entry, entry.dtype);
       batch.add({batch.blocks.size(), entry.dtype, Box::whole(entry.shape), batch.size}, 1 << 20);
     }
     Bytes bytes(batch.size);
@@ -202,6 +203,8 @@ TEST_P(Crash, AConversionLeavesAllOfTheOldOrAllOfTheNew) {
   const ConvertOptions file = {.target = Target::kSafetensorsFile};
   const ConvertOptions single = {.target = Target::kSafetensorsFolder};
   const ConvertOptions shards = {.target = Target::kSafetensorsFolder, .max_file_bytes = 72};
+  const ConvertOptions shared;
+  const ConvertOptions dcp = {.target = Target::kDcp, .ranks = 2};
   save(1, 1);
   save(2, 2);
   const Image sources = disk_->image();
@@ -214,14 +217,16 @@ TEST_P(Crash, AConversionLeavesAllOfTheOldOrAllOfTheNew) {
     convert(*disk_, kRoot / source, "/out/model", options, monitor);
   };
   using Pair = std::pair<const ConvertOptions*, const ConvertOptions*>;
-  std::vector<Pair> cases = {{nullptr, &native}, {&native, &native}};
+  std::vector<Pair> cases = {{nullptr, &native}, {&native, &native}, {&native, &shared}};
   if (GetParam()) {
     cases.insert(cases.end(), {{nullptr, &file},
                                {&file, &file},
                                {nullptr, &shards},
                                {&shards, &shards},
                                {&single, &shards},
-                               {&shards, &single}});
+                               {&shards, &single},
+                               {nullptr, &dcp},
+                               {&dcp, &dcp}});
   } else {
     EXPECT_TRUE(fails([&] { run("step-1", shards, false); }, ErrorCode::kUnsupported, {"rename"}));
     EXPECT_EQ(disk_->image(), sources);

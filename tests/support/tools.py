@@ -58,5 +58,10 @@ def write_raw(path, header, data=b""):
     return path
 
 
+def peak_mebibytes(*arguments):
+    """Of ckpt-convert's resident memory."""
+    return int(run("time", "-f", "%M", BIN / "ckpt-convert", *arguments).stderr.split()[-1]) / 1024
+
+
 def snapshot(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -88,7 +88,7 @@ Fences MemorySink::take(Batch& batch, std::span<std::byte> scratch) {
       if (!part) continue;
       if (target.view.location.is_host()) {
         copy_elements(part->extent, Operand(target.view).at(*part, target.box),
-                      batch.operand_of(block).at(*part, block.box), Reuse::kNotSoon);
+                      batch.operand_of(block).at(*part, block.box), reuse_);
       } else {
         transfer.deliver(target.view_of(*part), batch.window_of(block).view_of(*part));
       }

@@ -54,8 +54,9 @@ class MemorySource final : public Source {
 /// The arguments must outlive it. Block::item is a position in `fetches`.
 class MemorySink final : public Sink {
  public:
-  MemorySink(const std::vector<Fetch>& fetches, const Devices& devices, Loan& loan)
-      : fetches_(fetches), devices_(devices), loan_(loan) {}
+  MemorySink(const std::vector<Fetch>& fetches, const Devices& devices, Loan& loan,
+             Reuse reuse = Reuse::kNotSoon)
+      : fetches_(fetches), devices_(devices), loan_(loan), reuse_(reuse) {}
 
   Fences take(Batch& batch, std::span<std::byte> scratch) override;
 
@@ -63,6 +64,7 @@ class MemorySink final : public Sink {
   const std::vector<Fetch>& fetches_;
   const Devices& devices_;
   Loan& loan_;
+  Reuse reuse_;
 };
 
 }  // namespace shardkeep

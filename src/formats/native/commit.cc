@@ -25,6 +25,14 @@ Commit::Commit(Storage& storage, Path folder, std::string save_id, bool overwrit
       save_id_(std::move(save_id)),
       overwrite_(overwrite) {}
 
+void Commit::check() {
+  const auto status = storage_.status(folder_);
+  if (!status) return;
+  if (!status->is_folder)
+    fail(ErrorCode::kAlreadyExists, "{} exists and is not a folder", quote(folder_));
+  check_destination();
+}
+
 std::vector<std::string> Commit::prepare() {
   made_folders_ = make_folders(storage_, folder_);
   auto warnings = made_folders_.empty() ? check_destination() : std::vector<std::string>();

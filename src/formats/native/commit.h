@@ -15,7 +15,10 @@ class Commit {
  public:
   Commit(Storage& storage, Path folder, std::string save_id, bool overwrite);
 
-  /// Refuses a destination that is taken, makes the folder and claims it. Returns any warnings.
+  /// Refuses a destination that is taken. It changes nothing.
+  void check();
+
+  /// Checks again, makes the folder and claims it. Returns any warnings.
   std::vector<std::string> prepare();
 
   /// Throws if another job has swept this save. See sweep_folder.

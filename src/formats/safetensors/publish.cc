@@ -1,82 +1,107 @@
 #include "formats/safetensors/publish.h"
 
 #include <algorithm>
+#include <set>
 
+#include "formats/dcp/metadata.h"
+#include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
-#include "formats/safetensors/folder.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
-#include "tensor/packing.h"
 
 namespace shardkeep::safetensors {
 namespace {
 
-constexpr std::string_view kDraftPrefix = "draft-";
+constexpr std::string_view kIndexName = hub::kSafetensors.index;
 
 }  // namespace
 
-Publisher::Publisher(Storage& storage, const Path& destination, Target target, bool overwrite)
+Publisher::Publisher(Storage& storage, const Path& destination, Form form, bool overwrite,
+                     std::string id)
     : storage_(storage),
-      target_(target),
+      destination_(destination),
+      form_(form),
       overwrite_(overwrite),
-      folder_(target == Target::kFolder ? destination : parent_of(destination)),
-      single_name_(target == Target::kFolder ? Path(kSingleName) : destination.filename()),
-      id_(random_id()) {
-  if (const auto status = storage_.status(destination)) {
-    if (status->is_folder != (target == Target::kFolder)) {
-      fail(ErrorCode::kAlreadyExists, "{} exists and is {}a folder", quote(destination),
-           status->is_folder ? "" : "not ");
-    }
-    if (status->is_folder) {
-      check_folder();
-    } else if (!overwrite) {
-      fail(ErrorCode::kAlreadyExists, "{} exists; set overwrite to replace it", quote(destination));
-    }
-  }
-  leftovers_ = made_folders_ = make_folders(storage_, folder_);
+      folder_(form == Form::kFile ? parent_of(destination) : destination),
+      id_(std::move(id)) {}
+
+void Publisher::add_file(std::vector<std::string> tensors, std::int64_t bytes) {
+  tensors_by_file_.push_back(std::move(tensors));
+  total_size_ += bytes;
 }
 
-Publisher::~Publisher() { remove_quietly(storage_, leftovers_); }
+std::string Publisher::final_name(std::size_t file) const {
+  if (form_ == Form::kFile) return destination_.filename();
+  if (form_ == Form::kAdapter) return std::string(hub::kSafetensors.adapter);
+  if (form_ == Form::kRanks) return hub::rank_file_name(file);
+  const std::size_t count = tensors_by_file_.size();
+  return count == 1 ? std::string(hub::kSafetensors.single) : hub::shard_name(file, count);
+}
+
+Path Publisher::draft(std::size_t file) const {
+  return folder_ / fmt::format("{}{}-{}", kDraftPrefix, id_, file);
+}
+
+void Publisher::check() const {
+  const auto status = storage_.status(destination_);
+  if (!status) return;
+  if (status->is_folder == (form_ == Form::kFile)) {
+    fail(ErrorCode::kAlreadyExists, "{} exists and is {}a folder", quote(destination_),
+         status->is_folder ? "" : "not ");
+  }
+  if (status->is_folder) {
+    check_folder();
+  } else if (!overwrite_) {
+    fail(ErrorCode::kAlreadyExists, "{} exists; set overwrite to replace it", quote(destination_));
+  }
+}
 
 void Publisher::check_folder() const {
   for (const std::string& name : sorted_names(storage_, folder_)) {
-    if (name == native::kManifestName || name == native::kSpareName) {
-      fail(ErrorCode::kAlreadyExists,
-           "{} holds a Shardkeep checkpoint, which an export does not replace", quote(folder_));
+    const bool is_native = name == native::kManifestName || name == native::kSpareName;
+    if (is_native || dcp::is_metadata_name(name)) {
+      fail(ErrorCode::kAlreadyExists, "{} holds a {} checkpoint, which an export does not replace",
+           quote(folder_), is_native ? "Shardkeep" : "DCP");
     }
     if (!overwrite_ && !name.starts_with(kDraftPrefix)) {
       fail(ErrorCode::kAlreadyExists,
            "{} is not empty: it has {}; set overwrite to replace the model in it", quote(folder_),
            quote(name));
     }
+    // transformers would go on loading what is left, or would load both.
+    const bool is_rival = form_ == Form::kAdapter
+                              ? name == kIndexName || hub::is_model_file_name(name)
+                              : name == hub::kSafetensors.adapter;
+    if (is_rival) {
+      fail(ErrorCode::kAlreadyExists, "{} has {}, which {} does not replace", quote(folder_),
+           quote(name), form_ == Form::kAdapter ? "an adapter" : "a whole model");
+    }
   }
 }
 
-std::string Publisher::draft_name(std::size_t file) const {
-  return fmt::format("{}{}-{}", kDraftPrefix, id_, file);
+void Publisher::prepare() {
+  made_folders_ = make_folders(storage_, folder_);
+  leftovers_.assign(made_folders_.rbegin(), made_folders_.rend());
+  for (std::size_t file = 0; file < tensors_by_file_.size(); ++file)
+    leftovers_.push_back(draft(file));
 }
 
-Path Publisher::add_file(const Header& header) {
-  const Path path = folder_ / draft_name(tensors_by_file_.size());
-  leftovers_.insert(leftovers_.begin(), path);
-  auto& names = tensors_by_file_.emplace_back();
-  for (const Tensor& tensor : header.tensors) {
-    names.push_back(tensor.name);
-    total_size_ += byte_size(tensor.dtype, tensor.shape);
-  }
-  return path;
+void Publisher::abandon() {
+  remove_quietly(storage_, {leftovers_.rbegin(), leftovers_.rend()});
+  leftovers_.clear();
 }
 
 /// The files of the model that is being replaced, the index first.
 std::vector<std::string> Publisher::old_files() const {
-  if (target_ == Target::kFile || !overwrite_) return {};
+  if (form_ == Form::kFile || form_ == Form::kAdapter || !overwrite_) return {};
   std::vector<std::string> listed;
-  error_from([&] { listed = find_members(storage_, folder_ / kIndexName).files; });
+  error_from(
+      [&] { listed = hub::find_members(storage_, folder_ / kIndexName, hub::kSafetensors).files; });
   std::vector<std::string> old;
   for (const std::string& name : sorted_names(storage_, folder_)) {
     if (name == kIndexName) {
       old.insert(old.begin(), name);
-    } else if (is_model_file_name(name) ||
+    } else if (hub::is_model_file_name(name) ||
                (name.ends_with(".safetensors") && std::ranges::count(listed, name) > 0)) {
       old.push_back(name);
     }
@@ -84,9 +109,10 @@ std::vector<std::string> Publisher::old_files() const {
   return old;
 }
 
-void Publisher::commit(const std::string& draft, std::string_view name) {
-  storage_.rename(folder_ / draft, folder_ / name, overwrite_);
+void Publisher::commit(const Path& draft, std::string_view name) {
+  storage_.rename(draft, folder_ / name, overwrite_);
   leftovers_.clear();
+  renamed_ = true;
   storage_.sync_folder(folder_);
   committed_ = true;
 }
@@ -96,17 +122,17 @@ void Publisher::commit_index(const std::vector<std::string>& names) {
   for (std::size_t file = 0; file < names.size(); ++file) {
     for (const std::string& tensor : tensors_by_file_[file]) weight_map[tensor] = names[file];
   }
-  const std::string draft = draft_name(names.size());
-  leftovers_.insert(leftovers_.begin(), folder_ / draft);
-  write_file(storage_, folder_ / draft, encode_weight_map(weight_map, total_size_));
+  const Path index = leftovers_.emplace_back(draft(names.size()));
+  write_file(storage_, index, hub::encode_index(weight_map, total_size_));
   storage_.sync_folder(folder_);
-  commit(draft, kIndexName);
+  commit(index, kIndexName);
 }
 
 void Publisher::remove(const std::vector<std::string>& names,
                        const std::vector<std::string>& except) {
+  const std::set kept(except.begin(), except.end());
   for (const std::string& name : names) {
-    if (std::ranges::count(except, name) == 0) storage_.remove(folder_ / name);
+    if (!kept.contains(name)) storage_.remove(folder_ / name);
   }
 }
 
@@ -115,13 +141,13 @@ void Publisher::remove(const std::vector<std::string>& names,
 void Publisher::publish_shards(const std::vector<std::string>& old) {
   const std::size_t count = tensors_by_file_.size();
   std::vector<std::string> usual(count);
-  for (std::size_t file = 0; file < count; ++file) usual[file] = shard_name(file, count);
+  for (std::size_t file = 0; file < count; ++file) usual[file] = final_name(file);
   const bool taken = std::ranges::find_first_of(usual, old) != usual.end();
   std::vector<std::string> names = usual;
   for (std::size_t file = 0; file < count; ++file) {
     if (taken) names[file].insert(names[file].rfind('.'), "-" + id_.substr(0, 8));
-    storage_.rename(folder_ / draft_name(file), folder_ / names[file], false);
-    leftovers_.insert(leftovers_.begin(), folder_ / names[file]);
+    storage_.rename(draft(file), folder_ / names[file], false);
+    leftovers_.push_back(folder_ / names[file]);
   }
   commit_index(names);
   remove(old, {std::string(kIndexName)});
@@ -133,19 +159,39 @@ void Publisher::publish_shards(const std::vector<std::string>& old) {
   remove(names);
 }
 
+// Once an old file has been replaced there is no way back, so the other drafts are then kept.
+void Publisher::publish_ranks(const std::vector<std::string>& old) {
+  const std::set taken(old.begin(), old.end());
+  std::vector<std::string> names;
+  for (std::size_t file = 0; file < tensors_by_file_.size(); ++file) {
+    const std::string& name = names.emplace_back(final_name(file));
+    storage_.rename(draft(file), folder_ / name, overwrite_);
+    leftovers_.push_back(folder_ / name);
+    if ((renamed_ = renamed_ || taken.contains(name))) leftovers_.clear();
+  }
+  leftovers_.clear();
+  renamed_ = true;
+  storage_.sync_folder(folder_);
+  committed_ = true;
+  remove(old, names);
+}
+
 std::vector<std::string> Publisher::publish() {
   sync_parents(storage_, made_folders_);
   const auto error = error_from([&] { replace(old_files()); });
   if (!error) return {};
   if (!committed_) throw Error(*error);
+  abandon();
   return {fmt::format("the new model is in place, but files of the old one may be left: {}",
                       error->what())};
 }
 
 void Publisher::replace(const std::vector<std::string>& old) {
-  if (tensors_by_file_.size() == 1) {
-    commit(draft_name(0), single_name_);
-    remove(old, {single_name_});
+  if (form_ == Form::kRanks) {
+    publish_ranks(old);
+  } else if (tensors_by_file_.size() == 1) {
+    commit(draft(0), final_name(0));
+    remove(old, {final_name(0)});
   } else {
     publish_shards(old);
   }

@@ -1,175 +1,101 @@
 #include "formats/safetensors/reader.h"
 
-#include <algorithm>
-#include <limits>
-
-#include "codec/value_codec.h"
+#include "formats/array_reader.h"
 #include "formats/damage.h"
-#include "formats/file_cache.h"
-#include "formats/safetensors/folder.h"
-#include "tensor/grid.h"
+#include "formats/hub/folder.h"
+#include "formats/safetensors/header.h"
+#include "formats/safetensors/rank_note.h"
+#include "tensor/packing.h"
 
 namespace shardkeep::safetensors {
 namespace {
 
-/// The file id of the metadata's piece, which is in memory.
-constexpr std::uint64_t kMetadataFile = std::numeric_limits<std::uint64_t>::max();
-
-/// Below this, reading the unwanted rest of a row costs less than another call would.
-constexpr std::int64_t kShortestRead = 2048;
-
-struct Member {
-  Path path;
-  std::int64_t length;
-  std::uint64_t stamp;
-};
-
-class TensorReader final : public Reader {
+class TensorReader final : public ArrayReader {
  public:
-  TensorReader(Storage& storage, std::vector<Member> members, Bytes metadata)
-      : storage_(storage), members_(std::move(members)), metadata_(std::move(metadata)) {}
-
-  Piece bytes_of_value(const Piece& /*piece*/) override {
-    return {Box::whole({std::ssize(metadata_)}), kMetadataFile, 0};
-  }
-
-  std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override;
-
-  void read(std::uint64_t id, std::int64_t offset, std::span<std::byte> buffer) {
-    if (id == kMetadataFile) {
-      std::copy_n(metadata_.begin() + offset, buffer.size(), buffer.begin());
-      return;
-    }
-    const Member& member = members_[id];
-    const auto reopen = [&] {
-      auto file = open_member(storage_, member.path, member.length);
-      if (file->stamp() != member.stamp)
-        fail(ErrorCode::kReplaced, "{} was replaced while it was being read", quote(member.path));
-      return file;
-    };
-    open_.get(id, 1, reopen)->read(offset, buffer);
-  }
+  using ArrayReader::ArrayReader;
 
  private:
-  Storage& storage_;
-  const std::vector<Member> members_;
-  const Bytes metadata_;
-  FileCache<ReadableFile> open_{kMaxOpenFiles};
+  StoredArray locate_tensor(const Fetch& fetch, SharedFile file) override {
+    return {std::move(file), fetch.dtype, fetch.piece.box.extent,
+            static_cast<std::int64_t>(fetch.piece.ordinal)};
+  }
 };
 
-/// One box that has all that `fetch` wants, and rows that are worth a read each.
-Box box_to_read(const Fetch& fetch) {
-  const Box& whole = fetch.piece.box;
-  Box box = fetch.targets[0].box;
-  for (const Window& target : fetch.targets) box = enclose(box, target.box);
-  box = intersect(box, whole).value_or(whole);
-  std::int64_t row = 1;
-  for (std::size_t axis = box.axes(); axis-- > 1; row *= box.extent[axis]) {
-    if (byte_size(fetch.dtype, {row, box.extent[axis]}) >= kShortestRead) break;
-    box.offset[axis] = 0;
-    box.extent[axis] = whole.extent[axis];
-  }
-  return box;
-}
-
-class TensorScan final : public Scan {
- public:
-  TensorScan(TensorReader& reader, const std::vector<Fetch>& fetches)
-      : reader_(reader), fetches_(fetches), order_(storage_order(fetches)) {}
-
-  Batch next(std::int64_t target_bytes) override {
-    Batch batch;
-    for (; done_ < order_.size(); ++done_, next_slab_ = 0) {
-      const Fetch& fetch = fetches_[order_[done_]];
-      const Grid grid = slabs(fetch.dtype, box_to_read(fetch), kMaxBlockBytes / 2);
-      for (; next_slab_ < grid.size(); ++next_slab_) {
-        if (!batch.add({order_[done_], fetch.dtype, grid.cell(next_slab_), batch.size},
-                       target_bytes)) {
-          return batch;
-        }
-      }
-    }
-    return batch;
-  }
-
-  Fences fill(Batch& batch, std::span<std::byte> /*scratch*/) override {
-    for (const Block& block : batch.blocks) {
-      const Fetch& fetch = fetches_[block.item];
-      // The rows of a block are the runs that are contiguous in the tensor.
-      Dims rows = block.box.extent;
-      for (std::size_t axis = rows.size(); axis-- > 0;) {
-        rows[axis] = 1;
-        if (block.box.extent[axis] != fetch.piece.box.extent[axis]) break;
-      }
-      const Dims strides = row_major_strides(fetch.piece.box.extent);
-      const std::int64_t row_bytes = block.size() / volume(rows);
-      std::int64_t position = block.offset;
-      for_each_index(rows, [&](const Dims& index) {
-        std::int64_t element = 0;
-        for (std::size_t axis = 0; axis < index.size(); ++axis) {
-          element += (block.box.offset[axis] + index[axis]) * strides[axis];
-        }
-        const auto start = static_cast<std::int64_t>(fetch.piece.ordinal);
-        reader_.read(fetch.piece.file, start + byte_size(block.dtype, {element}),
-                     batch.buffer.subspan(position, row_bytes));
-        position += row_bytes;
-      });
-    }
-    return {};
-  }
-
- private:
-  TensorReader& reader_;
-  const std::vector<Fetch>& fetches_;
-  const std::vector<std::size_t> order_;
-  std::size_t done_ = 0;
-  std::int64_t next_slab_ = 0;
-};
-
-std::unique_ptr<Scan> TensorReader::scan(const std::vector<Fetch>& fetches) {
-  return std::make_unique<TensorScan>(*this, fetches);
-}
-
-/// Tensors that an index leaves out are kept, as transformers keeps them.
-void add_tensors(const Members& members, std::size_t file, const Header& header, Entries& entries) {
+Entries entries_of(const Header& header, std::uint64_t file) {
+  Entries entries;
   for (const Tensor& tensor : header.tensors) {
-    const auto listed = members.weight_map.find(tensor.name);
-    if (listed != members.weight_map.end() && listed->second != members.files[file]) continue;
     Entry entry = {tensor.name, EntryKind::kTensor, tensor.dtype, tensor.shape, {}, {}};
-    about([&] { return quote(members.folder / members.files[file]); },
-          [&] { check_limit("bytes in a key", std::ssize(entry.key.encoded()), kMaxKeyBytes); });
+    check_limit("bytes in a key", std::ssize(entry.key.encoded()), kMaxKeyBytes);
     if (volume(tensor.shape) > 0) {
       entry.runs = {{{Box::whole(tensor.shape), file, static_cast<std::uint64_t>(tensor.offset)}}};
     }
-    if (!entries.emplace(tensor.name, std::move(entry)).second) {
-      fail(ErrorCode::kCorrupt, "{} is in several shards, and {} does not say which to use",
-           quote(tensor.name), quote(members.index));
-    }
+    entries.emplace(tensor.name, std::move(entry));
   }
+  return entries;
 }
 
-/// Adds the value that carries `metadata`, if there is any to speak of, and returns its bytes.
-Bytes add_metadata(const TextMap& metadata, Entries& entries) {
-  if (metadata.empty() || metadata == TextMap{{"format", "pt"}}) return {};
-  entries[kMetadataName] = {
-      kMetadataName, EntryKind::kValue, DType::kU8, {}, {}, {Run{{{}, kMetadataFile}}}};
-  return encode_value(Value::Map(metadata.begin(), metadata.end()));
-}
+/// Puts together the files of an export by rank.
+class RankJoiner {
+ public:
+  explicit RankJoiner(const hub::Members& members) : members_(members) {}
+
+  void add(const std::string& name, const Header& header, Entries found, Entries& all) {
+    const auto text = header.metadata.find(std::string(kRankNoteName));
+    if (text == header.metadata.end()) {
+      fail(ErrorCode::kUnsupported,
+           "it holds one rank's parts of a model, and does not say where they belong");
+    }
+    const RankNote note = decode_rank_note(text->second);
+    if (id_.value_or(note.id) != note.id || name != hub::rank_file_name(note.rank)) {
+      fail(ErrorCode::kCorrupt, "it is not from the same export as the files beside it");
+    }
+    id_ = note.id;
+    if (note.ranks != std::ssize(members_.files)) {
+      fail(ErrorCode::kCorrupt, "it is one of {} files, and its folder has {}", note.ranks,
+           members_.files.size());
+    }
+    for (auto& [key, entry] : found) {
+      const auto part = note.parts.find(key.to_string());
+      if (part == note.parts.end()) {
+        all.emplace(key, std::move(entry));
+      } else {
+        about([&] { return quote(entry.key); }, [&] { add_part(entry, part->second, all); });
+      }
+    }
+  }
+
+ private:
+  static void add_part(Entry& entry, const RankNote::Part& part, Entries& all) {
+    entry.shape = part.global_shape;
+    check_tensor(entry.dtype, entry.shape);
+    Entry& whole = all.emplace(entry.key, entry.without_runs()).first->second;
+    if (whole.dtype != entry.dtype || whole.shape != entry.shape) {
+      fail(ErrorCode::kCorrupt, "another file has it as {}",
+           describe(whole.kind, whole.dtype, whole.shape));
+    }
+    for (Run& run : entry.runs) {
+      run.first.box.offset = part.offset;
+      check_box(entry.dtype, entry.shape, run.first.box);
+      whole.runs.push_back(run);
+    }
+  }
+
+  const hub::Members& members_;
+  std::optional<std::string> id_;
+};
 
 }  // namespace
 
 Checkpoint open(Storage& storage, const Path& path) {
-  const Members members = find_members(storage, path);
-  Checkpoint checkpoint;
-  checkpoint.format = Format::kSafetensors;
-  std::vector<Member> opened;
+  const hub::Members members = hub::find_members(storage, path, hub::kSafetensors);
+  Checkpoint checkpoint = {.format = Format::kSafetensors};
+  auto reader = std::make_unique<TensorReader>(storage);
+  RankJoiner joiner(members);
   TextMap metadata;
   for (const std::string& name : members.files) {
-    const Path file_path = (members.folder == "." ? Path() : members.folder) / name;
-    if (!storage.status(file_path)) {
-      fail(ErrorCode::kCorrupt, "{} is missing, or is a link to nothing", quote(file_path));
-    }
-    const auto file = storage.open(file_path);
+    const Path file_path = members.path_of(name);
+    const std::uint64_t id = reader->files.add(file_path);
+    const SharedFile file = reader->files.open(id);
     Header header = parsing(file_path, [&] { return read_header(*file); });
     if (header.metadata.contains("DCP_SHARDING_INFO")) {
       fail(ErrorCode::kUnsupported,
@@ -177,20 +103,32 @@ Checkpoint open(Storage& storage, const Path& path) {
            "consolidate it first",
            quote(file_path));
     }
-    add_tensors(members, opened.size(), header, checkpoint.entries);
-    metadata.merge(header.metadata);
-    opened.push_back({file_path, file->size(), file->stamp()});
-    checkpoint.data_files.push_back(file_path);
-  }
-  for (const auto& [tensor, file] : members.weight_map) {
-    if (!checkpoint.entries.contains(tensor)) {
-      fail(ErrorCode::kCorrupt, "{} says that {} is in {}, but it is not", quote(members.index),
-           quote(tensor), quote(file));
+    Entries found = parsing(file_path, [&] { return entries_of(header, id); });
+    if (members.by_rank) {
+      parsing(file_path, [&] { joiner.add(name, header, std::move(found), checkpoint.entries); });
+    } else {
+      members.adopt(name, std::move(found), checkpoint.entries);
+      if (header.metadata.contains(std::string(kRankNoteName))) {
+        checkpoint.notes.push_back(
+            fmt::format("{} holds one rank's parts of a model; give its folder for the whole",
+                        quote(file_path)));
+      }
     }
+    metadata.merge(header.metadata);
   }
-  Bytes metadata_bytes = add_metadata(metadata, checkpoint.entries);
-  checkpoint.reader =
-      std::make_unique<TensorReader>(storage, std::move(opened), std::move(metadata_bytes));
+  members.check_complete(checkpoint.entries);
+  if (members.by_rank) {
+    checkpoint.ranks = static_cast<int>(members.files.size());
+    parsing(path, [&] { check_tiling(checkpoint.entries); });
+  }
+  metadata.erase(std::string(kRankNoteName));
+  if (!metadata.empty() && metadata != TextMap{{"format", "pt"}}) {
+    checkpoint.entries[kMetadataName] = reader->add_value(
+        kMetadataName, [metadata] { return Value(Value::Map(metadata.begin(), metadata.end())); });
+  }
+  checkpoint.data_files = reader->files.paths();
+  reader->files.close_all();
+  checkpoint.reader = std::move(reader);
   return checkpoint;
 }
 

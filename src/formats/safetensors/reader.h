@@ -4,8 +4,8 @@
 
 namespace shardkeep::safetensors {
 
-/// Opens a file, an index or a Hugging Face folder. Each tensor is one piece, whose ordinal is its
-/// offset in the file. Metadata beyond `format: pt` appears as the value "__metadata__".
+/// Opens a file, an index or a Hugging Face folder. A piece's ordinal is its
+/// offset in its file. Metadata beyond `format: pt` appears as the value "__metadata__".
 Checkpoint open(Storage& storage, const Path& path);
 
 }  // namespace shardkeep::safetensors

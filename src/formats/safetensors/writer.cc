@@ -6,19 +6,21 @@ namespace shardkeep::safetensors {
 
 Writer::Writer(Storage& storage, const Path& path, const Header& header)
     : file_(storage.create(path)) {
-  append_bytes(*file_, encode_header(header));
-  for (const Tensor& tensor : header.tensors) add(tensor.dtype, Box::whole(tensor.shape));
+  const Bytes bytes = encode_header(header);
+  append_bytes(*file_, bytes);
+  length_ = std::ssize(bytes);
 }
 
 void Writer::append(std::span<const Batch* const> batches) {
   std::vector<ByteSpan> parts;
-  for (const Batch* batch : batches) parts.emplace_back(batch->buffer);
+  for (const Batch* batch : batches) length_ += std::ssize(parts.emplace_back(batch->buffer));
   file_->append(parts);
 }
 
-void Writer::finish() {
+std::int64_t Writer::finish() {
   file_->sync();
   file_->close();
+  return length_;
 }
 
 }  // namespace shardkeep::safetensors

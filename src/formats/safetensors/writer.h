@@ -2,24 +2,25 @@
 
 #include <memory>
 
+#include "formats/batch.h"
 #include "formats/safetensors/header.h"
-#include "formats/slab_batcher.h"
 
 namespace shardkeep::safetensors {
 
-/// Writes one file. Block::item is a position in the header's tensors.
-class Writer final : public SlabBatcher, public Sink {
+/// Writes one file. Its batches are the tensors of the header in order, with no gaps.
+class Writer final : public Sink {
  public:
   /// Creates the file. Readers map it, so the tensors should come by descending element size.
   Writer(Storage& storage, const Path& path, const Header& header);
 
   void append(std::span<const Batch* const> batches) override;
 
-  /// After the last batch: syncs and closes.
-  void finish();
+  /// After the last batch: syncs and closes. Returns the file's length.
+  std::int64_t finish();
 
  private:
   std::unique_ptr<WritableFile> file_;
+  std::int64_t length_ = 0;
 };
 
 }  // namespace shardkeep::safetensors

@@ -14,7 +14,7 @@ from shardkeep._manager import Manager
 from shardkeep._memory import MemoryInfo, memory_info
 from shardkeep._reports import LoadReport, Progress, Report, RestoreReport, SweepReport
 from shardkeep._saving import Saving
-from shardkeep._wrappers import PerRank, Shard
+from shardkeep._wrappers import Opaque, PerRank, Shard
 
 __version__: str = _core.version
 
@@ -26,6 +26,7 @@ __all__ = [
     "LoadReport",
     "Manager",
     "MemoryInfo",
+    "Opaque",
     "PerRank",
     "Progress",
     "Report",

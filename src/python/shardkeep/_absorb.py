@@ -18,6 +18,7 @@ from shardkeep._kinds import (
     set_state,
     state_of,
 )
+from shardkeep._paths import integers_as_text
 
 
 def _remake_tuple(old: Any, items: list[Any]) -> Any:
@@ -82,6 +83,8 @@ class Absorber:
         if kind is Kind.DICT and isinstance(new, Mapping):
             if type(old) is dict and type(new) is not dict and not old:
                 return new  # A mere placeholder for a Counter, say.
+            if texts := integers_as_text(old, new):
+                new = {number: new[text] for number, text in sorted(texts.items())}
             parts = {name: self.absorb(old.get(name), item) for name, item in new.items()}
             return self.refill_dict(old, parts)
         if kind is Kind.SEQUENCE and isinstance(new, list if isinstance(old, list) else tuple):

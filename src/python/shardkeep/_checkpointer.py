@@ -164,7 +164,7 @@ class Checkpointer:
         replicas: ReplicaMode = "auto",
         progress: OnProgress | None = None,
     ) -> LoadReport:
-        """Fills `state` in place from a checkpoint of any layout, or from safetensors.
+        """Fills `state` in place from a checkpoint of any layout, or of another format.
 
         Args:
             strict: Whether a key that is not stored is an error. If not, it is left as it is.

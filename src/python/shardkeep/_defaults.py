@@ -130,7 +130,7 @@ def gather(
 def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
     """The whole nested state at `path`, in host memory. It is not collective.
 
-    `path` is a checkpoint, a safetensors file or a Hugging Face folder. A PerRank comes back with
+    `path` is a checkpoint of ours, of DCP, of safetensors or torch.save. A PerRank comes back with
     a list of every rank's value.
     """
     with _lock:

@@ -2,7 +2,7 @@
 
 A save stores `state.NAME.FIELD`, the settings of each group in `param_groups.INDEX`, and the mere
 key `members.INDEX.NAME` for each parameter. A `state_dict` that the caller took has no `members`,
-goes by positions, and has them in its groups.
+goes by positions, and has them in its groups. DCP makes those text, or has names within the model.
 """
 
 from __future__ import annotations
@@ -40,6 +40,13 @@ class OptimizerPlan:
     ) -> None:
         self._node, self._optimizer, self._packed, self._slots = node, optimizer, packed, slots
         self._requests, self._plan = requests, plan
+        self._names_in_model: dict[int, str] = {}
+        if any(str(step).startswith("param_groups.") for step in node.children):
+            raise UnfitError(
+                "it was saved with DCP's flatten_optimizer_state_dict, which is not read into an "
+                "optimizer; load what get_optimizer_state_dict gives with that option",
+                ErrorCode.UNSUPPORTED,
+            )
         self._states = self._by_members() if node["members"].exists else self._by_position()
         self._groups = self._plan_groups(node["param_groups"])
         others = in_order(node.children.keys() - {"state", "param_groups", "members"})
@@ -84,19 +91,43 @@ class OptimizerPlan:
 
     def _by_position(self) -> dict[int, Finish]:
         node = self._node["state"]
-        if any(step not in range(len(self._slots)) for step in node.children):
+        positions = {str(slot.position) for slot in self._slots}
+        if any(isinstance(step, str) and step not in positions for step in node.children):
+            return self._by_names_in_model(node)
+        if any(str(step) not in positions for step in node.children):
             raise _mismatch(
                 f"it has {len(self._slots)} parameters, but the state of others is stored"
             )
         if node.children or not self._slots:
+            steps = {str(step): step for step in node.children}
             return {
-                slot.position: self._plan_state(node[slot.position], slot) for slot in self._slots
+                slot.position: self._plan_state(node[steps.get(str(slot.position), -1)], slot)
+                for slot in self._slots
             }
+        if not node.exists and self._node["param_groups"].exists:  # DCP drops an empty dict.
+            return {}
         whole = functools.cache(self._requests.value(node, dict(self._packed["state"])))
         return {
             slot.position: functools.partial(lambda at: whole().get(at), slot.position)
             for slot in self._slots
         }
+
+    def _by_names_in_model(self, node: Node) -> dict[int, Finish]:
+        """The slots' names begin with the model's key in the state, which these lack."""
+        names = [str(slot.name) for slot in self._slots] or [""]
+        starts = [0] + [i + 1 for i, letter in enumerate(names[0]) if letter == "."]
+        found = {start: sum(name[start:] in node.children for name in names) for start in starts}
+        start = max(starts, key=found.__getitem__)
+        if not found[start]:
+            raise _mismatch(
+                f"its state is stored for other parameters, such as {in_order(node.children)[0]!r};"
+                " put the model in the same state"
+            )
+        states = {}
+        for slot, name in zip(self._slots, names, strict=True):
+            self._names_in_model[slot.position] = name[start:]
+            states[slot.position] = self._plan_state(node[name[start:]], slot)
+        return states
 
     def _plan_state(self, node: Node, slot: Slot) -> Finish:
         live = self._packed["state"].get(slot.position, {})
@@ -131,6 +162,10 @@ class OptimizerPlan:
         stored = [len(group["params"]) for group in groups if "params" in group]
         if len(groups) != len(live) or (stored and stored != sizes):
             raise _mismatch(f"its groups have {sizes} parameters, but those stored have {stored}")
+        for slot in self._slots if self._names_in_model else ():
+            name = self._names_in_model[slot.position]
+            if name not in groups[slot.group].get("params", [name]):
+                raise _mismatch(f"the parameter {name!r} is in group {slot.group}, but was not")
         return [
             _optimizers.settings_of(group) | {"params": members}
             for group, members in zip(groups, live, strict=True)

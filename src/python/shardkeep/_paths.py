@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from typing import Final
 
 # A step is a key of a dict, or one of these two kinds and an index.
@@ -10,6 +11,8 @@ LIST: Final = 2
 TUPLE: Final = 3
 Step = str | int | tuple[int, int]
 Key = tuple[Step, ...]
+
+_INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
 
 
 def is_step(key: object) -> bool:
@@ -31,3 +34,11 @@ def quoted(key: Key) -> str:
 def in_order(steps: Iterable[Step]) -> list[Step]:
     """The order in which stored keys come back, unless the checkpoint notes another."""
     return sorted(steps, key=lambda step: (type(step).__name__, step))
+
+
+def integers_as_text(live: Collection[object], stored: Collection[object]) -> dict[int, str]:
+    """DCP makes the integer keys of a dict text. Those of `stored`, if `live` shows them to be."""
+    if not live or any(type(key) is not int for key in live):
+        return {}
+    texts = [key for key in stored if isinstance(key, str) and _INTEGER.fullmatch(key)]
+    return {int(text): text for text in texts} if len(texts) == len(stored) else {}

@@ -24,7 +24,7 @@ from shardkeep._kinds import (
 )
 from shardkeep._names import Unwrapper, find_renamed
 from shardkeep._optimizer_plan import OptimizerPlan
-from shardkeep._paths import Step, index_step, is_step
+from shardkeep._paths import Step, index_step, integers_as_text, is_step
 from shardkeep._requests import Finish, Requests, naming
 from shardkeep._stored import Entry, Node
 
@@ -113,6 +113,8 @@ class Unflattener:
         check_steps(item)
         if not node.key and not in_object and not isinstance(item, MutableMapping):
             raise UnfitError("a mapping that cannot be changed cannot be loaded into")
+        if texts := integers_as_text(item, node.children):
+            node.children = {number: node.children[text] for number, text in texts.items()}
         renamed = find_renamed(item, node.children)
         parts = {}
         for name, part in item.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 
@@ -33,3 +33,17 @@ class PerRank:
     """
 
     value: Any = None
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An object from one of PyTorch's pickles, which is described and never made.
+
+    `name` is that of its class, or of the function that would make it, and `state` usually holds
+    its attributes. A class itself has only a name. It is saved again as it was read.
+    """
+
+    name: str = field(compare=False)
+    arguments: tuple[Any, ...] = field(compare=False)
+    state: Any = field(compare=False)
+    _stored: object = field(repr=False)

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace shardkeep::cli {
+namespace shardkeep {
 
 /// Reads "4096", "512MiB", "5GB" or "1.5g". A unit of one letter is binary, as for ls and dd.
 /// Throws kInvalidArgument unless it is a size of at least one byte.
@@ -16,4 +16,4 @@ std::string format_size(std::int64_t bytes);
 /// "1 file", "2 files".
 std::string count_of(std::int64_t count, std::string_view noun);
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep

@@ -1,4 +1,4 @@
-#include "cli/sizes.h"
+#include "convert/sizes.h"
 
 #include <algorithm>
 #include <cctype>
@@ -7,7 +7,7 @@
 
 #include "tensor/errors.h"
 
-namespace shardkeep::cli {
+namespace shardkeep {
 namespace {
 
 constexpr std::string_view kPrefixes = "KMGTP";
@@ -51,4 +51,4 @@ std::string count_of(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-}  // namespace shardkeep::cli
+}  // namespace shardkeep

@@ -1,0 +1,116 @@
+#include "cli/convert_arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "convert/sizes.h"
+
+namespace shardkeep::cli {
+namespace {
+
+using Target = ConvertOptions::Target;
+
+constexpr int kMostRanks = 1 << 20;
+
+constexpr const char* kFooter =
+    R"(SRC is a Shardkeep checkpoint, a PyTorch DCP or Megatron torch_dist folder, a
+Hugging Face folder, a safetensors or torch.save file, or the folder of a run.
+Nothing in it is ever executed, and it is never changed.
+
+The exit status is 0 when done, 1 for a failure and 2 for a wrong call.
+After a failure or Ctrl-C, DST is as it was.
+
+Examples:
+  ckpt-convert run/step-1000 model.safetensors
+  ckpt-convert run exported --to safetensors --config config.json \
+      --include 'model.*' --rename '^model\.=' --dtype bf16
+  ckpt-convert gpt2 gpt2-4 --ranks 4 --shard '*.c_fc.weight=1' --shard 'wte.*=0'
+  mpirun -n 8 ckpt-convert run/step-1000 for-pytorch --to dcp)";
+
+Target target_of(const ConvertArguments& arguments) {
+  const bool names_file = arguments.destination.ends_with(".safetensors");
+  if (arguments.to == "dcp") return Target::kDcp;
+  if (arguments.to == "shardkeep" || (arguments.to.empty() && !names_file))
+    return Target::kShardkeep;
+  return names_file ? Target::kSafetensorsFile : Target::kSafetensorsFolder;
+}
+
+void check(const ConvertArguments& arguments, const ConvertOptions& options) {
+  const auto require = [](bool holds, const char* message) {
+    if (!holds) throw CLI::ValidationError(message);
+  };
+  const int ranks = options.ranks.value_or(1);
+  const bool is_file = options.target == Target::kSafetensorsFile;
+  const Path suffix = Path(arguments.destination).extension();
+  require(!arguments.source.empty() && !arguments.destination.empty() && arguments.config != "",
+          "a path is empty");
+  require(ranks >= 1 && ranks <= kMostRanks, "--ranks must be from 1 to 1048576");
+  require(options.memory >= kLeastConvertMemory, "--memory must be at least 8MiB");
+  require(!is_file || !options.ranks,
+          "--ranks needs a folder; one safetensors file holds whole tensors");
+  require(!is_file || !arguments.config, "--config needs a folder to put it in");
+  require(options.ranks || options.rules.empty(), "--shard needs --ranks");
+  require(
+      !arguments.max_file_size || (options.target == Target::kSafetensorsFolder && !options.ranks),
+      "--max-file-size is for a Hugging Face folder: give --to safetensors and a folder, and no "
+      "--ranks");
+  require(!arguments.to.empty() || (suffix != ".pt" && suffix != ".pth" && suffix != ".bin" &&
+                                    suffix != ".ckpt" && suffix != ".gguf"),
+          "DST is named like a format that is not written; end it in .safetensors, or choose a "
+          "folder's format with --to");
+}
+
+}  // namespace
+
+void ConvertArguments::declare(CLI::App& app) {
+  const auto repeated = [&](const char* name, std::vector<std::string>& into, const char* type,
+                            const char* help) {
+    app.add_option(name, into, help)->type_name(type)->allow_extra_args(false);
+  };
+  app.add_option("SRC", source, "The checkpoint to read; its format is detected")->required();
+  app.add_option("DST", destination, "Where to write")->required();
+  app.add_option("--to", to,
+                 "safetensors writes a Hugging Face folder. By default a DST that ends in "
+                 ".safetensors is one such file, and any other a Shardkeep checkpoint")
+      ->check(CLI::IsMember({"shardkeep", "safetensors", "dcp"}));
+  app.add_option("--ranks", ranks, "Write a data file for each of N ranks")->type_name("N");
+  repeated("--shard", rules, "GLOB=AXIS",
+           "Cut the tensors that match among the ranks. The first match wins, and a tensor that "
+           "none matches stays whole");
+  repeated("--include", include, "GLOB", "Keep only the keys that match one of these");
+  repeated("--exclude", exclude, "GLOB", "Leave out the keys that match");
+  repeated("--rename", renames, "REGEX=TEXT", "Replace each match in the names; \\1 is a group");
+  app.add_option("--dtype", dtype, "Cast floating tensors to bf16, f16, f32 or f64")
+      ->type_name("TYPE");
+  app.add_option("--config", config, "Put this beside the weights as config.json")
+      ->type_name("FILE");
+  app.add_option("--memory", memory, "The most to use, beyond a fixed 32MiB (default 256MiB)")
+      ->type_name("SIZE");
+  app.add_option("--max-file-size", max_file_size,
+                 "Of the tensors in each file of a Hugging Face folder (default 5GB)")
+      ->type_name("SIZE");
+  app.add_flag("--overwrite", overwrite, "Replace the checkpoint at DST, atomically");
+  app.add_flag("--dry-run", dry_run, "Check, and show the keys and files, but write nothing");
+  app.add_flag("--no-mpi", no_mpi, "Work alone, even inside a job that mpirun started");
+  app.footer(kFooter);
+}
+
+ConvertOptions ConvertArguments::interpret() const {
+  ConvertOptions options = {.target = target_of(*this),
+                            .ranks = ranks,
+                            .edits = {include, exclude},
+                            .config = config.value_or(""),
+                            .overwrite = overwrite,
+                            .dry_run = dry_run};
+  const auto error = error_from([&] {
+    for (const std::string& rule : rules) options.rules.push_back(parse_shard_rule(rule));
+    for (const std::string& rename : renames) options.edits.renames.push_back(parse_rename(rename));
+    if (dtype) options.edits.dtype = parse_float_dtype(*dtype);
+    if (memory) options.memory = parse_size(*memory);
+    if (max_file_size) options.max_file_bytes = parse_size(*max_file_size);
+  });
+  if (error) throw CLI::ValidationError(error->what());
+  check(*this, options);
+  return options;
+}
+
+}  // namespace shardkeep::cli

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "convert/target.h"
+#include "engine/team.h"
+
+namespace shardkeep {
+
+/// The processes of one conversion. Each step has the same outcome on all of them.
+class Crew {
+ public:
+  /// Collective. `monitor` hears of this process's progress, and can cancel all.
+  Crew(std::shared_ptr<Communicator> communicator, const std::string& action, Monitor& monitor);
+
+  int rank() const { return team_.rank(); }
+  int size() const { return team_.size(); }
+  const std::string& id() const { return id_; }
+
+  /// A failure on one process cancels the work of the others.
+  void step(const char* doing, const Task::Work& work);
+
+  /// As `step`, with work for the first process alone.
+  void lead(const char* doing, const Task::Work& work);
+
+  /// Throws unless all have the same `plan`.
+  void agree_on(const Digest& plan);
+
+  /// The positions of the `files` that this process writes.
+  std::vector<std::size_t> share_of(const std::vector<OutputFile>& files) const;
+
+  /// What all have written, in order, on the first process.
+  std::vector<Written> collect(const std::vector<Written>& own);
+
+ private:
+  Team team_;
+  Monitor& monitor_;
+  std::string id_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,253 @@
+#include "convert/edit.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <regex>
+#include <span>
+
+#include "formats/pytorch/dtypes.h"
+#include "tensor/cast.h"
+#include "tensor/errors.h"
+
+namespace shardkeep {
+namespace {
+
+/// The standard library matches by recursion, a level for each letter.
+constexpr std::int64_t kLongestRenamed = 2048;
+
+bool matches_any(const std::vector<std::string>& globs, const std::string& name) {
+  return std::ranges::any_of(globs,
+                             [&](const std::string& glob) { return glob_matches(glob, name); });
+}
+
+void require_matches(const Entries& entries, std::string_view option,
+                     const std::vector<std::string>& globs) {
+  const auto is_used = [&](const std::string& glob) {
+    return std::ranges::any_of(
+        entries, [&](const auto& keyed) { return glob_matches(glob, keyed.first.to_string()); });
+  };
+  for (const std::string& glob : globs) {
+    if (is_used(glob)) continue;
+    std::string hint;
+    for (const std::string& other : {"*" + glob + "*", "*." + glob, glob + ".*"}) {
+      if (is_used(other))
+        hint = fmt::format("; a glob is for the whole name, as in {}", quote(other));
+    }
+    fail(ErrorCode::kInvalidArgument, "{} {} matches no key{}", option, quote(glob), hint);
+  }
+}
+
+/// A tensor whose twin is left out takes its place. Returns whether any stored piece is left out.
+bool filter(Entries& entries, const Edits& edits) {
+  require_matches(entries, "--include", edits.include);
+  require_matches(entries, "--exclude", edits.exclude);
+  const auto count_stored = [&] {
+    return std::ranges::count_if(entries, [](const auto& keyed) {
+      return !keyed.second.tied_to && !keyed.second.runs.empty();
+    });
+  };
+  const std::int64_t stored = count_stored();
+  const std::size_t dropped = std::erase_if(entries, [&](const auto& keyed) {
+    const std::string name = keyed.first.to_string();
+    return matches_any(edits.exclude, name) ||
+           !(edits.include.empty() || is_bookkeeping(keyed.second) ||
+             matches_any(edits.include, name));
+  });
+  if (dropped > 0 && std::ranges::all_of(
+                         entries, [](const auto& keyed) { return is_bookkeeping(keyed.second); })) {
+    fail(ErrorCode::kInvalidArgument, "--exclude leaves nothing to write");
+  }
+  std::map<Key, Key> heirs;
+  for (auto& [key, entry] : entries) {
+    if (!entry.tied_to || entries.contains(*entry.tied_to)) continue;
+    const auto [heir, is_first] = heirs.emplace(*entry.tied_to, key);
+    entry.tied_to = is_first ? std::nullopt : std::optional(heir->second);
+  }
+  return count_stored() < stored;
+}
+
+/// As std::regex_replace wants it.
+std::string with_dollars(std::string_view replacement) {
+  std::string text;
+  for (std::size_t i = 0; i < replacement.size(); ++i) {
+    const char next = i + 1 < replacement.size() ? replacement[i + 1] : '\0';
+    const bool is_digit = next >= '0' && next <= '9';
+    if (replacement[i] == '\\' && (is_digit || next == '.' || next == '\\')) {
+      text += is_digit ? std::string("$0") + next : std::string(1, next);
+      ++i;
+    } else {
+      text += replacement[i];
+    }
+  }
+  return text;
+}
+
+std::string text_of(const Key::Step& step) {
+  return step.kind == Key::Step::Kind::kText ? step.text : std::to_string(step.number);
+}
+
+Key with_steps(Key key, std::span<const Key::Step> steps) {
+  for (const Key::Step& step : steps) {
+    key = step.kind == Key::Step::Kind::kText ? key.child(step.text)
+                                              : key.child(step.number, step.kind);
+  }
+  return key;
+}
+
+/// The key for `name`, with the nesting of `old`: the steps at either end that are still there are
+/// kept, and what lies between them is one step. A key of one step stays so.
+Key nest_like(const Key& old, std::string_view name) {
+  const std::vector<Key::Step> steps = old.steps();
+  if (steps.size() == 1) return name;
+  std::size_t head = 0;
+  for (; head + 1 < steps.size() && name.starts_with(text_of(steps[head]) + "."); ++head) {
+    name.remove_prefix(text_of(steps[head]).size() + 1);
+  }
+  const Key start = with_steps({}, std::span(steps).first(head));
+  std::size_t tail = steps.size();
+  for (; tail > head; --tail) {
+    const std::string last = text_of(steps[tail - 1]);
+    if (name == last) return with_steps(start, std::span(steps).subspan(tail - 1));
+    if (!name.ends_with("." + last)) break;
+    name.remove_suffix(last.size() + 1);
+  }
+  return with_steps(start.child(name), std::span(steps).subspan(tail));
+}
+
+/// From old keys to new, for those that change.
+std::map<Key, Key> choose_names(const Entries& entries, const std::vector<Rename>& renames) {
+  std::vector<std::pair<const Key*, std::string>> names;
+  for (const auto& [key, entry] : entries) {
+    if (!is_bookkeeping(entry)) names.emplace_back(&key, key.to_string());
+  }
+  for (const Rename& rename : renames) {
+    const std::regex pattern(rename.pattern);
+    const std::string replacement = with_dollars(rename.replacement);
+    bool is_used = false;
+    for (auto& [key, name] : names) {
+      check_limit("bytes in a name to rename", std::ssize(name), kLongestRenamed);
+      if (!std::regex_search(name, pattern)) continue;
+      name = std::regex_replace(name, pattern, replacement);
+      is_used = true;
+    }
+    if (!is_used)
+      fail(ErrorCode::kInvalidArgument, "--rename {} matches no key", quote(rename.pattern));
+  }
+  std::map<Key, Key> changed;
+  std::map<std::string_view, const Key*> taken;
+  for (const auto& [key, name] : names) {
+    const Key& other = *taken.emplace(name, key).first->second;
+    if (other.to_string() != key->to_string()) {
+      fail(ErrorCode::kInvalidArgument, "--rename gives both {} and {} the name {}", quote(other),
+           quote(*key), quote(name));
+    }
+    if (name == key->to_string()) continue;
+    if (name.empty()) fail(ErrorCode::kInvalidArgument, "--rename leaves {} no name", quote(*key));
+    changed[*key] = nest_like(*key, name);
+    check_limit("bytes in a key", std::ssize(changed[*key].encoded()), kMaxKeyBytes);
+  }
+  return changed;
+}
+
+void rename(Entries& entries, const std::vector<Rename>& renames, Edited& edited) {
+  const std::map<Key, Key> changed = choose_names(entries, renames);
+  const auto new_key = [&](const Key& key) {
+    return changed.contains(key) ? changed.at(key) : key;
+  };
+  for (auto& [key, entry] : std::exchange(entries, {})) {
+    entry.key = new_key(key);
+    if (entry.tied_to) entry.tied_to = new_key(*entry.tied_to);
+    if (entry.key != key) edited.origins[entry.key] = {key, entry.dtype};
+    if (!entries.emplace(new_key(key), std::move(entry)).second) {
+      fail(ErrorCode::kInvalidArgument, "--rename gives two keys the name {}", quote(new_key(key)));
+    }
+  }
+}
+
+void cast(Entries& entries, DType dtype, Edited& edited) {
+  std::vector<Key> narrow;
+  for (const auto& [key, entry] : entries) {
+    if (entry.kind == EntryKind::kTensor && entry.dtype >= DType::kF8E4M3) narrow.push_back(key);
+  }
+  bool any = false;
+  for (auto& [key, entry] : entries) {
+    if (entry.kind != EntryKind::kTensor) continue;
+    any = any || can_cast(entry.dtype);
+    if (!narrow.empty() &&
+        entry.tied_to.value_or(key).to_string().find("scale") != std::string::npos)
+      continue;
+    if (!can_cast(entry.dtype) || entry.dtype == dtype) continue;
+    edited.origins.emplace(key, Edited::Origin{key, entry.dtype});
+    edited.same_bytes = false;
+    entry.dtype = dtype;
+  }
+  if (!narrow.empty()) {
+    edited.notes.push_back(fmt::format(
+        "--dtype left as they are the floats of 8 bits or fewer, and their scales: {}, such as {}",
+        narrow.size(), quote(narrow[0])));
+  } else if (!any) {
+    edited.notes.emplace_back("--dtype changed nothing: there are no floating tensors");
+  }
+}
+
+}  // namespace
+
+bool glob_matches(const std::string& glob, const std::string& name) {
+  return glob == name || ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+}
+
+Rename parse_rename(std::string_view text) {
+  const std::size_t equals = text.rfind('=');
+  if (equals == std::string_view::npos || equals == 0) {
+    fail(ErrorCode::kInvalidArgument, R"({} is not of the form REGEX=TEXT, such as '^model\.=')",
+         quote(std::string(text)));
+  }
+  Rename rename = {std::string(text.substr(0, equals)), std::string(text.substr(equals + 1))};
+  std::size_t groups = 0;
+  try {
+    groups = std::regex(rename.pattern).mark_count();
+  } catch (const std::regex_error& error) {
+    fail(ErrorCode::kInvalidArgument, "{} is not a regular expression: {}", quote(rename.pattern),
+         error.what());
+  }
+  const std::string replacement = with_dollars(rename.replacement);
+  const std::regex reference(R"(\$(\$|\d\d?))");
+  for (std::sregex_iterator use(replacement.begin(), replacement.end(), reference), end; use != end;
+       ++use) {
+    if ((*use)[1] == "$" || std::stoul((*use)[1]) <= groups) continue;
+    fail(ErrorCode::kInvalidArgument, "{} has no group {}", quote(rename.pattern),
+         std::stoul((*use)[1]));
+  }
+  return rename;
+}
+
+DType parse_float_dtype(std::string_view text) {
+  std::string name(text.starts_with("torch.") ? text.substr(6) : text);
+  auto dtype = pytorch::dtype_from_torch("torch." + name);
+  std::ranges::transform(name, name.begin(),
+                         [](unsigned char letter) { return std::toupper(letter); });
+  if (!dtype) dtype = parse_dtype(name.starts_with("FP") ? name.erase(1, 1) : name);
+  if (dtype && can_cast(*dtype)) return *dtype;
+  fail(ErrorCode::kInvalidArgument, "--dtype must be bf16, f16, f32 or f64, and not {}",
+       quote(std::string(text)));
+}
+
+Edited::Origin Edited::origin_of(const Entry& entry) const {
+  const auto found = origins.find(entry.key);
+  return found != origins.end() ? found->second : Origin{entry.key, entry.dtype};
+}
+
+Edited edit(Checkpoint& checkpoint, const Edits& edits) {
+  Edited edited;
+  edited.same_bytes = !filter(checkpoint.entries, edits);
+  for (const auto& [key, reason] : checkpoint.unreadable) {
+    if (!checkpoint.entries.contains(key)) continue;
+    fail(ErrorCode::kUnsupported, "{}: {}; leave it out with --exclude", quote(key), reason);
+  }
+  if (!edits.renames.empty()) rename(checkpoint.entries, edits.renames, edited);
+  if (edits.dtype) cast(checkpoint.entries, *edits.dtype, edited);
+  return edited;
+}
+
+}  // namespace shardkeep

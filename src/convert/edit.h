@@ -1,0 +1,55 @@
+#pragma once
+
+// What a conversion changes on the way: which keys there are, their names and their dtypes.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/checkpoint.h"
+
+namespace shardkeep {
+
+/// For the dotted name of a key, as a whole. A star also matches dots.
+bool glob_matches(const std::string& glob, const std::string& name);
+
+struct Rename {
+  std::string pattern;      ///< A regular expression of ECMAScript.
+  std::string replacement;  ///< \1 and $1 both stand for a group.
+};
+
+/// Reads "REGEX=TEXT". Throws kInvalidArgument.
+Rename parse_rename(std::string_view text);
+
+/// Reads a name such as "bf16" or "bfloat16". Throws kInvalidArgument unless can_cast holds.
+DType parse_float_dtype(std::string_view text);
+
+struct Edits {
+  std::vector<std::string> include = {};  ///< Globs for the source's names,
+  std::vector<std::string> exclude = {};  ///< as are these, which win.
+  std::vector<Rename> renames = {};       ///< Each works on the result of the one before.
+  std::optional<DType> dtype = {};
+};
+
+struct Edited {
+  struct Origin {
+    Key key;
+    DType dtype = DType::kU8;
+  };
+
+  /// What `entry`, which is one of the edited ones, is in the source.
+  Origin origin_of(const Entry& entry) const;
+
+  std::map<Key, Origin> origins;  ///< Of those that changed.
+  bool same_bytes = true;         ///< Whether every stored piece is still wanted, as it is.
+  std::vector<std::string> notes;
+};
+
+/// Changes the entries of `checkpoint`, whose runs go on referring to the source. Throws
+/// kInvalidArgument if a glob or a rename matches nothing, or two keys get one name, and
+/// kUnsupported if a tensor is left that cannot be read.
+Edited edit(Checkpoint& checkpoint, const Edits& edits);
+
+}  // namespace shardkeep

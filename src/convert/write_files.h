@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "convert/target.h"
+
+namespace shardkeep {
+
+/// Writes the `files` of `target`, several at a time, through at most `memory` bytes. Returns them
+/// in the same order. There must be at least one, and kLeastConvertMemory.
+std::vector<Written> write_files(Target& target, const std::vector<std::size_t>& files,
+                                 std::int64_t memory, Monitor& monitor);
+
+}  // namespace shardkeep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/dcp/metadata.h"
+
+namespace shardkeep::dcp {
+
+/// Puts a new checkpoint in place. Its data files have names of their own, so they stand beside any
+/// old ones until the metadata is renamed. Call `prepare`, write them, `stage`, and `publish`.
+class Publisher {
+ public:
+  /// `id` is random.
+  Publisher(Storage& storage, Path folder, int ranks, bool overwrite, std::string id);
+
+  std::string data_name(std::size_t rank) const;
+
+  /// Refuses a destination that is taken.
+  void check() const;
+
+  void prepare();
+  void stage(const Metadata& metadata);
+
+  /// What fails once the new checkpoint stands is returned as a warning.
+  std::vector<std::string> publish();
+
+  bool may_have_published() const { return renamed_; }
+
+  /// Removes whatever is not published. It does not throw.
+  void abandon();
+
+ private:
+  Path draft() const;
+
+  Storage& storage_;
+  const Path folder_;
+  const int ranks_;
+  const bool overwrite_;
+  const std::string id_;
+  std::vector<Path> made_folders_;
+  std::vector<std::string> old_files_;
+  bool renamed_ = false;
+};
+
+}  // namespace shardkeep::dcp

@@ -1,0 +1,108 @@
+#include "formats/pytorch/checked_file.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+
+#include "codec/crc32.h"
+#include "tensor/errors.h"
+
+namespace shardkeep::pytorch {
+
+class CheckedFile final : public DerivedFile, public std::enable_shared_from_this<CheckedFile> {
+ public:
+  CheckedFile(SharedFile contents, std::string name, std::uint32_t crc, LateChecks* late)
+      : DerivedFile(contents->size()),
+        contents_(std::move(contents)),
+        name_(std::move(name)),
+        crc_(crc),
+        late_(late) {}
+
+  void check() const {
+    const std::lock_guard lock(mutex_);
+    if (!checked_) judge(crc_of_all());
+  }
+
+ private:
+  /// With more gaps than this, the reads are not going to cover the file.
+  static constexpr std::size_t kMaxStretches = 16;
+
+  struct Stretch {
+    std::int64_t end = 0;
+    std::uint32_t crc = 0;
+  };
+
+  void read_within(std::int64_t offset, std::span<std::byte> buffer) const override {
+    contents_->read(offset, buffer);
+    if (checked_) return;
+    if (late_ == nullptr && std::ssize(buffer) < size()) return check();
+    const Stretch stretch = {offset + std::ssize(buffer), zip_crc(buffer)};
+    const std::lock_guard lock(mutex_);
+    if (checked_) return;
+    if (!add(offset, stretch)) return judge(crc_of_all());
+    const auto& [start, first] = *read_.begin();
+    if (start == 0 && first.end == size()) return judge(first.crc);
+    const std::lock_guard other_lock(late_->mutex_);
+    late_->pending_.insert(shared_from_this());
+  }
+
+  /// False if it overlaps what has been read before, or that is in too many stretches.
+  bool add(std::int64_t start, Stretch stretch) const {
+    auto next = read_.lower_bound(start);
+    if (next != read_.end() && next->first < stretch.end) return false;
+    if (next != read_.begin() && std::prev(next)->second.end > start) return false;
+    if (next != read_.end() && next->first == stretch.end) {
+      stretch = joined(stretch, next->second);
+      next = read_.erase(next);
+    }
+    if (next != read_.begin() && std::prev(next)->second.end == start) {
+      std::prev(next)->second = joined(std::prev(next)->second, stretch);
+    } else {
+      read_.emplace(start, stretch);
+    }
+    return read_.size() <= kMaxStretches;
+  }
+
+  static Stretch joined(const Stretch& first, const Stretch& second) {
+    return {second.end, join_crcs(first.crc, second.crc, second.end - first.end)};
+  }
+
+  std::uint32_t crc_of_all() const {
+    Bytes buffer(std::min<std::int64_t>(size(), 120 << 10));
+    std::uint32_t crc = 0;
+    for (std::int64_t done = 0; done < size(); done += std::ssize(buffer)) {
+      buffer.resize(std::min(std::ssize(buffer), size() - done));
+      contents_->read(done, buffer);
+      crc = zip_crc(buffer, crc);
+    }
+    return crc;
+  }
+
+  void judge(std::uint32_t crc) const {
+    if (crc != crc_)
+      fail(ErrorCode::kCorrupt, "its member {} has the wrong CRC", abbreviate(quote(name_)));
+    checked_ = true;
+    read_.clear();
+    if (late_ == nullptr) return;
+    const std::lock_guard lock(late_->mutex_);
+    late_->pending_.erase(shared_from_this());
+  }
+
+  const SharedFile contents_;
+  const std::string name_;
+  const std::uint32_t crc_;
+  LateChecks* const late_;
+  mutable std::atomic<bool> checked_ = false;
+  mutable std::mutex mutex_;                      // Guards the rest, and is held while checking.
+  mutable std::map<std::int64_t, Stretch> read_;  ///< By where they start.
+};
+
+void LateChecks::finish() {
+  for (const auto& file : std::exchange(pending_, {})) file->check();
+}
+
+SharedFile with_crc(SharedFile contents, std::string name, std::uint32_t crc, LateChecks* late) {
+  return std::make_shared<CheckedFile>(std::move(contents), std::move(name), crc, late);
+}
+
+}  // namespace shardkeep::pytorch
