@@ -67,9 +67,10 @@ endif()
 
 if(SHARDKEEP_TOOLS)
   find_package(CLI11 2 REQUIRED)
-  file(GLOB sources CONFIGURE_DEPENDS convert/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS convert/*.cc)
   add_library(shardkeep_convert STATIC ${sources})
-  target_link_libraries(shardkeep_convert PUBLIC shardkeep shardkeep_internal)
+  target_link_libraries(shardkeep_convert PUBLIC shardkeep shardkeep_internal
+                        PRIVATE nlohmann_json::nlohmann_json)
 
   add_library(shardkeep_cli STATIC cli/command.cc cli/list.cc cli/progress.cc)
   target_compile_definitions(shardkeep_cli PRIVATE SHARDKEEP_VERSION="${PROJECT_VERSION}")

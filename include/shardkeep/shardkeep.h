@@ -8,6 +8,7 @@
 #include "shardkeep/key.h"
 #include "shardkeep/listing.h"
 #include "shardkeep/manager.h"
+#include "shardkeep/megatron.h"
 #include "shardkeep/memory.h"
 #include "shardkeep/options.h"
 #include "shardkeep/report.h"

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "convert/megatron/placing.h"
 #include "convert/sizes.h"
 
 namespace shardkeep::cli {
@@ -24,6 +25,7 @@ Examples:
   ckpt-convert run exported --to safetensors --config config.json \
       --include 'model.*' --rename '^model\.=' --dtype bf16
   ckpt-convert gpt2 gpt2-4 --ranks 4 --shard '*.c_fc.weight=1' --shard 'wte.*=0'
+  ckpt-convert megatron-run exported --to safetensors --map megatron-to-hf
   mpirun -n 8 ckpt-convert run/step-1000 for-pytorch --to dcp)";
 
 Target target_of(const ConvertArguments& arguments) {
@@ -47,7 +49,13 @@ void check(const ConvertArguments& arguments, const ConvertOptions& options) {
   require(options.memory >= kLeastConvertMemory, "--memory must be at least 8MiB");
   require(!is_file || !options.ranks,
           "--ranks needs a folder; one safetensors file holds whole tensors");
-  require(!is_file || !arguments.config, "--config needs a folder to put it in");
+  require(!options.parallelism || !arguments.ranks,
+          "--tp, --pp and --ep set the number of ranks; leave out --ranks");
+  require(!options.parallelism || options.target == Target::kShardkeep ||
+              options.target == Target::kDcp,
+          "--tp, --pp and --ep are for a Shardkeep or DCP checkpoint");
+  require(!is_file || !arguments.config || !arguments.map.empty(),
+          "--config needs a folder to put it in");
   require(options.ranks || options.rules.empty(), "--shard needs --ranks");
   require(
       !arguments.max_file_size || (options.target == Target::kSafetensorsFolder && !options.ranks),
@@ -81,7 +89,17 @@ void ConvertArguments::declare(CLI::App& app) {
   repeated("--rename", renames, "REGEX=TEXT", "Replace each match in the names; \\1 is a group");
   app.add_option("--dtype", dtype, "Cast floating tensors to bf16, f16, f32 or f64")
       ->type_name("TYPE");
-  app.add_option("--config", config, "Put this beside the weights as config.json")
+  app.add_option("--map", map,
+                 "Rename, fuse and stack the weights of Llama, Mistral, Mixtral or Qwen")
+      ->check(CLI::IsMember({"megatron-to-hf", "hf-to-megatron"}));
+  for (const auto& [name, size, kind] :
+       {std::tuple("--tp", &tp, "tensor"), std::tuple("--pp", &pp, "pipeline"),
+        std::tuple("--ep", &ep, "expert")}) {
+    app.add_option(name, *size, fmt::format("Cut Megatron's tensors for {} parallelism", kind))
+        ->type_name("N")
+        ->check(CLI::Range(1, 1024).description(""));
+  }
+  app.add_option("--config", config, "Put this beside the weights as config.json; --map reads it")
       ->type_name("FILE");
   app.add_option("--memory", memory, "The most to use, beyond a fixed 32MiB (default 256MiB)")
       ->type_name("SIZE");
@@ -101,6 +119,13 @@ ConvertOptions ConvertArguments::interpret() const {
                             .config = config.value_or(""),
                             .overwrite = overwrite,
                             .dry_run = dry_run};
+  if (!map.empty())
+    options.map = map == "megatron-to-hf" ? ConvertOptions::Map::kMegatronToHub
+                                          : ConvertOptions::Map::kHubToMegatron;
+  if (tp || pp || ep) {
+    options.parallelism = {tp.value_or(1), pp.value_or(1), ep.value_or(1)};
+    options.ranks = megatron::count_ranks(*options.parallelism);
+  }
   const auto error = error_from([&] {
     for (const std::string& rule : rules) options.rules.push_back(parse_shard_rule(rule));
     for (const std::string& rename : renames) options.edits.renames.push_back(parse_rename(rename));

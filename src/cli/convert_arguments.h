@@ -23,6 +23,10 @@ struct ConvertArguments {
   std::string destination;
   std::string to;
   std::optional<int> ranks;
+  std::optional<int> tp;
+  std::optional<int> pp;
+  std::optional<int> ep;
+  std::string map;
   std::vector<std::string> rules;
   std::vector<std::string> include;
   std::vector<std::string> exclude;

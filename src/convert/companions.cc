@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "formats/dcp/metadata.h"
 #include "formats/hub/config.h"
 #include "formats/hub/folder.h"
 #include "storage/files.h"
@@ -11,6 +12,10 @@
 namespace shardkeep {
 namespace {
 
+using Target = ConvertOptions::Target;
+
+constexpr const char* kMegatronsMark = "metadata.json";
+constexpr const char* kTrainingFiles = "@(run_config.yaml|train_state.pt)";  // Megatron's.
 constexpr const char* kSigns = "@(config.json|adapter_config.json|tokenizer*.json)";
 constexpr const char* kCompanions =
     "@(*.@(json|txt|model|model.v[0-9]|jinja|tiktoken|spm|bpe|codes|py|md|yaml)|LICEN[CS]E*|NOTICE*"
@@ -33,7 +38,8 @@ bool is_usual_weights(const std::string& name) {
 
 Companions::Companions(Storage& storage, const Path& source, const ConvertOptions& options)
     : storage_(storage), dtype_(options.edits.dtype) {
-  if (options.target == ConvertOptions::Target::kSafetensorsFile) return;
+  const bool is_for_training =
+      options.target == Target::kShardkeep || options.target == Target::kDcp;
   const auto status = storage.status(source);
   const bool is_folder = status && status->is_folder;
   const Path folder = is_folder ? source : parent_of(source);
@@ -42,7 +48,12 @@ Companions::Companions(Storage& storage, const Path& source, const ConvertOption
     const bool is_model =
         std::ranges::any_of(names, [](const std::string& name) { return matches(kSigns, name); });
     for (const std::string& name : names) {
-      if (!is_model || !matches(kCompanions, name) || is_index(name)) continue;
+      const bool is_wanted =
+          matches(kTrainingFiles, name) ? is_for_training : is_model && matches(kCompanions, name);
+      const bool is_mark =
+          name == kMegatronsMark && std::ranges::count(names, dcp::kMetadataName) > 0;
+      if (!is_wanted || is_index(name) || is_mark) continue;
+      if (options.target == Target::kSafetensorsFile && name != hub::kConfigName) continue;
       const auto file = storage.status(folder / name);
       if (!file) fail(ErrorCode::kCorrupt, "{} is a link to nothing", quote(folder / name));
       if (!file->is_folder) sources_[name] = folder / name;
@@ -52,13 +63,32 @@ Companions::Companions(Storage& storage, const Path& source, const ConvertOption
     storage.open(options.config);
     sources_[std::string(hub::kConfigName)] = options.config;
   }
+  if (has(hub::kConfigName)) config_ = sources_.find(hub::kConfigName)->second;
+  if (options.target == Target::kSafetensorsFile) sources_.clear();
+}
+
+Bytes Companions::config() const {
+  return config_.empty() ? Bytes() : read_file(storage_, config_, hub::kMaxJsonBytes);
+}
+
+void Companions::supply_config(Bytes text) {
+  sources_[std::string(hub::kConfigName)].clear();
+  supplied_[std::string(hub::kConfigName)] = std::move(text);
+}
+
+void Companions::supply_megatrons_mark() {
+  const ByteSpan text =
+      bytes_of(R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1})");
+  sources_[kMegatronsMark].clear();
+  supplied_[kMegatronsMark].assign(text.begin(), text.end());
 }
 
 std::vector<OutputFile> Companions::files() const {
   std::vector<OutputFile> files;
   files.reserve(sources_.size());
   for (const auto& [name, path] : sources_) {
-    files.push_back({name, storage_.status(path).value_or(FileStatus()).size});
+    files.push_back({name, path.empty() ? std::ssize(supplied_.at(name))
+                                        : storage_.status(path).value_or(FileStatus()).size});
   }
   return files;
 }
@@ -79,8 +109,10 @@ void Companions::stage(const Path& folder, const std::string& id, Monitor& monit
 void Companions::copy(const std::string& name, const Path& to, Monitor& monitor) {
   const auto file = storage_.create(to);
   made_.push_back(to);
-  if (name == hub::kConfigName || name == hub::kAdapterConfigName) {
-    Bytes text = read_file(storage_, sources_.at(name), hub::kMaxJsonBytes);
+  const bool is_supplied = supplied_.contains(name);
+  if (is_supplied || name == hub::kConfigName || name == hub::kAdapterConfigName) {
+    Bytes text = is_supplied ? supplied_.at(name)
+                             : read_file(storage_, sources_.at(name), hub::kMaxJsonBytes);
     // Python's reader of JSON refuses a byte-order mark.
     if (text_of(text).starts_with("\xef\xbb\xbf")) text.erase(text.begin(), text.begin() + 3);
     append_bytes(*file, dtype_ ? hub::with_dtype(text, *dtype_) : text);

@@ -19,6 +19,15 @@ class Companions {
   bool has(std::string_view name) const { return sources_.contains(name); }
   std::vector<OutputFile> files() const;
 
+  /// The model's configuration, or nothing. A single file has none beside it, but may need it.
+  Bytes config() const;
+
+  /// In place of any that was found.
+  void supply_config(Bytes text);
+
+  /// Adds the file by which Megatron knows a folder of DCP for its own.
+  void supply_megatrons_mark();
+
   /// Copies them into `folder`. One whose name is taken waits as a draft, which `id` names.
   void stage(const Path& folder, const std::string& id, Monitor& monitor);
 
@@ -33,7 +42,9 @@ class Companions {
 
   Storage& storage_;
   const std::optional<DType> dtype_;
+  Path config_;
   std::map<std::string, Path, std::less<>> sources_;
+  std::map<std::string, Bytes> supplied_;  ///< Each is among the sources too, with no path.
   std::vector<Path> made_;
   std::map<Path, Path> drafts_;  ///< To where they belong.
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "convert/crew.h"
+#include "convert/megatron/maps.h"
 #include "convert/target.h"
 #include "convert/write_files.h"
 #include "storage/files.h"
@@ -89,10 +90,12 @@ class Converter {
     protect_source(checkpoint_, given, destination_);
     protect_source(checkpoint_, source_, destination_);
     for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
-    edited_ = edit(checkpoint_, options_.edits);
     notes_ = checkpoint_.notes;
-    add_all(notes_, edited_.notes);
     companions_.emplace(storage_, source_, options_);
+    edited_ = edit(checkpoint_, options_.edits, mapping());
+    add_all(notes_, edited_.notes);
+    if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
+      companions_->supply_megatrons_mark();
     job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,
                             crew_.id(), notes_, indexes_});
     target_ = options_.target == Kind::kShardkeep ? shardkeep_target(*job_)
@@ -110,6 +113,18 @@ class Converter {
     }
   }
 
+  /// The facts are read at once, since a filter may leave out the value that has them.
+  std::function<void()> mapping() {
+    if (options_.map == ConvertOptions::Map::kNone) return {};
+    return [this, facts = megatron::Facts(checkpoint_, companions_->config())] {
+      if (options_.map == ConvertOptions::Map::kHubToMegatron)
+        return megatron::map_from_hub(checkpoint_, facts);
+      megatron::map_to_hub(checkpoint_, facts, notes_);
+      if (!facts.has_whole_config() && options_.target != Kind::kSafetensorsFile)
+        companions_->supply_config(megatron::config_for(checkpoint_.entries, facts));
+    };
+  }
+
   void show_plan(const std::vector<std::size_t>& share) const {
     if (!options_.on_plan) return;
     ConvertPlan plan = {checkpoint_.entries, edited_, files_, companions_->files(),
@@ -125,6 +140,8 @@ class Converter {
     for (const OutputFile& file : files_) digest = wire::digest(digest, file.name, file.bytes);
     for (const ShardRule& rule : options_.rules)
       digest = wire::digest(digest, rule.glob, rule.axis);
+    if (const auto& layout = options_.parallelism)
+      digest = wire::digest(digest, layout->tensor, layout->pipeline);
     return digest;
   }
 

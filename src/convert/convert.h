@@ -11,6 +11,7 @@
 #include "convert/edit.h"
 #include "convert/sharding.h"
 #include "engine/monitor.h"
+#include "shardkeep/megatron.h"
 #include "storage/storage.h"
 
 namespace shardkeep {
@@ -35,11 +36,16 @@ struct ConvertPlan {
 struct ConvertOptions {
   enum class Target : std::uint8_t { kShardkeep, kSafetensorsFile, kSafetensorsFolder, kDcp };
 
+  enum class Map : std::uint8_t { kNone, kMegatronToHub, kHubToMegatron };
+
   Target target = Target::kShardkeep;
   /// Not for kSafetensorsFile. Without it, a Shardkeep checkpoint whose bytes stay the same keeps
   /// its files, kSafetensorsFolder has whole tensors, and otherwise each process is one rank.
   std::optional<int> ranks = {};
   std::vector<ShardRule> rules = {};
+  /// For kShardkeep and kDcp, with that many `ranks`. It comes before the `rules`.
+  std::optional<megatron::Parallelism> parallelism = {};
+  Map map = Map::kNone;  ///< It comes after the filters, and before the other edits.
   Edits edits = {};
   Path config = {};                             ///< To put beside the weights as config.json.
   std::int64_t max_file_bytes = 5'000'000'000;  ///< For kSafetensorsFolder without `ranks`.

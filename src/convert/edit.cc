@@ -238,13 +238,14 @@ Edited::Origin Edited::origin_of(const Entry& entry) const {
   return found != origins.end() ? found->second : Origin{entry.key, entry.dtype};
 }
 
-Edited edit(Checkpoint& checkpoint, const Edits& edits) {
+Edited edit(Checkpoint& checkpoint, const Edits& edits, const std::function<void()>& remake) {
   Edited edited;
-  edited.same_bytes = !filter(checkpoint.entries, edits);
+  edited.same_bytes = !filter(checkpoint.entries, edits) && !remake;
   for (const auto& [key, reason] : checkpoint.unreadable) {
     if (!checkpoint.entries.contains(key)) continue;
     fail(ErrorCode::kUnsupported, "{}: {}; leave it out with --exclude", quote(key), reason);
   }
+  if (remake) remake();
   if (!edits.renames.empty()) rename(checkpoint.entries, edits.renames, edited);
   if (edits.dtype) cast(checkpoint.entries, *edits.dtype, edited);
   return edited;

@@ -2,6 +2,7 @@
 
 // What a conversion changes on the way: which keys there are, their names and their dtypes.
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -49,7 +50,8 @@ struct Edited {
 
 /// Changes the entries of `checkpoint`, whose runs go on referring to the source. Throws
 /// kInvalidArgument if a glob or a rename matches nothing, or two keys get one name, and
-/// kUnsupported if a tensor is left that cannot be read.
-Edited edit(Checkpoint& checkpoint, const Edits& edits);
+/// kUnsupported if a tensor is left that cannot be read. `remake` may replace all that the filters
+/// leave.
+Edited edit(Checkpoint& checkpoint, const Edits& edits, const std::function<void()>& remake = {});
 
 }  // namespace shardkeep

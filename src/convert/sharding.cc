@@ -5,6 +5,7 @@
 #include <set>
 
 #include "convert/edit.h"
+#include "convert/megatron/placing.h"
 #include "tensor/errors.h"
 #include "tensor/packing.h"
 
@@ -129,7 +130,10 @@ Box chunk_of(const Entry& entry, std::size_t axis, int rank, int ranks) {
 }
 
 std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<ShardRule>& rules,
-                         std::vector<std::string>& notes) {
+                         std::vector<std::string>& notes,
+                         const std::optional<megatron::Parallelism>& parallelism) {
+  std::map<Key, std::vector<Run>> placed;
+  if (parallelism) placed = megatron::place(source, *parallelism);
   std::vector<Entry> entries;
   entries.reserve(source.size());
   const std::map<Key, std::size_t> axes = choose_axes(source, rules, notes);
@@ -144,7 +148,9 @@ std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<Sha
       continue;
     }
     if (entry.tied_to || volume(entry.shape) == 0) continue;
-    if (const auto axis = axes.find(key); axis != axes.end()) {
+    if (const auto runs = placed.find(key); runs != placed.end()) {
+      entry.runs = std::move(runs->second);
+    } else if (const auto axis = axes.find(key); axis != axes.end()) {
       cut(entry, axis->second, ranks);
     } else {
       whole.push_back(&entry);
@@ -155,9 +161,13 @@ std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<Sha
   // The same on every rank, so that the index can state a tensor's pieces in one run.
   std::uint64_t first = 0;
   for (Entry& entry : entries) {
-    for (std::size_t i = 0; i < entry.runs.size(); ++i)
-      entry.runs[i].first.ordinal = first + i / ranks;
-    first += divide_up(std::ssize(entry.runs), ranks);
+    std::map<std::uint64_t, std::uint64_t> counts;
+    std::uint64_t end = first;
+    for (Run& run : entry.runs) {
+      run.first.ordinal = first + counts[run.first.file]++;
+      end = std::max(end, run.first.ordinal + 1);
+    }
+    first = end;
   }
   return entries;
 }

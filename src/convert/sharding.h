@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plan/entry.h"
+#include "shardkeep/megatron.h"
 
 namespace shardkeep {
 
@@ -29,7 +30,8 @@ Box chunk_of(const Entry& entry, std::size_t axis, int rank, int ranks);
 /// An entry for each of the source's, in the order of the keys. A file id is a rank, and each run
 /// is one piece. A tensor that no rule cuts goes whole to the rank that has least so far.
 std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<ShardRule>& rules,
-                         std::vector<std::string>& notes);
+                         std::vector<std::string>& notes,
+                         const std::optional<megatron::Parallelism>& parallelism = {});
 
 using PieceOf = std::pair<const Entry*, const Piece*>;
 

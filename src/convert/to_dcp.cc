@@ -16,7 +16,8 @@ class DcpTarget final : public Target {
   explicit DcpTarget(const ConvertJob& job)
       : job_(job),
         publisher_(job.storage, job.destination, job.ranks(), job.options.overwrite, job.id),
-        entries_(shard(job.source.entries, job.ranks(), job.options.rules, job.notes)) {
+        entries_(shard(job.source.entries, job.ranks(), job.options.rules, job.notes,
+                       job.options.parallelism)) {
     for (const Entry& entry : entries_) {
       if (!is_bookkeeping(entry)) about([&] { return quote(entry.key); }, [&] { add(entry); });
     }

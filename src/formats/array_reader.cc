@@ -29,7 +29,9 @@ class ArrayScan final : public Scan {
     Batch batch;
     for (; done_ < order_.size(); ++done_, next_cell_ = 0) {
       const Fetch& fetch = fetches_[order_[done_]];
-      if (next_cell_ == 0) cells_ = reader_.locate(fetch).cells_for(wanted(fetch), kCellBytes);
+      if (next_cell_ == 0)
+        cells_ = reader_.locate(fetch).cells_for(wanted_box(fetch).relative_to(fetch.piece.box),
+                                                 kCellBytes);
       for (; next_cell_ < cells_.size(); ++next_cell_) {
         Box box = cells_.cell(next_cell_);
         for (std::size_t axis = 0; axis < box.axes(); ++axis) {
@@ -53,14 +55,6 @@ class ArrayScan final : public Scan {
 
  private:
   static constexpr std::int64_t kCellBytes = kMaxBlockBytes / 2;
-
-  /// One box that has all that `fetch` wants, from the corner of its piece.
-  static Box wanted(const Fetch& fetch) {
-    const Box& whole = fetch.piece.box;
-    Box box = fetch.targets[0].box;
-    for (const Window& target : fetch.targets) box = enclose(box, target.box);
-    return intersect(box, whole).value_or(whole).relative_to(whole);
-  }
 
   ArrayReader& reader_;
   const std::vector<Fetch>& fetches_;

@@ -5,6 +5,12 @@
 
 namespace shardkeep {
 
+Box wanted_box(const Fetch& fetch) {
+  Box box = fetch.targets[0].box;
+  for (const Window& target : fetch.targets) box = enclose(box, target.box);
+  return intersect(box, fetch.piece.box).value_or(fetch.piece.box);
+}
+
 std::vector<std::size_t> storage_order(const std::vector<Fetch>& fetches) {
   std::vector<std::size_t> order(fetches.size());
   std::iota(order.begin(), order.end(), 0);

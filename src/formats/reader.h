@@ -49,6 +49,9 @@ class Reader {
   virtual std::vector<std::string> check_remainder() { return {}; }
 };
 
+/// One box within the piece of `fetch` that has all that it wants.
+Box wanted_box(const Fetch& fetch);
+
 /// The positions of `fetches` in the order in which their pieces lie in storage.
 std::vector<std::size_t> storage_order(const std::vector<Fetch>& fetches);
 

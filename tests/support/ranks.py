@@ -15,17 +15,18 @@ import torch.distributed as dist
 
 import shardkeep
 
-# Ranks are forked from a server that has imported these, which saves ten seconds for each.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.parallel",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+_preloaded = []
+
+
+def preload(*modules):
+    """Ranks are forked from a server that has imported these, which saves ten seconds for each."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
+preload("transformers.models.llama.modeling_llama")
 
 
 def _as_rank(rank, size, folder, work, arguments):

@@ -68,7 +68,7 @@ def observer(progress: OnProgress | None, logs_errors: bool = False) -> _core.Ob
     """An error needs logging only if it may never be raised."""
 
     def log(level: int, message: str) -> None:
-        severity = (logging.INFO, logging.WARNING, logging.ERROR)[level]
+        severity = (logging.DEBUG, logging.WARNING, logging.ERROR)[level]
         if logs_errors or severity < logging.ERROR:
             _logger.log(severity, "%s", message)
 

@@ -19,6 +19,7 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import UnfitError, as_error, name_of
 from shardkeep._kinds import Kind, is_sharded, kind_of, state_of
 from shardkeep._paths import Key, index_step, is_step, quoted
+from shardkeep._wrappers import Opaque
 
 _TAG = b"\0python:"
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, bytes})
@@ -59,6 +60,8 @@ def _encode_leaf(item: Any, key: Key) -> object:
         return _tagged(kind.__name__, *sorted((encode(part, key) for part in item), key=repr))
     if kind is collections.deque:
         return _tagged("deque", item.maxlen, *(encode(part, key) for part in item))
+    if kind is Opaque:
+        return item._stored
     if kind is complex:
         return _tagged("complex", item.real, item.imag)
     if kind is bytearray:
@@ -138,6 +141,28 @@ _MAKERS: dict[bytes, Callable[..., Any]] = {
 }
 
 
+def _opaque(tag: bytes, fields: tuple[Any, ...], stored: object) -> Opaque:
+    if tag == b"object":
+        maker, arguments, _, state, *_ = fields
+        return Opaque(getattr(maker, "name", str(maker)), arguments, state, stored)
+    return Opaque(".".join(fields) if tag == b"global" else "...", (), None, stored)
+
+
+def opaque_global(module: str, name: str) -> Opaque:
+    return _opaque(b"global", (module, name), _tagged("global", module, name))
+
+
+def opaque_object(fields: tuple[Any, ...]) -> Opaque:
+    """`fields` are as the tag "object" has them, with what makes it first."""
+    return _opaque(b"object", fields, _tagged("object", *(encode(field, ()) for field in fields)))
+
+
+def fields_of(opaque: Opaque) -> tuple[Any, ...]:
+    """As they were given to `opaque_object`. A class or a function has none."""
+    stored: Any = opaque._stored
+    return tuple(map(decode, stored[1:])) if stored[0] == _TAG + b"object" else ()
+
+
 def decode(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
@@ -150,6 +175,8 @@ def decode(value: Any) -> Any:
     if not _has_tag(value):
         return parts
     name = value[0].removeprefix(_TAG)
+    if name in (b"object", b"global", b"cycle"):
+        return _opaque(name, parts[1:], value)
     if name not in _MAKERS:
         raise UnfitError(f"a newer Shardkeep stored it as a {name!r}", ErrorCode.UNSUPPORTED)
     return _MAKERS[name](*parts[1:])

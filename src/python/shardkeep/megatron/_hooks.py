@@ -1,0 +1,195 @@
+"""Puts our functions in the place of Megatron's, and takes them out again."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import megatron.core
+import torch
+
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error
+from shardkeep.megatron import _optimizer, _queries
+from shardkeep.megatron._job import MegatronError
+from shardkeep.megatron._load import load
+from shardkeep.megatron._queue import AsyncQueue
+from shardkeep.megatron._save import save
+from shardkeep.megatron._stored import is_ours
+
+_TESTED = "0.21"
+_SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
+_OPTIMIZERS = "megatron.core.optimizer"
+_TRAINING = "megatron.training"
+
+
+class _Patch(NamedTuple):
+    owner: Any  # A class, or a module. Other modules may have imported the name from that.
+    name: str
+    original: Any
+    ours: Any
+
+
+_installed: list[_Patch] = []
+
+
+def _patch(path: str, make: Callable[[Any], Any]) -> _Patch:
+    """`path` is "MODULE:NAME" or "MODULE:CLASS.NAME", and `make` is given what is there now."""
+    module, _, dotted = path.partition(":")
+    *classes, name = dotted.split(".")
+    try:
+        owner = importlib.import_module(module)
+        owner = getattr(owner, classes[0]) if classes else owner
+        original = getattr(owner, name)
+    except (ImportError, AttributeError) as cause:
+        raise Error(
+            ErrorCode.UNSUPPORTED,
+            f"Megatron-Core {megatron.core.__version__} has no {module}.{dotted} to hook into, so "
+            f"nothing was changed; Shardkeep is tested with {_TESTED}",
+        ) from cause
+    return _Patch(owner, name, original, make(original))
+
+
+def _instead(path: str, ours: Any) -> _Patch:
+    return _patch(path, lambda _: ours)
+
+
+def _refusing_ours(remove: Any) -> Any:
+    def remove_sharded_tensors(checkpoint_dir: str, key_prefix: str) -> None:
+        if is_ours(checkpoint_dir):
+            raise MegatronError(
+                ErrorCode.UNSUPPORTED,
+                "a Shardkeep checkpoint is never changed; make one without those tensors, with "
+                f"ckpt-convert --exclude '{key_prefix}*'",
+            )
+        remove(checkpoint_dir, key_prefix)
+
+    return remove_sharded_tensors
+
+
+def _in_model_space(main_name: str) -> Any:
+    return lambda self, model_sharded_state_dict, *_, **__: _optimizer.sharded_state(
+        self, model_sharded_state_dict, main_name
+    )
+
+
+def _regrouping(load_state_dict: Any) -> Any:
+    return lambda self, state_dict: load_state_dict(
+        self, _optimizer.regroup(state_dict, self.chained_optimizers)
+    )
+
+
+def _core_patches() -> list[_Patch]:
+    queries = ["load_common_state_dict", "load_plain_tensors"]
+    queries += ["load_sharded_metadata", "load_tensors_metadata"]
+    optimizer = f"{_OPTIMIZERS}:DistributedOptimizer"
+    load_ranges = _instead(f"{optimizer}.load_parameter_state_from_fs_model_space", None).original
+    return [
+        _instead(f"{_SERIALIZATION}:save", save),
+        _instead(f"{_SERIALIZATION}:load", load),
+        *(_instead(f"{_SERIALIZATION}:{name}", getattr(_queries, name)) for name in queries),
+        _patch(f"{_SERIALIZATION}:remove_sharded_tensors", _refusing_ours),
+        _instead(
+            "megatron.core.dist_checkpointing.core:check_is_distributed_checkpoint",
+            _queries.check_is_distributed_checkpoint,
+        ),
+        _instead(f"{optimizer}.sharded_param_state_fully_reshardable", _in_model_space("param")),
+        _instead(f"{optimizer}.sharded_param_state_fs_model_space", _in_model_space("fp32_param")),
+        _instead(f"{optimizer}.load_parameter_state_from_fully_reshardable", load_ranges),
+        _patch(f"{_OPTIMIZERS}:ChainedOptimizer.load_state_dict", _regrouping),
+    ]
+
+
+def _reshardable(build: Any) -> Any:
+    def build_metadata(*arguments: Any, **options: Any) -> Any:
+        metadata = build(*arguments, **options)
+        checkpoint = sys.modules[f"{_TRAINING}.global_vars"].get_run_config().checkpoint
+        is_local = checkpoint.non_persistent_ckpt_type == "local"  # Those refuse any other type.
+        if metadata.get("distrib_optim_sharding_type") == "dp_reshardable" and not is_local:
+            metadata["distrib_optim_sharding_type"] = "fully_reshardable"
+        return metadata
+
+    return build_metadata
+
+
+# Megatron reads these two small files on rank 0, and broadcasts them as objects.
+def _read_train_state(train_state_filename: str) -> Any:
+    state = importlib.import_module(f"{_TRAINING}.state").TrainState()
+    state.load_state_dict(torch.load(train_state_filename, map_location="cpu", weights_only=True))
+    return state
+
+
+def _run_config_reader(prepare: Any) -> Any:
+    def read_run_config(run_config_filename: str) -> Any:
+        with open(run_config_filename, encoding="utf-8") as file:
+            return prepare(importlib.import_module("yaml").safe_load(file))
+
+    return read_run_config
+
+
+def _training_patches() -> list[_Patch]:
+    try:
+        importlib.import_module(f"{_TRAINING}.checkpointing")
+    except ImportError as cause:
+        warnings.warn(f"only megatron.core is hooked, since {_TRAINING}: {cause}", stacklevel=3)
+        return []
+    files, background = f"{_TRAINING}.utils.checkpoint_utils", f"{_TRAINING}.async_utils"
+    prepare = _instead(f"{files}:_prepare_run_config", None).original
+
+    def get_queue() -> AsyncQueue:
+        module: Any = sys.modules[background]
+        if not isinstance(module._async_calls_queue, AsyncQueue):
+            _close_queue()
+            module._async_calls_queue = AsyncQueue()
+        return module._async_calls_queue  
+
+    return [
+        _patch(f"{_TRAINING}.checkpointing:_build_sharded_state_dict_metadata", _reshardable),
+        _instead(f"{files}:read_train_state", _read_train_state),
+        _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
+        _instead(f"{background}:_get_async_calls_queue", get_queue),
+        _instead(f"{background}:init_persistent_async_worker", lambda *_, **__: None),
+    ]
+
+
+def _close_queue() -> None:
+    module: Any = sys.modules.get(f"{_TRAINING}.async_utils")
+    if module is not None and module._async_calls_queue is not None:
+        module._async_calls_queue.close()
+        module._async_calls_queue = None
+
+
+def _swap(patch: _Patch, old: Any, new: Any) -> None:
+    setattr(patch.owner, patch.name, new)
+    for name, module in [] if isinstance(patch.owner, type) else list(sys.modules.items()):
+        is_own = name.partition(".")[0] == "shardkeep"
+        if not is_own and getattr(module, "__dict__", {}).get(patch.name) is old:
+            setattr(module, patch.name, new)
+
+
+def install() -> None:
+    """Makes `dist_checkpointing` and `megatron.training` save and load through Shardkeep.
+
+    Call it on every rank, before training starts. A second call does nothing.
+    """
+    if _installed:
+        return
+    version = megatron.core.__version__
+    if version.split(".")[:2] != _TESTED.split("."):
+        message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
+        warnings.warn(message, stacklevel=2)
+    _installed.extend([*_core_patches(), *_training_patches()])
+    for patch in _installed:
+        _swap(patch, patch.original, patch.ours)
+
+
+def uninstall() -> None:
+    """Undoes `install`, once the saves that `megatron.training` has under way are finalized."""
+    if _installed:
+        _close_queue()
+    while _installed:
+        patch = _installed.pop()
+        _swap(patch, patch.ours, patch.original)

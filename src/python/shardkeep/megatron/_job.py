@@ -1,0 +1,71 @@
+"""The ranks that make a call, and what all of the calls share."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.core import CheckpointingException
+
+from shardkeep._calls import PathLike
+from shardkeep._checkpointer import SINGLE_PROCESS, Group, resolve
+from shardkeep._core import ErrorCode
+from shardkeep._defaults import default_for
+from shardkeep._errors import Error
+from shardkeep._gloo import Line
+
+logger = logging.getLogger("shardkeep")
+
+# As torch_dist has them, so that a checkpoint can be converted either way.
+COMMON_KEY = "common_state/shard_0_1"
+CONTENT_KEY = "content_metadata"
+
+_TIMEOUT = 600.0
+_lines: weakref.WeakKeyDictionary[Any, Line] = weakref.WeakKeyDictionary()
+
+
+class MegatronError(Error, CheckpointingException):  # type: ignore[misc]
+    """Whoever catches either of the two catches it."""
+
+
+@contextlib.contextmanager
+def as_megatron_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise MegatronError(error.code, str(error)).with_traceback(error.__traceback__) from None
+
+
+def check_local(path: PathLike) -> None:
+    if "://" in os.fspath(path):
+        raise Error(ErrorCode.UNSUPPORTED, f"{path!r} is not a path of a file system")
+
+
+class Job:
+    """Making one is collective the first time. Nothing is sent on `group` itself."""
+
+    def __init__(self, group: Group = None) -> None:
+        members = resolve(group)
+        self.calls = default_for(group, None, None)._calls
+        self.rank = 0
+        self._line: Line | None = None
+        if members is not SINGLE_PROCESS and members.size() > 1:
+            self.rank = dist.get_rank(members)
+            if members not in _lines:  # The engine's own line may be busy with a save.
+                _lines[members] = Line.beside(members, _TIMEOUT)
+            self._line = _lines[members]
+
+    def sum(self, number: int) -> int:
+        """Over all ranks, modulo 2**64."""
+        number %= 1 << 64
+        if self._line is None:
+            return number
+        try:
+            return self._line.sum(number, _TIMEOUT)
+        except (RuntimeError, TimeoutError) as cause:
+            raise Error(ErrorCode.COMMUNICATION, f"cannot reach the others: {cause}") from cause

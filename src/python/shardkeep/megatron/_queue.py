@@ -1,0 +1,79 @@
+"""Saves in the background, as Megatron's training loop expects to see them."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from shardkeep._saving import Saving
+from shardkeep.megatron._job import Job, as_megatron_errors
+
+
+def request_class() -> Any:
+    """Megatron itself needs this package for any asynchronous save."""
+    from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncRequest
+
+    return AsyncRequest
+
+
+def _wait(saving: Saving) -> None:
+    with as_megatron_errors():
+        saving.wait()
+
+
+def request_for(saving: Saving) -> Any:
+    """It has no work for another process, and is right in any queue, though others block on it."""
+    return request_class()(None, (saving,), [lambda: _wait(saving)])
+
+
+def _saving_of(request: Any) -> Saving | None:
+    first = next(iter(request.async_fn_args or ()), None)
+    return first if request.async_fn is None and isinstance(first, Saving) else None
+
+
+class AsyncQueue:
+    """In place of Megatron's AsyncCallsQueue. It starts no process, and polling never blocks."""
+
+    def __init__(self) -> None:
+        self._waiting: collections.deque[tuple[int, Saving, Any]] = collections.deque()
+        self._count = 0
+
+    def schedule_async_request(self, async_request: Any) -> int:
+        """Returns its number. One that `save` did not make is carried out now, after the rest."""
+        number, self._count = self._count, self._count + 1
+        if (saving := _saving_of(async_request)) is not None:
+            self._waiting.append((number, saving, async_request))
+        else:
+            self.maybe_finalize_async_calls(blocking=True)
+            async_request.execute_sync()
+        return number
+
+    def maybe_finalize_async_calls(
+        self, blocking: bool = False, no_dist: bool = False
+    ) -> list[int]:
+        """Runs the finalizers of the saves that have ended on all ranks, and gives their numbers.
+
+        It is collective unless `no_dist`. A save that failed raises here, and is not finalized.
+        """
+        finalized = []
+        while self._waiting and (blocking or self._has_ended(self._waiting[0][1], no_dist)):
+            number, saving, request = self._waiting.popleft()
+            _wait(saving)
+            for finalize in request.finalize_fns:
+                finalize()
+            finalized.append(number)
+        return finalized
+
+    def get_num_unfinalized_calls(self) -> int:
+        return len(self._waiting)
+
+    def close(self, abort: bool = False) -> None:
+        """With `abort`, the saves still end, but are not finalized."""
+        if abort:
+            self._waiting.clear()
+        self.maybe_finalize_async_calls(blocking=True)
+
+    @staticmethod
+    def _has_ended(saving: Saving, no_dist: bool) -> bool:
+        with as_megatron_errors():
+            return saving.done() if no_dist else Job().sum(not saving.done()) == 0

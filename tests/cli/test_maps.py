@@ -1,0 +1,98 @@
+"""--map, --tp, --pp and --ep, with no Megatron."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from tools import DATA, convert, entries, inspect
+
+DENSE, MOE = DATA / "megatron-dense-tp2", DATA / "megatron-moe-ep2"
+FACTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 100}
+
+
+@pytest.fixture
+def to_hub(tmp_path):
+    def run(source, name, facts, *more, **options):
+        (tmp_path / "facts.json").write_text(json.dumps(facts))
+        flags = ["--map", "megatron-to-hf", "--config", tmp_path / "facts.json", *more]
+        return convert(source, tmp_path / name, *flags, **options).stderr
+
+    return run
+
+
+def test_fused_and_stacked_tensors_come_apart_and_padding_is_cut(to_hub, tmp_path):
+    to_hub(DENSE / "ckpt", "a.safetensors", FACTS)
+    found, stored = load_file(tmp_path / "a.safetensors"), load_file(DENSE / "expected.safetensors")
+    qkv = stored["decoder.layers.self_attention.linear_qkv.weight"][2].reshape(4, 16, 32)
+    expected = {
+        "model.embed_tokens.weight": stored["embedding.word_embeddings.weight"][:100],
+        "model.layers.2.self_attn.q_proj.weight": qkv[:, :8].reshape(32, 32),
+        "model.layers.2.self_attn.v_proj.weight": qkv[:, 12:].reshape(16, 32),
+        "model.layers.3.mlp.up_proj.weight": stored["decoder.layers.mlp.linear_fc1.weight"][3, 48:],
+    }
+    assert len(found) == 4 * 9 + 3
+    assert all(np.array_equal(found[name], tensor) for name, tensor in expected.items())
+
+
+def test_layers_with_keys_of_their_own_give_the_same(to_hub, tmp_path):
+    tensors = {}
+    convert(MOE / "ckpt", tmp_path / "stacked.safetensors", "--dtype", "f32")
+    for name, tensor in load_file(tmp_path / "stacked.safetensors").items():
+        start, layers, rest = name.partition("layers.")
+        by_layer = {f"{start}layers.{i}.{rest}": part for i, part in enumerate(tensor)}
+        tensors |= by_layer if layers else {name: tensor}
+    save_file(tensors, tmp_path / "apart.safetensors")
+    convert(tmp_path / "apart.safetensors", tmp_path / "cut", "--pp", 2, "--ep", 2, "--tp", 2)
+    to_hub(tmp_path / "cut", "a.safetensors", FACTS)
+    to_hub(MOE / "ckpt", "b.safetensors", FACTS, "--dtype", "f32")
+    assert "model.layers.1.block_sparse_moe.experts.3.w3.weight" in entries(
+        tmp_path / "a.safetensors"
+    )
+    inspect("diff", tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "words"),
+    [
+        ("a.safetensors", {"vocab_size": 100}, "nothing says its num_attention_heads"),
+        ("a.safetensors", FACTS | {"vocab_size": None}, "nothing says its vocab_size"),
+        ("a.safetensors", FACTS | {"vocab_size": 129}, "128 rows, and vocab_size is 129"),
+        ("a.safetensors", FACTS | {"head_dim": 8}, "64 rows"),
+        ("a.safetensors", FACTS | {"model_type": "gpt2"}, "only for llama"),
+        ("a.safetensors", FACTS | {"tie_word_embeddings": True}, "an output layer of its own"),
+        ("folder", FACTS, "rms_norm_eps, rope_theta"),
+    ],
+)
+def test_a_fact_that_is_missing_or_wrong_is_named(to_hub, tmp_path, name, facts, words):
+    assert words in to_hub(DENSE / "ckpt", name, facts, status=1)
+    assert not (tmp_path / name).exists()
+
+
+def test_a_tensor_that_is_unknown_or_absent_is_named(llama, out):
+    to_megatron = [llama, out, "--map", "hf-to-megatron"]
+    refused = convert(*to_megatron, "--exclude", "*.1.self_attn.k_proj.*", status=1)
+    assert "linear_qkv.weight" in refused.stderr
+    assert "direction" in convert(llama, out, "--map", "megatron-to-hf", status=1).stderr
+
+
+def test_each_rank_gets_the_boxes_that_megatron_gives_it(out):
+    convert(DENSE / "ckpt", out, "--tp", 2)
+    theirs, ours = entries(DENSE / "ckpt"), entries(out)
+
+    def boxes(entry):
+        return sorted(
+            (piece["offset"], piece["extent"], piece["file"]) for piece in entry["pieces"]
+        )
+
+    assert all(boxes(ours[name]) == boxes(theirs[name]) for name in theirs if "weight" in name)
+    assert inspect("diff", DENSE / "ckpt", out).stdout == "identical\n"
+
+
+def test_a_layout_that_cannot_be_is_refused(llama, out):
+    assert (
+        "4 layers cannot be cut into 3" in convert(DENSE / "ckpt", out, "--pp", 3, status=1).stderr
+    )
+    assert "no experts" in convert(DENSE / "ckpt", out, "--ep", 2, status=1).stderr
+    assert "hf-to-megatron" in convert(llama, out, "--tp", 2, status=1).stderr
+    assert "--ranks" in convert(llama, out, "--tp", 2, "--ranks", 2, status=2).stderr

@@ -1,0 +1,5 @@
+"""Importing Megatron changes PyTorch's own loading, so scripts/test runs these apart."""
+
+import ranks
+
+ranks.preload("megatron.training.training", "megatron.training.models.gpt")

@@ -1,0 +1,93 @@
+"""ckpt-convert's maps, judged by the logits of transformers and of a real GPTModel."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from huggingface_hub import snapshot_download
+from megatron_on_cpu import MODEL, fill, make_trainer
+from ranks import on_ranks
+from tools import convert, inspect
+
+WORDS = torch.tensor([[1, 50, 119, 3, 3, 77, 20, 9]])
+FAMILIES = {
+    "llama": "",
+    "qwen2": "--add-qkv-bias",
+    "qwen3": "--qk-layernorm --kv-channels 6",
+    "mixtral": "--num-experts 4 --moe-ffn-hidden-size 16",
+    "qwen3_moe": "--qk-layernorm --num-experts 4 --moe-ffn-hidden-size 16",
+}
+
+
+def logits_of_megatron(model):
+    mask = torch.ones(8, 8, dtype=torch.bool).triu(1)[None, None]
+    with torch.no_grad():
+        return model[0].eval()(WORDS, torch.arange(8)[None], mask, runtime_gather_output=True)
+
+
+def logits_of_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    with torch.no_grad():
+        return model(WORDS).logits
+
+
+def save(flags, run):
+    from megatron.training import checkpointing
+
+    import shardkeep.megatron
+
+    shardkeep.megatron.install()
+    model, optimizer, scheduler = make_trainer(f"{flags} --save {run} --save-interval 1")
+    optimizer.step()
+    fill(model, optimizer)
+    checkpointing.save_checkpoint(1, model, optimizer, scheduler, 0)
+    return logits_of_megatron(model)[..., :120]
+
+
+def start_from(flags, run):
+    import shardkeep.megatron
+
+    shardkeep.megatron.install()
+    if dist.get_rank() == 0:
+        (run / "latest_checkpointed_iteration.txt").write_text("release")
+    dist.barrier()
+    return logits_of_megatron(make_trainer(f"{flags} --load {run}")[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_trained_model_goes_to_transformers_by_its_arguments_and_back(tmp_path, family):
+    flags = f"{MODEL} {FAMILIES[family]} --rotary-base 500 --make-vocab-size-divisible-by 128"
+    [expected] = on_ranks(1, save, flags, tmp_path / "run")
+    hub, back = tmp_path / "hub", tmp_path / "back/release"
+    shown = convert(tmp_path / "run", hub, "--to", "safetensors", "--map", "megatron-to-hf").stderr
+    assert "vocabulary of 128 is cut to 120" in shown
+    assert json.loads((hub / "config.json").read_text())["model_type"] == family
+    torch.testing.assert_close(logits_of_transformers(hub), expected)
+
+    convert(hub, back, "--map", "hf-to-megatron", "--tp", 2, "--pp", 2)
+    convert(back, tmp_path / "again", "--to", "safetensors", "--map", "megatron-to-hf")
+    assert inspect("diff", hub, tmp_path / "again").stdout == "identical\n"
+    [found] = on_ranks(1, start_from, flags, back.parent)
+    assert torch.equal(found[..., :120], expected)
+
+
+def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
+    hub = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "model.safetensors"]
+    )
+    convert(hub, tmp_path / "run/release", "--map", "hf-to-megatron", "--tp", 3, "--pp", 2)
+    flags = (
+        "--num-layers 30 --hidden-size 576 --ffn-hidden-size 1536 --num-attention-heads 9"
+        " --group-query-attention --num-query-groups 3 --swiglu --normalization RMSNorm"
+        " --position-embedding-type rope --rotary-base 100000 --disable-bias-linear"
+        " --vocab-size 49152 --skip-train --no-initialization"
+    )
+    [found] = on_ranks(1, start_from, flags, tmp_path / "run")
+    torch.testing.assert_close(found, logits_of_transformers(hub), atol=1e-3, rtol=0)
+    convert(tmp_path / "run", tmp_path / "back", "--to", "safetensors", "--map", "megatron-to-hf")
+    assert inspect("diff", hub, tmp_path / "back").stdout == "identical\n"

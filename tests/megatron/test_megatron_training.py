@@ -1,0 +1,114 @@
+"""A real GPTModel and distributed optimizer, through save_checkpoint and load_checkpoint."""
+
+import pytest
+import torch.distributed as dist
+from megatron_on_cpu import MODEL, check, fill, forbid_object_collectives, make_trainer
+from ranks import on_ranks
+from tools import convert, entries
+
+DENSE = f"{MODEL} --bf16"
+MOE = f"{DENSE} --num-experts 4 --moe-token-dispatcher-type alltoall"
+
+
+def layout(tp=1, pp=1, ep=1):
+    return (
+        f" --tensor-model-parallel-size {tp} --pipeline-model-parallel-size {pp}"
+        f" --expert-model-parallel-size {ep}"
+    )
+
+
+def start(flags, hooked):
+    """Without Apex or Transformer Engine, only an optimizer that has stepped can be loaded."""
+    import shardkeep.megatron
+
+    if hooked:
+        shardkeep.megatron.install()
+    model, optimizer, scheduler = make_trainer(flags)
+    optimizer.step()
+    if hooked:
+        forbid_object_collectives()
+    return model, optimizer, scheduler
+
+
+def save(flags, run, hooked=True):
+    from megatron.training import async_utils, checkpointing
+
+    model, optimizer, scheduler = start(f"{flags} --save {run} --save-interval 1", hooked)
+    optimizer.step()
+    scheduler.step(4)
+    fill(model, optimizer)
+    checkpointing.save_checkpoint(7, model, optimizer, scheduler, 99)
+    if "--async-save" in flags:
+        for parameter in model[0].parameters():
+            parameter.data.zero_()
+        assert not (run / "latest_checkpointed_iteration.txt").exists()
+        dist.barrier()
+        while not async_utils.is_empty_async_queue():
+            async_utils.maybe_finalize_async_save()
+
+
+def load(flags, run, hooked=True):
+    from megatron.training import checkpointing
+
+    model, optimizer, scheduler = start(flags, hooked)
+    options = {"load_dir": str(run), "restore_training_state": True}
+    assert checkpointing.load_checkpoint(model, optimizer, scheduler, **options) == (7, 99)
+    check(model, optimizer)
+    assert scheduler.num_steps == 4
+    for part in optimizer.chained_optimizers:
+        assert {state["step"].item() for state in part.optimizer.state.values()} == {2}
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    on_ranks(4, save, DENSE + layout(tp=2, pp=2), run)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(4, layout(tp=2, pp=2)), (4, layout(tp=4)), (4, layout(pp=4)), (4, ""), (1, "")],
+    ids=["same", "tp4", "pp4", "dp4", "alone"],
+)
+def test_a_dense_model_loads_exactly_in_any_layout(dense, ranks, flags):
+    assert (dense / "iter_0000007/manifest").exists()
+    on_ranks(ranks, load, DENSE + flags, dense)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loads"),
+    [
+        ((4, layout(tp=2, pp=2)), [(4, layout(tp=4)), (4, layout(pp=4)), (4, layout(ep=2))]),
+        ((4, layout(ep=2)), [(1, ""), (2, layout(ep=2))]),
+    ],
+)
+def test_experts_load_exactly_with_and_without_expert_parallelism(path, saved, loads):
+    on_ranks(saved[0], save, MOE + saved[1], path)
+    for ranks, flags in loads:
+        on_ranks(ranks, load, MOE + flags, path)
+
+
+def test_an_async_save_of_ranges_that_cut_rows_is_tracked_once_it_has_ended(path):
+    flags = f"{MODEL} --add-qkv-bias --qk-layernorm"
+    on_ranks(3, save, f"{flags} --async-save --use-persistent-ckpt-worker", path)
+    moments = entries(path / "iter_0000007")[
+        "optimizer.state.exp_avg.decoder.layers.mlp.linear_fc1.weight"
+    ]
+    assert moments["shape"] == [4, 96, 32]
+    on_ranks(2, load, flags + layout(tp=2), path)
+
+
+@pytest.mark.parametrize(
+    ("form", "flags"), [("", ""), (" --dist-ckpt-optim-fully-reshardable", layout(tp=2))]
+)
+def test_what_stock_megatron_saved_still_loads(path, form, flags):
+    on_ranks(2, save, DENSE + form, path, False)
+    assert (path / "iter_0000007/.metadata").exists()
+    on_ranks(2, load, DENSE + flags, path)
+
+
+def test_stock_megatron_loads_ours_once_it_is_converted(dense, path):
+    convert(dense, path / "iter_0000007", "--to", "dcp", "--tp", 2)
+    (path / "latest_checkpointed_iteration.txt").write_text("7")
+    on_ranks(2, load, DENSE + layout(tp=2), path, False)
