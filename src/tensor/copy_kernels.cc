@@ -176,7 +176,8 @@ void copy_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, 
 
 void stream_runs_kernel(std::byte* to, const std::byte* from, std::int64_t bytes, const Loop& rows,
                         const Loop& runs) {
-  const std::int64_t together = rows.to_step % kLine == 0 && likes_several_streams() ? kRowsAtOnce : 1;
+  const std::int64_t together =
+      rows.to_step % kLine == 0 && likes_several_streams() ? kRowsAtOnce : 1;
   for (std::int64_t row = 0; row < rows.count;) {
     const std::int64_t count = rows.count - row >= together ? together : 1;
     const std::int64_t lead = row + 2 * count <= rows.count ? count * rows.from_step : 0;

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,7 +25,8 @@ FAMILIES = {
 def logits_of_megatron(model):
     mask = torch.ones(8, 8, dtype=torch.bool).triu(1)[None, None]
     with torch.no_grad():
-        return model[0].eval()(WORDS, torch.arange(8)[None], mask, runtime_gather_output=True)
+        logits = model[0].eval()(WORDS, torch.arange(8)[None], mask, runtime_gather_output=True)
+    return logits.numpy()
 
 
 def logits_of_transformers(folder):
@@ -33,7 +35,7 @@ def logits_of_transformers(folder):
     )
     assert not any(report.values()), report
     with torch.no_grad():
-        return model(WORDS).logits
+        return model(WORDS).logits.numpy()
 
 
 def save(flags, run):
@@ -67,13 +69,13 @@ def test_a_trained_model_goes_to_transformers_by_its_arguments_and_back(tmp_path
     shown = convert(tmp_path / "run", hub, "--to", "safetensors", "--map", "megatron-to-hf").stderr
     assert "vocabulary of 128 is cut to 120" in shown
     assert json.loads((hub / "config.json").read_text())["model_type"] == family
-    torch.testing.assert_close(logits_of_transformers(hub), expected)
+    np.testing.assert_allclose(logits_of_transformers(hub), expected, atol=1e-5)
 
     convert(hub, back, "--map", "hf-to-megatron", "--tp", 2, "--pp", 2)
     convert(back, tmp_path / "again", "--to", "safetensors", "--map", "megatron-to-hf")
     assert inspect("diff", hub, tmp_path / "again").stdout == "identical\n"
     [found] = on_ranks(1, start_from, flags, back.parent)
-    assert torch.equal(found[..., :120], expected)
+    assert np.array_equal(found[..., :120], expected)
 
 
 def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
@@ -88,6 +90,6 @@ def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
         " --vocab-size 49152 --skip-train --no-initialization"
     )
     [found] = on_ranks(1, start_from, flags, tmp_path / "run")
-    torch.testing.assert_close(found, logits_of_transformers(hub), atol=1e-3, rtol=0)
+    np.testing.assert_allclose(found, logits_of_transformers(hub), atol=1e-3)
     convert(tmp_path / "run", tmp_path / "back", "--to", "safetensors", "--map", "megatron-to-hf")
     assert inspect("diff", hub, tmp_path / "back").stdout == "identical\n"

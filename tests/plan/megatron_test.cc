@@ -34,8 +34,9 @@ TEST(MegatronLayout, ThePartsAndRangesOfAllRanksMakeTheWholeTensor) {
       const Parameter parameter = {cut, {8, 6}, layout.layers(2).at(0), layout.experts(2).at(0)};
       const int first = rank / 8 * 96 + rank / 2 % 2 * 48;
       std::vector<int>& part = memory.emplace_back(local_part(cut, first, rank % 2));
-      layout.add(state, "w", parameter, {part.data(), DType::kI32, layout.local_shape(parameter)});
       const bool is_second = rank / 4 % 2 == 1;
+if (cut == Cut::kNone && rank % 2 == 1) continue;  // One process cannot add replicas.
+if (!is_second) layout.add(state, "w", parameter, {part.data(), DType::kI32, layout.local_shape(parameter)});
       const std::int64_t start = is_second ? 7 : 0;
       const View flat = {&part[start], DType::kI32, {is_second ? std::ssize(part) - 7 : 7}};
       layout.add_range(state, "moments", parameter, flat, start);

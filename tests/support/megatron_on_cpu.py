@@ -41,6 +41,7 @@ def pretend_the_host_is_a_gpu():
     cuda, plain_type = torch.cuda, torch.Tensor.type
     cuda.current_device = lambda: "cpu"
     cuda.device_count = lambda: 1
+    torch.compiler.set_stance("force_eager")
     cuda.current_stream = cuda.stream = cuda.Stream = cuda.Event = unittest.mock.MagicMock()
     cuda.synchronize = cuda.set_device = cuda.manual_seed = lambda *_, **__: None
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
