@@ -110,12 +110,16 @@ if(NOT sanitized)
                         nlohmann_json::nlohmann_json)
 endif()
 
+# It is declared in any build, so that the linter knows its definition.
+add_library(fuzz_pytorch OBJECT EXCLUDE_FROM_ALL fuzz/pytorch_targets.cc)
+target_link_libraries(fuzz_pytorch PRIVATE test_support)
+target_compile_definitions(fuzz_pytorch
+                           PRIVATE SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
 if(SHARDKEEP_FUZZ)
-  add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/pytorch_targets.cc
-                   fuzz/targets.cc)
+  add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/targets.cc)
   target_include_directories(fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-  target_link_libraries(fuzz PRIVATE shardkeep_cli -fsanitize=fuzzer)
-  target_compile_definitions(fuzz PRIVATE SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+  target_link_libraries(fuzz PRIVATE fuzz_pytorch shardkeep_cli -fsanitize=fuzzer)
 endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)

@@ -116,7 +116,11 @@ class Converter {
   /// The facts are read at once, since a filter may leave out the value that has them.
   std::function<void()> mapping() {
     if (options_.map == ConvertOptions::Map::kNone) return {};
-    return [this, facts = megatron::Facts(checkpoint_, companions_->config())] {
+    const megatron::Facts facts(checkpoint_, companions_->config());
+    megatron::check_whole(checkpoint_.entries, facts,
+                          options_.map == ConvertOptions::Map::kMegatronToHub);
+    add_all(notes_, facts.notes());
+    return [this, facts] {
       if (options_.map == ConvertOptions::Map::kHubToMegatron)
         return megatron::map_from_hub(checkpoint_, facts);
       megatron::map_to_hub(checkpoint_, facts, notes_);

@@ -121,8 +121,8 @@ Path find_latest(Storage& storage, const Path& path, std::vector<std::string>& n
   if (!status || !status->is_folder || !may_be_run(storage, path)) return path;
   std::optional<Path> step = follow_tracker(storage, path, notes);
   if (!step && !storage.status(path / kAcceleratesModel)) step = highest_step(storage, path, notes);
-  const Path latest = step.value_or(path);
-  const Path model = latest / kAcceleratesModel;
+  Path latest = step.value_or(path);
+  Path model = latest / kAcceleratesModel;
   if (!storage.status(model) || !is_absent(storage, latest)) return latest;
   notes.push_back(fmt::format("taking {}, which is the model alone", quote(model)));
   return model;

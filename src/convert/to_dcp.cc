@@ -38,6 +38,7 @@ class DcpTarget final : public Target {
 
   std::vector<OutputFile> files() const override {
     std::vector<OutputFile> files;
+    files.reserve(by_rank_.size());
     for (std::size_t rank = 0; rank < by_rank_.size(); ++rank) {
       files.push_back({publisher_.data_name(rank), tensor_bytes(by_rank_[rank])});
     }

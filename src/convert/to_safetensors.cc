@@ -107,6 +107,7 @@ class SafetensorsTarget final : public Target {
 
   std::vector<OutputFile> files() const override {
     std::vector<OutputFile> files;
+    files.reserve(sizes_.size());
     for (std::size_t file = 0; file < sizes_.size(); ++file)
       files.push_back({publisher_.final_name(file), sizes_[file]});
     return files;

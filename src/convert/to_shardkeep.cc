@@ -95,6 +95,7 @@ class NewFiles final : public NativeTarget {
 
   std::vector<OutputFile> files() const override {
     std::vector<OutputFile> files;
+    files.reserve(by_rank_.size());
     for (std::size_t rank = 0; rank < by_rank_.size(); ++rank) {
       files.push_back({native::data_name(job_.id, rank), tensor_bytes(by_rank_[rank])});
     }

@@ -81,7 +81,8 @@ nb::list from_keys(const std::vector<Key>& keys) {
 }  // namespace
 
 nb::object from_text(std::string_view text) {
-  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
+  const auto length = static_cast<Py_ssize_t>(text.size());
+  return checked(PyUnicode_DecodeUTF8(std::to_address(text.begin()), length, "surrogateescape"));
 }
 
 Key to_key(nb::handle path) {

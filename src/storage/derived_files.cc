@@ -116,7 +116,8 @@ SharedFile expand(const ReadableFile& packed, Compression method, std::int64_t m
   std::optional<TemporaryFile> spilled;
   std::int64_t size = 0;
   decompress(method, read, [&](ByteSpan bytes) {
-    if ((size += std::ssize(bytes)) > max_bytes) {
+    size += std::ssize(bytes);
+    if (size > max_bytes) {
       fail(ErrorCode::kCorrupt, "it expands to more than the {} bytes that it can hold", max_bytes);
     }
     held.insert(held.end(), bytes.begin(), bytes.end());

@@ -96,3 +96,20 @@ def test_a_layout_that_cannot_be_is_refused(llama, out):
     assert "no experts" in convert(DENSE / "ckpt", out, "--ep", 2, status=1).stderr
     assert "hf-to-megatron" in convert(llama, out, "--tp", 2, status=1).stderr
     assert "--ranks" in convert(llama, out, "--tp", 2, "--ranks", 2, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"mlp.linear_fc2.weight": None}, "has 'decoder.layers.mlp.linear_fc2.weight', and the"),
+        ({"self_attention.q_layernorm.weight": (4, 4)}, "has 'decoder.layers.self_attention.k_lay"),
+        ({"mlp.linear_fc1.layer_norm_bias": (4, 32)}, "no place for it"),
+        ({"mlp.router.weight": (4, 2, 32)}, "a mixtral model"),
+    ],
+)
+def test_a_source_that_is_no_whole_model_of_a_family_is_refused(to_hub, tmp_path, change, words):
+    tensors = load_file(DENSE / "expected.safetensors")
+    for name, shape in change.items():
+        tensors[f"decoder.layers.{name}"] = shape and np.zeros(shape, np.float32)
+    save_file({k: v for k, v in tensors.items() if v is not None}, tmp_path / "a.safetensors")
+    assert words in to_hub(tmp_path / "a.safetensors", "b.safetensors", FACTS, status=1)

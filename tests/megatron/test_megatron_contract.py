@@ -180,6 +180,11 @@ def test_a_queue_finalizes_in_order_and_not_after_a_failure(path):
     assert (queue.maybe_finalize_async_calls(blocking=True), finalized) == ([0, 1], [0, 1])
     assert ours.load_plain_tensors(path)["w"].tolist() == [1, 1]
 
+    queue.schedule_async_request(ours.save(state, path, async_sharded_save=True))
+    queue.schedule_async_request(type(request)(finalized.append, ("work",), [finalized.pop]))
+    assert (finalized, queue.get_num_unfinalized_calls()) == ([0, 1, "work"], 1)
+    queue.close()
+
     def save_to_nowhere():
         request = ours.save(state, path.parent / "file/step", async_sharded_save=True)
         request.add_finalize_fn(finalized.clear)
@@ -205,11 +210,15 @@ def test_the_common_file_of_older_versions_is_read(path):
     assert (state["args"].a, state["iteration"]) == (AttnBackend.auto, 5)
 
 
-def test_a_save_takes_the_place_of_an_unfinished_torch_dist_folder(path):
+def test_one_format_never_hides_a_later_save_of_the_other(path):
     shutil.copytree(DATA / "megatron-dense-tp2/ckpt", path)
-    (path / "metadata.json").unlink()
+
     ours.save({"w": whole("w", torch.ones(2))}, path)
     assert set(ours.load_tensors_metadata(path)) == {"w"}
+    assert not [*path.glob("*metadata*"), *path.glob("*.distcp")]
+    os.utime(path / "manifest", (0, 0))
+    shutil.copytree(DATA / "megatron-dense-tp2/ckpt", path, dirs_exist_ok=True)
+    assert "a later one of torch_dist" in refusal("INVALID_ARGUMENT", ours.load, {}, path)
 
 
 def test_install_reaches_names_that_were_imported_and_uninstall_undoes_it(monkeypatch, path):

@@ -1,5 +1,6 @@
 """ckpt-convert's maps, judged by the logits of transformers and of a real GPTModel."""
 
+import argparse
 import json
 
 import numpy as np
@@ -8,9 +9,12 @@ import torch
 import torch.distributed as dist
 import transformers
 from huggingface_hub import snapshot_download
+from megatron.core.dist_checkpointing import ShardedTensor
 from megatron_on_cpu import MODEL, fill, make_trainer
 from ranks import on_ranks
-from tools import convert, inspect
+from tools import DATA, convert, inspect
+
+import shardkeep.megatron
 
 WORDS = torch.tensor([[1, 50, 119, 3, 3, 77, 20, 9]])
 FAMILIES = {
@@ -41,8 +45,6 @@ def logits_of_transformers(folder):
 def save(flags, run):
     from megatron.training import checkpointing
 
-    import shardkeep.megatron
-
     shardkeep.megatron.install()
     model, optimizer, scheduler = make_trainer(f"{flags} --save {run} --save-interval 1")
     optimizer.step()
@@ -52,8 +54,6 @@ def save(flags, run):
 
 
 def start_from(flags, run):
-    import shardkeep.megatron
-
     shardkeep.megatron.install()
     if dist.get_rank() == 0:
         (run / "latest_checkpointed_iteration.txt").write_text("release")
@@ -93,3 +93,28 @@ def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
     np.testing.assert_allclose(found, logits_of_transformers(hub), atol=1e-3)
     convert(tmp_path / "run", tmp_path / "back", "--to", "safetensors", "--map", "megatron-to-hf")
     assert inspect("diff", hub, tmp_path / "back").stdout == "identical\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "status", "words"),
+    [
+        ({"moe_router_topk_scaling_factor": 2.5}, {}, 1, "moe_router_topk_scaling_factor = 2.5"),
+        ({"window_size": (7, 0)}, {}, 1, "sliding window"),
+        ({"untie_embeddings_and_output_weights": True}, {}, 1, "output_layer.weight"),
+        ({"num_attention_heads": 4}, {}, 1, "trained with 4"),
+        ({}, {"rope_parameters": {"rope_theta": 5}}, 0, "rope_theta is 5, and is used, but"),
+    ],
+)
+def test_saved_arguments_are_not_ignored(tmp_path, saved, given, status, words):
+    state = shardkeep.read(DATA / "megatron-dense-tp2/expected.safetensors")
+    del state["output_layer.weight"]
+    sizes = {"num_layers": 4, "hidden_size": 32, "ffn_hidden_size": 48, "vocab_size": 128}
+    sizes |= {"max_position_embeddings": 8, "norm_epsilon": 1e-5, "rotary_base": 10000}
+    tensors = {name: ShardedTensor.from_rank_offsets(name, data) for name, data in state.items()}
+    shardkeep.megatron.save(
+        tensors | {"args": argparse.Namespace(**sizes, **saved)}, tmp_path / "a"
+    )
+    facts = tmp_path / "facts.json"
+    facts.write_text(json.dumps({"num_attention_heads": 8, "num_key_value_heads": 4} | given))
+    flags = ["--to", "safetensors", "--map", "megatron-to-hf", "--config", facts]
+    assert words in convert(tmp_path / "a", tmp_path / "b", *flags, status=status).stderr

@@ -35,8 +35,10 @@ TEST(MegatronLayout, ThePartsAndRangesOfAllRanksMakeTheWholeTensor) {
       const int first = rank / 8 * 96 + rank / 2 % 2 * 48;
       std::vector<int>& part = memory.emplace_back(local_part(cut, first, rank % 2));
       const bool is_second = rank / 4 % 2 == 1;
-if (cut == Cut::kNone && rank % 2 == 1) continue;  // One process cannot add replicas.
-if (!is_second) layout.add(state, "w", parameter, {part.data(), DType::kI32, layout.local_shape(parameter)});
+      if (cut == Cut::kNone && rank % 2 == 1) continue;  // One process cannot add replicas.
+      if (!is_second)
+        layout.add(state, "w", parameter,
+                   {part.data(), DType::kI32, layout.local_shape(parameter)});
       const std::int64_t start = is_second ? 7 : 0;
       const View flat = {&part[start], DType::kI32, {is_second ? std::ssize(part) - 7 : 7}};
       layout.add_range(state, "moments", parameter, flat, start);

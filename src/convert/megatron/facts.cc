@@ -14,6 +14,9 @@ namespace {
 using hub::Json;
 using Pair = std::pair<const char*, const char*>;
 
+/// No fact of Hugging Face's. Each family has other ways to say it.
+constexpr const char* kWindow = "window_size";
+
 constexpr const char* kWhereFrom =
     "give the model's config.json, or any JSON object that has it, with --config";
 
@@ -46,6 +49,20 @@ constexpr auto kFixed = std::to_array<Pair>({
     {"apply_residual_connection_post_layernorm", "false"},
     {"attention_output_gate", "false"},
     {"moe_router_score_function", R"("softmax")"},
+    {"qk_l2_norm", "false"},
+    {"squared_relu", "false"},
+    {"quick_geglu", "false"},
+    {"use_mup", "false"},
+    {"glu_linear_offset", "0"},
+    {"softmax_type", R"("vanilla")"},
+    {"softmax_scale", "null"},
+    {"no_rope_freq", "null"},
+    {"activation_func_clamp_value", "null"},
+    {"activation_func_tanh_clamp_scale", "null"},
+    {"attn_logit_softcapping", "null"},
+    {"window_attn_skip_freq", "null"},
+    {"moe_router_topk_scaling_factor", "null"},
+    {"moe_router_group_topk", "null"},
 });
 
 constexpr std::array kNeeded = {"num_hidden_layers",   "hidden_size", "intermediate_size",
@@ -140,7 +157,12 @@ Json facts_from(const Json& arguments, std::string_view model_type) {
   }
   if (is_on(arguments, "group_query_attention"))
     facts["num_key_value_heads"] = arguments.value("num_query_groups", Json());
-  if (arguments.contains("window_size")) facts["sliding_window"] = nullptr;  // It must be given.
+  if (arguments.contains("untie_embeddings_and_output_weights"))
+    facts["tie_word_embeddings"] = !is_on(arguments, "untie_embeddings_and_output_weights");
+  if (arguments.contains("window_size")) facts[kWindow] = arguments["window_size"];
+  if (arguments.contains("rotary_seq_len_interpolation_factor"))
+    facts["rope_scaling"] = {{"rope_type", "linear"},
+                             {"factor", arguments["rotary_seq_len_interpolation_factor"]}};
   if (is_on(arguments, "use_rope_scaling")) {
     facts["rope_scaling"] = {{"rope_type", "llama3"},
                              {"factor", arguments.value("rope_scaling_factor", Json(8.0))},
@@ -155,11 +177,36 @@ Json facts_from(const Json& arguments, std::string_view model_type) {
   return facts;
 }
 
+/// Newer configurations keep all that concerns the positions in one object.
+Json rope_fact(const Json& config, const char* name) {
+  for (const char* holder : {"rope_parameters", "rope_scaling"}) {
+    if (config.contains(holder) && config[holder].contains(name)) return config[holder][name];
+  }
+  return config.value(name, Json());
+}
+
+std::vector<std::string> disagreements(const Json& trained, const Json& given, bool is_whole) {
+  std::vector<std::string> notes;
+  if (!trained.contains("rope_theta")) return notes;  // No arguments were saved.
+  for (const char* name : {"rope_theta", "factor", "rms_norm_eps", "vocab_size",
+                           "tie_word_embeddings", "num_experts_per_tok", "norm_topk_prob"}) {
+    const Json old = rope_fact(trained, name);
+    const Json now = rope_fact(given, name);
+    const bool counts_if_absent = is_whole && std::string_view(name) == "factor";
+    if (old == now || (!counts_if_absent && (old.is_null() || now.is_null()))) continue;
+    notes.push_back(
+        fmt::format("the configuration's {} is {}, and is used, but the model was trained with {}",
+                    name, abbreviate(hub::dump(now)), abbreviate(hub::dump(old))));
+  }
+  return notes;
+}
+
 }  // namespace
 
 Facts::Facts(const Checkpoint& checkpoint, ByteSpan config)
     : facts_(std::make_shared<Json>(
           facts_from(saved_arguments(checkpoint), model_type_of(checkpoint.entries)))) {
+  was_trained_untied_ = ties_embeddings() == false;
   if (config.empty()) return;
   Json given = about([] { return "the configuration"; }, [&] { return hub::parse_object(config); });
   has_whole_config_ = given.contains("model_type") && given.contains("hidden_size");
@@ -171,6 +218,7 @@ Facts::Facts(const Checkpoint& checkpoint, ByteSpan config)
          name, hub::dump(given[name]), hub::dump((*facts_)[name]));
   }
   if (has_whole_config_) given.emplace("tie_word_embeddings", false);
+  notes_ = disagreements(*facts_, given, has_whole_config_);
   facts_->update(given);
 }
 
@@ -211,7 +259,9 @@ Bytes Facts::make_config(bool ties_embeddings, DType dtype) const {
   std::vector<std::string_view> needed(kNeeded.begin(), kNeeded.end());
   if (!family().experts_fact.empty())
     needed.insert(needed.end(), {family().experts_fact, "num_experts_per_tok"});
-  if (config.contains("sliding_window")) needed.emplace_back("sliding_window");
+  if (config.contains(kWindow))
+    fail(ErrorCode::kInvalidArgument,
+         "it has a sliding window; give its whole config.json with --config");
   std::string missing;
   for (const std::string_view name : needed) {
     if (config.value(std::string(name), Json()).is_null())

@@ -24,6 +24,12 @@ class Facts {
   std::optional<std::int64_t> known_count(const char* name) const;
   std::optional<bool> ties_embeddings() const;
 
+  /// By the saved arguments alone.
+  bool was_trained_untied() const { return was_trained_untied_; }
+
+  /// Where `config` overrules the saved arguments.
+  const std::vector<std::string>& notes() const { return notes_; }
+
   /// Whether `config` was a whole configuration, and not just some facts.
   bool has_whole_config() const { return has_whole_config_; }
 
@@ -32,7 +38,9 @@ class Facts {
 
  private:
   std::shared_ptr<hub::Json> facts_;
+  std::vector<std::string> notes_;
   bool has_whole_config_ = false;
+  bool was_trained_untied_ = false;
 };
 
 }  // namespace shardkeep::megatron

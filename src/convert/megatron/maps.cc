@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "convert/splice.h"
 #include "tensor/errors.h"
@@ -74,6 +75,11 @@ void for_each_tensor(const Splicer& splicer, const Family& family, const Find& f
               fail(ErrorCode::kUnsupported,
                    "the map for {} has no such tensor; check its direction, or leave it out with "
                    "--exclude",
+                   family.model_type);
+            }
+            if (!family.has(*match->module) ||
+                (match->suffix == "bias" && !family.may_have_bias(*match->module))) {
+              fail(ErrorCode::kUnsupported, "a {} model, as it is mapped, has no place for it",
                    family.model_type);
             }
             map(*entry, *match);
@@ -190,6 +196,37 @@ void map_from_hub(Checkpoint& checkpoint, const Facts& facts) {
   splicer.set(std::string(kCommonKey),
               Value::List{Value::Map{{"checkpoint_version", 3.0}, {"iteration", 0}}});
   finish(splicer);
+}
+
+void check_whole(const Entries& entries, const Facts& facts, bool is_megatrons) {
+  const Family& family = facts.family();
+  std::set<std::optional<std::int64_t>> layers;
+  std::set<std::pair<std::optional<std::int64_t>, std::string_view>> found;
+  for (const auto& [key, entry] : entries) {
+    const auto match = is_megatrons ? match_megatron(key.to_string(), &family)
+                                    : match_hub(key.to_string(), family);
+    if (!match || match->suffix != "weight") continue;
+    found.emplace(match->layer, match->module->parts[0]);
+    if (is_in_layer(*match->module)) layers.insert(match->layer);
+  }
+  if (found.empty()) return;  // The map will say more.
+  if (layers.empty() || *layers.rbegin()) {
+    const std::int64_t count = facts.known_count("num_hidden_layers")
+                                   .value_or(layers.empty() ? 1 : layers.rbegin()->value_or(0) + 1);
+    check_limit("layers", count, 1 << 16);
+    for (std::int64_t layer = 0; layer < count; ++layer) layers.insert(layer);
+  }
+  const bool has_head = is_megatrons ? facts.was_trained_untied() : facts.ties_embeddings() != true;
+  for (const Module* module : family.all_modules()) {
+    if (module == &output_layer() && !has_head) continue;
+    for (const auto& layer : is_in_layer(*module) ? layers : decltype(layers){std::nullopt}) {
+      if (found.contains({layer, module->parts[0]})) continue;
+      const Match match = {module, "weight", layer};
+      fail(ErrorCode::kMismatch, "a {} model has {}{}, and the source does not", family.model_type,
+           quote(is_megatrons ? megatron_name(match) : hub_name(match)),
+           is_megatrons && layer ? fmt::format(" in layer {}", *layer) : "");
+    }
+  }
 }
 
 Bytes config_for(const Entries& entries, const Facts& facts) {

@@ -12,6 +12,9 @@ namespace shardkeep::megatron {
 void map_to_hub(Checkpoint& checkpoint, const Facts& facts, std::vector<std::string>& notes);
 void map_from_hub(Checkpoint& checkpoint, const Facts& facts);
 
+/// Throws unless `entries`, which have the names of either side, have each weight of the model.
+void check_whole(const Entries& entries, const Facts& facts, bool is_megatrons);
+
 /// For the result of map_to_hub.
 Bytes config_for(const Entries& entries, const Facts& facts);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "convert/edit.h"
 #include "tensor/errors.h"
 
 namespace shardkeep::megatron {
@@ -53,18 +54,16 @@ constexpr auto kQwenExperts = std::to_array<Module>({
 });
 
 constexpr auto kFamilies = std::to_array<Family>({
-    {"llama", "LlamaForCausalLM"},
+    {.model_type = "llama", .architecture = "LlamaForCausalLM", .biased = "*.linear_*."},
     {"mistral", "MistralForCausalLM"},
-    {"qwen2", "Qwen2ForCausalLM"},
-    {"qwen3", "Qwen3ForCausalLM"},
-    {"qwen3_moe", "Qwen3MoeForCausalLM", kQwenExperts, "num_experts"},
+    {.model_type = "qwen2", .architecture = "Qwen2ForCausalLM", .biased = "*.linear_qkv."},
+    {.model_type = "qwen3", .architecture = "Qwen3ForCausalLM", .has_qk_norms = true},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", kQwenExperts, "num_experts", true},
     {"mixtral", "MixtralForCausalLM", kMixtral, "num_local_experts"},
 });
 
 constexpr std::string_view kMegatronLayers = "decoder.layers.";
 constexpr std::string_view kHubLayers = "model.layers.";
-
-bool is_in_layer(const Module& module) { return module.scope == kLayer || module.scope == kExpert; }
 
 bool take(std::string_view& text, std::string_view start) {
   if (!text.starts_with(start)) return false;
@@ -99,7 +98,8 @@ std::optional<Match> search(std::string_view name, std::string_view layers,
                             std::span<const Module> further, const Fits& module_fits) {
   Match match;
   const bool in_layer = take(name, layers);
-  if (in_layer && (match.layer = take_number(name)) && !take(name, ".")) return {};
+  if (in_layer) match.layer = take_number(name);
+  if (match.layer && !take(name, ".")) return {};
   for (const std::span<const Module> table : {std::span<const Module>(kShared), further}) {
     for (const Module& module : table) {
       match.module = &module;
@@ -110,6 +110,29 @@ std::optional<Match> search(std::string_view name, std::string_view layers,
 }
 
 }  // namespace
+
+bool is_in_layer(const Module& module) { return module.scope == kLayer || module.scope == kExpert; }
+
+bool Family::has(const Module& module) const {
+  if (module.parts[0].starts_with("self_attn.") && module.parts[0].ends_with("_norm."))
+    return has_qk_norms;
+  const bool is_dense = module.name == "mlp.linear_fc1." || module.name == "mlp.linear_fc2.";
+  return !is_dense || modules.empty();
+}
+
+bool Family::may_have_bias(const Module& module) const {
+  return glob_matches(std::string(biased), std::string(module.name));
+}
+
+std::vector<const Module*> Family::all_modules() const {
+  std::vector<const Module*> all;
+  for (const std::span<const Module> table : {std::span<const Module>(kShared), modules}) {
+    for (const Module& module : table) {
+      if (has(module)) all.push_back(&module);
+    }
+  }
+  return all;
+}
 
 const Module& embedding() { return kShared[0]; }
 const Module& output_layer() { return kShared[1]; }

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "shardkeep/megatron.h"
 
@@ -31,10 +32,17 @@ const Module& embedding();
 const Module& output_layer();
 
 struct Family {
+  /// Whether each model of the family has the module's weight. None has any other.
+  bool has(const Module& module) const;
+  bool may_have_bias(const Module& module) const;
+  std::vector<const Module*> all_modules() const;
+
   std::string_view model_type;
   std::string_view architecture;
   std::span<const Module> modules = {};  ///< Beside those that all have.
   std::string_view experts_fact = {};    ///< What its configuration calls their number.
+  bool has_qk_norms = false;
+  std::string_view biased = {};  ///< A glob for the modules that may have a bias.
 };
 
 /// Throws kUnsupported, naming those that there are.
@@ -52,6 +60,8 @@ struct Match {
 /// With no `family`, any will do for the router and the experts.
 std::optional<Match> match_megatron(std::string_view name, const Family* family);
 std::optional<Match> match_hub(std::string_view name, const Family& family);
+
+bool is_in_layer(const Module& module);
 
 /// With the layers stacked.
 std::string megatron_name(const Match& match);

@@ -78,7 +78,8 @@ void Writer::append(std::span<const Batch* const> batches) {
       }
       put(batch->bytes_of(block));
       crc_ = join_crcs(crc_, static_cast<std::uint32_t>(block.checksum), block.size());
-      if ((bytes_left_ -= block.size()) > 0) continue;
+      bytes_left_ -= block.size();
+      if (bytes_left_ > 0) continue;
       put(frames.emplace_back(framer_.end_member(crc_)));
       put(frames.emplace_back(framer_.finish()));
     }

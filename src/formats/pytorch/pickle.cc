@@ -39,7 +39,8 @@ class Cursor {
   template <typename T>
   T number() {
     T result = 0;
-    std::memcpy(&result, take(sizeof result).data(), sizeof result);
+    const std::string_view bytes = take(sizeof result);
+    std::memcpy(&result, bytes.data(), bytes.size());
     return result;
   }
 
@@ -73,8 +74,11 @@ class Pickle::Machine {
       : pickle_(pickle), in_(file, offset) {}
 
   void run() {
-    for (Op op = {}; (op = static_cast<Op>(in_.number<std::uint8_t>())) != Op::kStop;) {
-      if (Object* made = make_leaf(op); made != nullptr || (made = make_branch(op)) != nullptr) {
+    const auto next = [&] { return static_cast<Op>(in_.number<std::uint8_t>()); };
+    for (Op op = next(); op != Op::kStop; op = next()) {
+      Object* made = make_leaf(op);
+      if (made == nullptr) made = make_branch(op);
+      if (made != nullptr) {
         stack_.push_back(made);
       } else {
         change(op);

@@ -122,7 +122,8 @@ class Converter {
  private:
   /// A few bytes of shared references can stand for a tree of any size.
   void spend(std::size_t bytes) {
-    if ((budget_ -= static_cast<std::int64_t>(sizeof(Value) + bytes)) >= 0) return;
+    budget_ -= static_cast<std::int64_t>(sizeof(Value) + bytes);
+    if (budget_ >= 0) return;
     fail(ErrorCode::kUnsupported, "a value repeats its own parts too often to be written out");
   }
 

@@ -70,7 +70,8 @@ class SavedReader::Walker {
   void visit(std::int64_t name_bytes, int depth) {
     check_limit("levels of nesting", depth, kMaxDepth);
     check_limit("bytes in a key", name_bytes, kMaxKeyBytes);
-    if ((spent_ += 256 + name_bytes) > (1 << 20) + 256 * archive_.pickle().length()) {
+    spent_ += 256 + name_bytes;
+    if (spent_ > (1 << 20) + 256 * archive_.pickle().length()) {
       fail(ErrorCode::kUnsupported, "it repeats its own parts too often to be listed");
     }
   }

@@ -72,9 +72,9 @@ void apply_zip64(ByteSpan extra, ZipMember& member) {
     ByteSpan numbers = take(extra, field.length);
     if (field.id != zip::kZip64Field) continue;
     for (std::int64_t* number : {&member.length, &member.stored_length, &member.header_offset}) {
-      if (*number == zip::kTooLarge && (*number = take<std::int64_t>(numbers)) < 0) {
-        refuse_directory();
-      }
+      if (*number != zip::kTooLarge) continue;
+      *number = take<std::int64_t>(numbers);
+      if (*number < 0) refuse_directory();
     }
   }
 }

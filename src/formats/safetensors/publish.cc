@@ -167,7 +167,8 @@ void Publisher::publish_ranks(const std::vector<std::string>& old) {
     const std::string& name = names.emplace_back(final_name(file));
     storage_.rename(draft(file), folder_ / name, overwrite_);
     leftovers_.push_back(folder_ / name);
-    if ((renamed_ = renamed_ || taken.contains(name))) leftovers_.clear();
+    renamed_ = renamed_ || taken.contains(name);
+    if (renamed_) leftovers_.clear();
   }
   leftovers_.clear();
   renamed_ = true;

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import megatron.core
 import torch
 
+from shardkeep._checkpointer import Timeout, _seconds
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
-from shardkeep.megatron import _optimizer, _queries
+from shardkeep.megatron import _job, _optimizer, _queries
 from shardkeep.megatron._job import MegatronError
 from shardkeep.megatron._load import load
 from shardkeep.megatron._queue import AsyncQueue
@@ -103,12 +104,22 @@ def _core_patches() -> list[_Patch]:
     ]
 
 
+def _may_reshard(config: Any) -> bool:
+    """Local checkpoints refuse it, and these models hide their parameters from it."""
+    model = getattr(config.model, "transformer", None)
+    sizes = [getattr(model, f"{kind}gtp_weight_remat_size", 1) for kind in ("", "expert_")]
+    return not (
+        config.checkpoint.non_persistent_ckpt_type == "local"
+        or getattr(model, "moe_single_grouped_weight", False)
+        or any(size not in (None, 1) for size in sizes)
+    )
+
+
 def _reshardable(build: Any) -> Any:
     def build_metadata(*arguments: Any, **options: Any) -> Any:
         metadata = build(*arguments, **options)
-        checkpoint = sys.modules[f"{_TRAINING}.global_vars"].get_run_config().checkpoint
-        is_local = checkpoint.non_persistent_ckpt_type == "local"  # Those refuse any other type.
-        if metadata.get("distrib_optim_sharding_type") == "dp_reshardable" and not is_local:
+        config = sys.modules[f"{_TRAINING}.global_vars"].get_run_config()
+        if metadata.get("distrib_optim_sharding_type") == "dp_reshardable" and _may_reshard(config):
             metadata["distrib_optim_sharding_type"] = "fully_reshardable"
         return metadata
 
@@ -130,7 +141,7 @@ def _run_config_reader(prepare: Any) -> Any:
     return read_run_config
 
 
-def _training_patches() -> list[_Patch]:
+def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
     try:
         importlib.import_module(f"{_TRAINING}.checkpointing")
     except ImportError as cause:
@@ -144,10 +155,11 @@ def _training_patches() -> list[_Patch]:
         if not isinstance(module._async_calls_queue, AsyncQueue):
             _close_queue()
             module._async_calls_queue = AsyncQueue()
-        return module._async_calls_queue  
+        return module._async_calls_queue
 
+    metadata = f"{_TRAINING}.checkpointing:_build_sharded_state_dict_metadata"
     return [
-        _patch(f"{_TRAINING}.checkpointing:_build_sharded_state_dict_metadata", _reshardable),
+        *([_patch(metadata, _reshardable)] if reshardable_optimizer else []),
         _instead(f"{files}:read_train_state", _read_train_state),
         _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
         _instead(f"{background}:_get_async_calls_queue", get_queue),
@@ -170,18 +182,23 @@ def _swap(patch: _Patch, old: Any, new: Any) -> None:
             setattr(module, patch.name, new)
 
 
-def install() -> None:
+def install(*, reshardable_optimizer: bool = True, timeout: Timeout = None) -> None:
     """Makes `dist_checkpointing` and `megatron.training` save and load through Shardkeep.
 
     Call it on every rank, before training starts. A second call does nothing.
+
+    Args:
+        reshardable_optimizer: If false, the optimizer keeps the form that Megatron's flags choose.
+        timeout: How many seconds to wait for a rank that makes no progress. The default is 600.
     """
     if _installed:
         return
+    _job.timeout = _seconds(timeout)
     version = megatron.core.__version__
     if version.split(".")[:2] != _TESTED.split("."):
         message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
         warnings.warn(message, stacklevel=2)
-    _installed.extend([*_core_patches(), *_training_patches()])
+    _installed.extend([*_core_patches(), *_training_patches(reshardable_optimizer)])
     for patch in _installed:
         _swap(patch, patch.original, patch.ours)
 

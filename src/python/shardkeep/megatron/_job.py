@@ -25,7 +25,8 @@ logger = logging.getLogger("shardkeep")
 COMMON_KEY = "common_state/shard_0_1"
 CONTENT_KEY = "content_metadata"
 
-_TIMEOUT = 600.0
+
+timeout = 600.0  # `install` sets it.
 _lines: weakref.WeakKeyDictionary[Any, Line] = weakref.WeakKeyDictionary()
 
 
@@ -51,13 +52,13 @@ class Job:
 
     def __init__(self, group: Group = None) -> None:
         members = resolve(group)
-        self.calls = default_for(group, None, None)._calls
+        self.calls = default_for(group, None, timeout)._calls
         self.rank = 0
         self._line: Line | None = None
         if members is not SINGLE_PROCESS and members.size() > 1:
             self.rank = dist.get_rank(members)
             if members not in _lines:  # The engine's own line may be busy with a save.
-                _lines[members] = Line.beside(members, _TIMEOUT)
+                _lines[members] = Line.beside(members, timeout)
             self._line = _lines[members]
 
     def sum(self, number: int) -> int:
@@ -66,6 +67,6 @@ class Job:
         if self._line is None:
             return number
         try:
-            return self._line.sum(number, _TIMEOUT)
+            return self._line.sum(number, timeout)
         except (RuntimeError, TimeoutError) as cause:
             raise Error(ErrorCode.COMMUNICATION, f"cannot reach the others: {cause}") from cause

@@ -18,6 +18,8 @@ from megatron.core.dist_checkpointing import dict_utils, mapping, utils
 from shardkeep._core import ErrorCode
 from shardkeep.megatron._job import MegatronError
 
+_WAY_OUT = "use the sharding type dp_reshardable, with install(reshardable_optimizer=False)"
+
 _Box = tuple[tuple[int, ...], tuple[int, ...]]  # The offset and the extent.
 
 
@@ -52,7 +54,7 @@ def _runs_of(sharded: Any) -> list[tuple[int, Any]]:
             raise MegatronError(
                 ErrorCode.UNSUPPORTED,
                 f"the factory of {sharded.key!r} does not cut it into runs of its elements, so its "
-                "optimizer state cannot be placed; use the sharding type dp_reshardable",
+                f"optimizer state cannot be placed; {_WAY_OUT}",
             )
     return [(part.data.storage_offset(), part) for part in parts]
 
@@ -105,7 +107,8 @@ def sharded_state(optimizer: Any, model_state: Any, main_name: str) -> dict[int,
         if (sharded := by_parameter.get(id(parameter))) is None:
             raise MegatronError(
                 ErrorCode.INVALID_ARGUMENT,
-                f"a parameter of shape {list(parameter.shape)} is not in the model's sharded state",
+                f"a parameter of shape {list(parameter.shape)} is not in the model's sharded state; "
+                f"{_WAY_OUT}",
             )
         build = functools.partial(_cut, _runs_of(sharded), first, sharded.key)
         replica = (*sharded.replica_id[:2], optimizer.distributed_optimizer_instance_id)

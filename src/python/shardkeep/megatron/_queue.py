@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 from shardkeep._saving import Saving
@@ -21,14 +22,22 @@ def _wait(saving: Saving) -> None:
         saving.wait()
 
 
-def request_for(saving: Saving) -> Any:
+def request_for(saving: Saving, tidy: Callable[[], None]) -> Any:
     """It has no work for another process, and is right in any queue, though others block on it."""
-    return request_class()(None, (saving,), [lambda: _wait(saving)])
+    return request_class()(None, (saving,), [lambda: _wait(saving), tidy])
 
 
 def _saving_of(request: Any) -> Saving | None:
     first = next(iter(request.async_fn_args or ()), None)
     return first if request.async_fn is None and isinstance(first, Saving) else None
+
+
+def _do_work_of(request: Any) -> None:
+    arguments = list(request.async_fn_args)
+    if request.preload_fn is not None:
+        arguments[1] = request.preload_fn()
+    if request.async_fn is not None:
+        request.async_fn(*arguments, **(request.async_fn_kwargs or {}))
 
 
 class AsyncQueue:
@@ -39,13 +48,18 @@ class AsyncQueue:
         self._count = 0
 
     def schedule_async_request(self, async_request: Any) -> int:
-        """Returns its number. One that `save` did not make is carried out now, after the rest."""
+        """Returns its number. One that `save` did not make does its work now."""
         number, self._count = self._count, self._count + 1
         if (saving := _saving_of(async_request)) is not None:
-            self._waiting.append((number, saving, async_request))
+            self._waiting.append((number, saving, list(async_request.finalize_fns)))
+            return number
+        # Only some ranks may have it, so it gets no place in the queue, and no barrier.
+        _do_work_of(async_request)
+        if self._waiting:
+            self._waiting[-1][2].extend(async_request.finalize_fns)
         else:
-            self.maybe_finalize_async_calls(blocking=True)
-            async_request.execute_sync()
+            for finalize in async_request.finalize_fns:
+                finalize()
         return number
 
     def maybe_finalize_async_calls(
@@ -57,9 +71,9 @@ class AsyncQueue:
         """
         finalized = []
         while self._waiting and (blocking or self._has_ended(self._waiting[0][1], no_dist)):
-            number, saving, request = self._waiting.popleft()
+            number, saving, finalizers = self._waiting.popleft()
             _wait(saving)
-            for finalize in request.finalize_fns:
+            for finalize in finalizers:
                 finalize()
             finalized.append(number)
         return finalized

@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pathlib
 from collections.abc import Callable
 from typing import Any
 
 from shardkeep._calls import PathLike
+from shardkeep._core import ErrorCode
 from shardkeep._defaults import read
+from shardkeep._errors import Error
 from shardkeep._requests import Finish, Requests
 from shardkeep._stored import Node
 from shardkeep.megatron._job import COMMON_KEY
 from shardkeep.megatron._objects import Rebuilder
 
 
+_THEIR_MARK = "metadata.json"
+
+
 def is_ours(folder: PathLike) -> bool:
     return os.path.exists(os.path.join(folder, "manifest"))
+
+
+def remove_torch_dist(folder: PathLike) -> None:
+    """The files of the checkpoint that ours has replaced, beginning with the one that marks it."""
+    for pattern in (_THEIR_MARK, ".metadata", "common.pt", "*.distcp"):
+        for file in pathlib.Path(folder).glob(pattern):
+            file.unlink(missing_ok=True)
+
+
+def _refuse_if_replaced(folder: pathlib.Path) -> None:
+    """Megatron's own save leaves our files where they are."""
+    with contextlib.suppress(FileNotFoundError):
+        is_newer = (folder / _THEIR_MARK).stat().st_mtime > (folder / "manifest").stat().st_mtime
+        if is_newer and (folder / ".metadata").exists():
+            raise Error(
+                ErrorCode.INVALID_ARGUMENT,
+                f"{str(folder)!r} has a Shardkeep checkpoint and a later one of torch_dist; remove "
+                "its 'manifest' to load the second, or its 'metadata.json' to load the first",
+            )
 
 
 def base_key(name: str) -> str:
@@ -27,6 +53,7 @@ class Stored:
     """`leaves` are the tensors and the shards of objects, without the common state."""
 
     def __init__(self, folder: PathLike, root: Node, requests: Requests) -> None:
+        _refuse_if_replaced(pathlib.Path(folder))
         self._root, self._requests = root, requests
         self._rebuild = Rebuilder()
         self._old_common = None
