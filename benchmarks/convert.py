@@ -121,7 +121,8 @@ def measure(tool: str, folder: Path, gib: float, rounds: int, memory: str) -> No
                 consolidate_safetensors_files, str(folder / "parts"), str(out), files, threads
             )
         race(contenders, out, size, rounds)
-    convert()
+    if rounds == 0:
+        convert()
     print(f"peak memory of ckpt-convert with --memory {memory}: {max(peaks):.1f} MiB")
 
 

@@ -113,7 +113,7 @@ install_for() {
     *) die "SHARDKEEP_PACKAGES must be apt, conda or none" ;;
   esac
   [[ $1 == build || $1 == wheel ]] || install_python_packages "$packages"
-  export CCACHE_BASEDIR=$PWD
+  export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 # So that checkouts share a cache.
 }
 
 llvm_tool() { type -P "$1-${2:-19}" || type -P "$1"; }

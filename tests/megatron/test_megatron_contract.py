@@ -239,8 +239,8 @@ def test_install_reaches_names_that_were_imported_and_uninstall_undoes_it(monkey
         ours.uninstall()
     assert [dict(vars(owner)) for owner in owners] == before
     monkeypatch.undo()
-    monkeypatch.delattr(DistributedOptimizer, "sharded_param_state_fully_reshardable")
-    assert "sharded_param_state_fully_reshardable" in refusal("UNSUPPORTED", ours.install)
+    monkeypatch.delattr(DistributedOptimizer, "sharded_param_state_fs_model_space")
+    assert "sharded_param_state_fs_model_space" in refusal("UNSUPPORTED", ours.install)
     assert stock.save is before[0]["save"]
 
 

@@ -26,6 +26,10 @@ _SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
 _OPTIMIZERS = "megatron.core.optimizer"
 _TRAINING = "megatron.training"
 
+# Keys of the metadata that an optimizer's `sharded_state_dict` is given. The second is our own.
+_FORM = "distrib_optim_sharding_type"
+_MAIN_NAME = "shardkeep_main_name"
+
 
 class _Patch(NamedTuple):
     owner: Any  # A class, or a module. Other modules may have imported the name from that.
@@ -71,10 +75,31 @@ def _refusing_ours(remove: Any) -> Any:
     return remove_sharded_tensors
 
 
-def _in_model_space(main_name: str) -> Any:
-    return lambda self, model_sharded_state_dict, *_, **__: _optimizer.sharded_state(
-        self, model_sharded_state_dict, main_name
-    )
+def _in_model_space(
+    optimizer: Any, model_state: Any, is_loading: bool = False, metadata: Any = None
+) -> Any:
+    main_name = (metadata or {}).get(_MAIN_NAME, "fp32_param")
+    return _optimizer.sharded_state(optimizer, model_state, main_name)
+
+
+def _without_gather(stock: Any) -> Any:
+    """Megatron's way to the reshardable form gathers, and then collects garbage for a long time."""
+
+    def sharded_state_dict(
+        self: Any,
+        model_sharded_state_dict: Any = None,
+        is_loading: bool = False,
+        sharding_type: str | None = None,
+        metadata: Any = None,
+    ) -> Any:
+        model_state = model_sharded_state_dict or {}
+        if (sharding_type or (metadata or {}).get(_FORM)) != "fully_reshardable":
+            return stock(self, model_state, is_loading, sharding_type, metadata)
+        metadata = (metadata or {}) | {_FORM: "fully_sharded_model_space", _MAIN_NAME: "param"}
+        state = stock(self, model_state, is_loading, None, metadata)
+        return state | {"param_state_sharding_type": "fully_reshardable"}
+
+    return sharded_state_dict
 
 
 def _regrouping(load_state_dict: Any) -> Any:
@@ -97,8 +122,8 @@ def _core_patches() -> list[_Patch]:
             "megatron.core.dist_checkpointing.core:check_is_distributed_checkpoint",
             _queries.check_is_distributed_checkpoint,
         ),
-        _instead(f"{optimizer}.sharded_param_state_fully_reshardable", _in_model_space("param")),
-        _instead(f"{optimizer}.sharded_param_state_fs_model_space", _in_model_space("fp32_param")),
+        _patch(f"{optimizer}.sharded_state_dict", _without_gather),
+        _instead(f"{optimizer}.sharded_param_state_fs_model_space", _in_model_space),
         _instead(f"{optimizer}.load_parameter_state_from_fully_reshardable", load_ranges),
         _patch(f"{_OPTIMIZERS}:ChainedOptimizer.load_state_dict", _regrouping),
     ]
@@ -119,8 +144,8 @@ def _reshardable(build: Any) -> Any:
     def build_metadata(*arguments: Any, **options: Any) -> Any:
         metadata = build(*arguments, **options)
         config = sys.modules[f"{_TRAINING}.global_vars"].get_run_config()
-        if metadata.get("distrib_optim_sharding_type") == "dp_reshardable" and _may_reshard(config):
-            metadata["distrib_optim_sharding_type"] = "fully_reshardable"
+        if metadata.get(_FORM) == "dp_reshardable" and _may_reshard(config):
+            metadata[_FORM] = "fully_reshardable"
         return metadata
 
     return build_metadata
@@ -135,8 +160,9 @@ def _read_train_state(train_state_filename: str) -> Any:
 
 def _run_config_reader(prepare: Any) -> Any:
     def read_run_config(run_config_filename: str) -> Any:
+        yaml = importlib.import_module("yaml")
         with open(run_config_filename, encoding="utf-8") as file:
-            return prepare(importlib.import_module("yaml").safe_load(file))
+            return prepare(yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
     return read_run_config
 

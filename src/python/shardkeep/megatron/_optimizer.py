@@ -107,8 +107,8 @@ def sharded_state(optimizer: Any, model_state: Any, main_name: str) -> dict[int,
         if (sharded := by_parameter.get(id(parameter))) is None:
             raise MegatronError(
                 ErrorCode.INVALID_ARGUMENT,
-                f"a parameter of shape {list(parameter.shape)} is not in the model's sharded state; "
-                f"{_WAY_OUT}",
+                f"a parameter of shape {list(parameter.shape)} is not in the model's sharded "
+                f"state; {_WAY_OUT}",
             )
         build = functools.partial(_cut, _runs_of(sharded), first, sharded.key)
         replica = (*sharded.replica_id[:2], optimizer.distributed_optimizer_instance_id)

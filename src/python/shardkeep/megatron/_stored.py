@@ -17,7 +17,6 @@ from shardkeep._stored import Node
 from shardkeep.megatron._job import COMMON_KEY
 from shardkeep.megatron._objects import Rebuilder
 
-
 _THEIR_MARK = "metadata.json"
 
 
