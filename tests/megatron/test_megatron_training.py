@@ -79,7 +79,10 @@ def test_a_dense_model_loads_exactly_in_any_layout(dense, ranks, flags):
 @pytest.mark.parametrize(
     ("saved", "loads"),
     [
-        ((4, layout(tp=2, pp=2)), [(4, layout(tp=4)), (4, layout(pp=4)), (4, layout(ep=2))]),
+        (
+            (4, layout(tp=2, pp=2)),
+            [(4, layout(tp=4)), (4, layout(pp=4)), (4, ""), (1, ""), (4, layout(ep=2))],
+        ),
         ((4, layout(ep=2)), [(1, ""), (2, layout(ep=2))]),
     ],
 )
