@@ -57,6 +57,12 @@ TEST(MegatronLayout, ThePartsAndRangesOfAllRanksMakeTheWholeTensor) {
   }
 }
 
+TEST(MegatronLayout, APlaceInAnyOtherOrderCanBeGiven) {
+  const Layout layout({1, 2}, {2, 4}, {1, 3});
+  const Parameter parameter = {Cut::kRow, {8, 6}, layout.layers(8).at(1), layout.experts(3).at(0)};
+  EXPECT_EQ(layout.placements(parameter).at(0).offset, Dims({5, 1, 0, 3}));
+}
+
 TEST(MegatronLayout, WhatDoesNotFitIsNamed) {
   const auto refuses = [](const std::function<void()>& work, const std::string& words) {
     return fails(work, ErrorCode::kInvalidArgument, {words});

@@ -149,8 +149,8 @@ void map_to_hub(Checkpoint& checkpoint, const Facts& facts, std::vector<std::str
   const auto find = [&](const std::string& name) { return match_megatron(name, &family); };
   for_each_tensor(splicer, family, find, [&](const Entry& entry, Match match) {
     const Scope scope = match.module->scope;
-    const bool has_layers = !match.layer && (scope == Scope::kLayer || scope == Scope::kExpert);
-    const int stacked = (has_layers ? 1 : 0) + (scope == Scope::kExpert ? 1 : 0);
+    const bool has_layers = match.stacks_layers();
+    const int stacked = match.stacked_axes();
     check_axes(entry, stacked);
     const Dims stacks(entry.shape.begin(), entry.shape.begin() + stacked);
     check_limit("layers and experts", volume(stacks), 1 << 20);

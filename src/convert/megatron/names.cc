@@ -113,6 +113,12 @@ std::optional<Match> search(std::string_view name, std::string_view layers,
 
 bool is_in_layer(const Module& module) { return module.scope == kLayer || module.scope == kExpert; }
 
+bool Match::stacks_layers() const { return !layer && is_in_layer(*module); }
+
+int Match::stacked_axes() const {
+  return (stacks_layers() ? 1 : 0) + (module->scope == kExpert ? 1 : 0);
+}
+
 bool Family::has(const Module& module) const {
   if (module.parts[0].starts_with("self_attn.") && module.parts[0].ends_with("_norm."))
     return has_qk_norms;

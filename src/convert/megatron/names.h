@@ -50,6 +50,10 @@ const Family& family_named(std::string_view model_type);
 
 /// Where one name, of either side, is in the tables.
 struct Match {
+  // For a name of Megatron's: the layers and then the experts may each have a leading axis.
+  bool stacks_layers() const;
+  int stacked_axes() const;
+
   const Module* module = nullptr;
   std::string suffix;                      ///< "weight" or "bias".
   std::optional<std::int64_t> layer = {};  ///< Unless the layers are stacked.

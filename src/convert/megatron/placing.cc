@@ -23,8 +23,7 @@ using Indexes = std::vector<std::optional<Index>>;
 std::vector<Box> boxes_on(const Layout& layout, const Entry& entry, const Match& match,
                           std::int64_t layer_count) {
   const Scope scope = match.module->scope;
-  const bool is_stacked = !match.layer && (scope == Scope::kLayer || scope == Scope::kExpert);
-  const int stacks = (is_stacked ? 1 : 0) + (scope == Scope::kExpert ? 1 : 0);
+  const int stacks = match.stacked_axes();
   if (std::ssize(entry.shape) <= stacks) fail(ErrorCode::kMismatch, "it has too few axes");
   Parameter parameter = {match.module->cut, {entry.shape.begin() + stacks, entry.shape.end()}};
   if (parameter.cut == Cut::kRow && match.suffix == "bias") parameter.cut = Cut::kNone;
@@ -41,7 +40,7 @@ std::vector<Box> boxes_on(const Layout& layout, const Entry& entry, const Match&
     return {};
   }
   const auto all = [](const std::vector<Index>& own) { return Indexes(own.begin(), own.end()); };
-  const Indexes layers = is_stacked ? all(layout.layers(entry.shape[0])) : Indexes(1);
+  const Indexes layers = match.stacks_layers() ? all(layout.layers(entry.shape[0])) : Indexes(1);
   const Indexes experts =
       scope == Scope::kExpert ? all(layout.experts(entry.shape[stacks - 1])) : Indexes(1);
   Dims extent = layout.local_shape(parameter);

@@ -62,6 +62,10 @@ def _instead(path: str, ours: Any) -> _Patch:
     return _patch(path, lambda _: ours)
 
 
+def _find(path: str) -> Any:
+    return _patch(path, lambda original: original).original
+
+
 def _refusing_ours(remove: Any) -> Any:
     def remove_sharded_tensors(checkpoint_dir: str, key_prefix: str) -> None:
         if is_ours(checkpoint_dir):
@@ -112,7 +116,7 @@ def _core_patches() -> list[_Patch]:
     queries = ["load_common_state_dict", "load_plain_tensors"]
     queries += ["load_sharded_metadata", "load_tensors_metadata"]
     optimizer = f"{_OPTIMIZERS}:DistributedOptimizer"
-    load_ranges = _instead(f"{optimizer}.load_parameter_state_from_fs_model_space", None).original
+    load_ranges = _find(f"{optimizer}.load_parameter_state_from_fs_model_space")
     return [
         _instead(f"{_SERIALIZATION}:save", save),
         _instead(f"{_SERIALIZATION}:load", load),
@@ -174,7 +178,7 @@ def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
         warnings.warn(f"only megatron.core is hooked, since {_TRAINING}: {cause}", stacklevel=3)
         return []
     files, background = f"{_TRAINING}.utils.checkpoint_utils", f"{_TRAINING}.async_utils"
-    prepare = _instead(f"{files}:_prepare_run_config", None).original
+    prepare = _find(f"{files}:_prepare_run_config")
 
     def get_queue() -> AsyncQueue:
         module: Any = sys.modules[background]

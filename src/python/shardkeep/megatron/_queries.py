@@ -28,6 +28,11 @@ def _ask(folder: PathLike, question: Callable[[Stored], Finish]) -> Any:
         return calls.load(planner, folder, LoadOptions())[1]
 
 
+def _leaves_of(folder: PathLike) -> dict[str, Node]:
+    leaves: dict[str, Node] = _ask(folder, lambda stored: lambda: stored.leaves)
+    return leaves
+
+
 def _without_data(name: str, node: Node) -> Any:
     if node.entry is not Entry.TENSOR:
         return mapping.ShardedObject.empty_from_unique_key(name)
@@ -63,19 +68,17 @@ def load_content_metadata(
 
 def load_sharded_metadata(checkpoint_dir: PathLike, sharded_strategy: Any = None) -> dict[str, Any]:
     """By key, each whole tensor and each shard of an object, with no data."""
-    leaves = _ask(checkpoint_dir, lambda stored: lambda: stored.leaves)
     return {
         name: _without_data(name, node)
-        for name, node in leaves.items()
+        for name, node in _leaves_of(checkpoint_dir).items()
         if node.entry is Entry.TENSOR or "/shard_" in name
     }
 
 
 def load_tensors_metadata(checkpoint_dir: PathLike, sharded_strategy: Any = None) -> dict[str, Any]:
     """By key, a ShardedTensor for each whole tensor, with no data."""
-    leaves = _ask(checkpoint_dir, lambda stored: lambda: stored.leaves)
-    tensors = {name: node for name, node in leaves.items() if node.entry is Entry.TENSOR}
-    return {name: _without_data(name, node) for name, node in tensors.items()}
+    leaves = _leaves_of(checkpoint_dir).items()
+    return {name: _without_data(name, node) for name, node in leaves if node.entry is Entry.TENSOR}
 
 
 def load_plain_tensors(checkpoint_dir: PathLike) -> Any:
