@@ -43,7 +43,7 @@ def main(folder: str, last_step: int) -> None:
     }
     manager = shardkeep.Manager(folder, keep=2, save_on_signals=[signal.SIGTERM])
     # On another number of ranks, the generators start afresh.
-    first_step = (manager.restore(state, per_rank="skip") or 0) + 1
+    first_step = (manager.restore(state, per_rank="own_or_skip") or 0) + 1
 
     saving = None
     for step in range(first_step, last_step + 1):

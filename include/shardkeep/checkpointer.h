@@ -23,7 +23,7 @@ struct LoadReport : Report {
   std::vector<Key> padded;   ///< Loaded into another shape.
 };
 
-/// The results of a gather are dense, on the host and own their memory. Only the root gets any.
+/// The results of a gather are dense, on the host and own their memory. Only `dst` gets any.
 struct GatheredTensors : Report {
   std::map<Key, View> tensors;
 };

@@ -37,14 +37,12 @@ class Key {
   /// The steps joined by dots.
   std::string to_string() const;
 
-  /// The form that a checkpoint stores. `decode` throws kCorrupt if `bytes` is not one.
-  const std::string& encoded() const { return encoded_; }
-  static Key decode(std::string_view bytes);
-
   /// An order fit for containers. It is not alphabetical.
   std::strong_ordering operator<=>(const Key&) const = default;
 
  private:
+  friend struct KeyCodec;
+
   std::string encoded_;
 };
 

@@ -24,6 +24,9 @@ struct Options {
 struct SaveOptions {
   /// Replace the checkpoint at the path. It stays whole until the new one has been committed.
   bool overwrite = false;
+  /// Compress tensors without loss: BF16 weights to about two thirds. It pays where storage is
+  /// slower than about 1 GB/s for each core. A load needs no option.
+  bool compress = false;
   /// For save_async: return before large tensors are captured. They must then stay as they are
   /// until Saving::wait_staged. See Placement::changes_early.
   bool lazy = false;
@@ -61,7 +64,7 @@ struct LoadOptions {
 };
 
 struct GatherOptions {
-  int root = 0;  ///< The rank that gets the result.
+  int dst = 0;  ///< The rank that gets the result.
   Observer observer = {};
 };
 

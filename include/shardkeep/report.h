@@ -20,7 +20,7 @@ struct Report {
     Seconds time = {};
   };
 
-  /// Of tensors and values: written to or read from storage, or sent or received by a gather.
+  /// Of tensors and values, uncompressed: those saved or loaded, or sent or received by a gather.
   std::int64_t bytes = 0;
   /// How long the calling thread was held up. For save_async, in all the calls on its Saving too.
   Seconds blocked = {};

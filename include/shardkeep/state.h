@@ -30,10 +30,9 @@ struct Placement {
   /// Lets a load accept a stored tensor with other lengths, as for a padded vocabulary. What both
   /// shapes cover is loaded, and the rest of the view is set to zero.
   bool padded = false;
-  /// Makes a lazy save capture this tensor before it returns, as it does values and tensors of
-  /// which
-  /// this rank holds at most 64 KiB. It is for what changes before the optimizer's step, such as
-  /// running statistics.
+  /// Makes a lazy save capture this tensor before it returns, as it does values and the tensors of
+  /// which this rank holds at most 64 KiB. It is for what changes before the optimizer's step, such
+  /// as running statistics.
   bool changes_early = false;
 };
 

@@ -16,8 +16,7 @@ using Dims = std::vector<std::int64_t>;
 
 /// Where memory lives. The default is the host.
 struct Location {
-  /// kLent is for the Python package, whose other accelerators only PyTorch can reach.
-  enum class Kind : std::uint8_t { kHost, kCuda, kLent };
+  enum class Kind : std::uint8_t { kHost, kCuda };
 
   /// Memory on CUDA device `device` whose contents are ordered on `stream`, a cudaStream_t or a
   /// CUstream. Null is the legacy default stream.

@@ -56,6 +56,8 @@ void check(const ConvertArguments& arguments, const ConvertOptions& options) {
           "--tp, --pp and --ep are for a Shardkeep or DCP checkpoint");
   require(!is_file || !arguments.config || !arguments.map.empty(),
           "--config needs a folder to put it in");
+  require(!options.compress || options.target == Target::kShardkeep,
+          "--compress is for a Shardkeep checkpoint");
   require(options.ranks || options.rules.empty(), "--shard needs --ranks");
   require(
       !arguments.max_file_size || (options.target == Target::kSafetensorsFolder && !options.ranks),
@@ -106,6 +108,8 @@ void ConvertArguments::declare(CLI::App& app) {
   app.add_option("--max-file-size", max_file_size,
                  "Of the tensors in each file of a Hugging Face folder (default 5GB)")
       ->type_name("SIZE");
+  app.add_flag("--compress", compress,
+               "Compress the tensors of a Shardkeep checkpoint, without loss");
   app.add_flag("--overwrite", overwrite, "Replace the checkpoint at DST, atomically");
   app.add_flag("--dry-run", dry_run, "Check, and show the keys and files, but write nothing");
   app.add_flag("--no-mpi", no_mpi, "Work alone, even inside a job that mpirun started");
@@ -117,6 +121,7 @@ ConvertOptions ConvertArguments::interpret() const {
                             .ranks = ranks,
                             .edits = {include, exclude},
                             .config = config.value_or(""),
+                            .compress = compress,
                             .overwrite = overwrite,
                             .dry_run = dry_run};
   if (!map.empty())

@@ -35,6 +35,7 @@ struct ConvertArguments {
   std::optional<std::string> config;
   std::optional<std::string> memory;
   std::optional<std::string> max_file_size;
+  bool compress = false;
   bool overwrite = false;
   bool dry_run = false;
   bool no_mpi = false;

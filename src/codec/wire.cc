@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tensor/errors.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep::wire {
 namespace {
@@ -55,7 +56,7 @@ void Reader::get(std::string& text) {
 void Reader::get(Key& key) {
   std::string encoded;
   get(encoded);
-  key = Key::decode(encoded);
+  key = KeyCodec::decode(encoded);
 }
 
 void Reader::get(Box& box) {

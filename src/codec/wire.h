@@ -16,6 +16,7 @@
 #include "shardkeep/key.h"
 #include "shardkeep/value.h"
 #include "tensor/box.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep {
 
@@ -38,7 +39,7 @@ class Writer {
   explicit Writer(Bytes& bytes) : bytes_(bytes) {}
 
   void put(const std::string& text);
-  void put(const Key& key) { put(key.encoded()); }
+  void put(const Key& key) { put(KeyCodec::encode(key)); }
   void put(const Box& box);
   template <Number T>
   void put(T number) {

@@ -50,6 +50,7 @@ struct ConvertOptions {
   Path config = {};                             ///< To put beside the weights as config.json.
   std::int64_t max_file_bytes = 5'000'000'000;  ///< For kSafetensorsFolder without `ranks`.
   std::int64_t memory = 256 << 20;              ///< At least kLeastConvertMemory.
+  bool compress = false;                        ///< For kShardkeep.
   bool overwrite = false;
   bool dry_run = false;  ///< Stops after `on_plan`, having changed nothing.
 

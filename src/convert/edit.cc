@@ -9,6 +9,7 @@
 #include "formats/pytorch/dtypes.h"
 #include "tensor/cast.h"
 #include "tensor/errors.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep {
 namespace {
@@ -145,7 +146,7 @@ std::map<Key, Key> choose_names(const Entries& entries, const std::vector<Rename
     if (name == key->to_string()) continue;
     if (name.empty()) fail(ErrorCode::kInvalidArgument, "--rename leaves {} no name", quote(*key));
     changed[*key] = nest_like(*key, name);
-    check_limit("bytes in a key", std::ssize(changed[*key].encoded()), kMaxKeyBytes);
+    check_limit("bytes in a key", std::ssize(KeyCodec::encode(changed[*key])), kMaxKeyBytes);
   }
   return changed;
 }

@@ -108,7 +108,7 @@ class NewFiles final : public NativeTarget {
     for (const auto& [entry, piece] : by_rank_[rank]) {
       if (entry->kind == EntryKind::kTensor) {
         job_.add_tensor(boxes, entry->key);
-        pieces.push_back({piece->ordinal, entry->dtype, piece->box});
+        pieces.push_back({piece->ordinal, entry->dtype, piece->box, job_.options.compress});
       } else {
         const Box row = boxes.add_value(job_.source.entries.at(entry->key), piece->box);
         pieces.push_back({piece->ordinal, DType::kU8, row});
@@ -198,7 +198,8 @@ class SharedFiles final : public NativeTarget {
 }  // namespace
 
 std::unique_ptr<Target> shardkeep_target(const ConvertJob& job) {
-  if (job.source.format == Format::kShardkeep && job.edited.same_bytes && !job.options.ranks) {
+  if (job.source.format == Format::kShardkeep && job.edited.same_bytes && !job.options.ranks &&
+      !job.options.compress) {
     return std::make_unique<SharedFiles>(job);
   }
   return std::make_unique<NewFiles>(job);

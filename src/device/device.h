@@ -13,6 +13,9 @@
 
 namespace shardkeep {
 
+/// A kind of location for the Python package, whose other accelerators only PyTorch can reach.
+inline constexpr Location::Kind kLentMemory{0xff};
+
 /// A point in a device's queue of copies.
 class Fence {
  public:

@@ -16,7 +16,7 @@ class Devices {
  public:
   explicit Devices(Duration timeout = {}) : timeout_(timeout) {}
 
-  /// Sets the one device that all views of Location::Kind::kLent are on.
+  /// Sets the one device that all views of kLentMemory are on.
   void lend(std::shared_ptr<Device> device) { open_[kLent] = std::move(device); }
 
   /// Checks the device views of `layout`, opens their devices, and orders later copies after their
@@ -45,7 +45,7 @@ class Devices {
  private:
   static constexpr int kLent = -1;
   static int number_of(const Location& location) {
-    return location.kind == Location::Kind::kLent ? kLent : location.device;
+    return location.kind == kLentMemory ? kLent : location.device;
   }
 
   void open(const Location& location);

@@ -10,7 +10,7 @@ namespace shardkeep {
 class Gather final : public Operation {
  public:
   Gather(Team& team, std::shared_ptr<Workspace> workspace, const GatherOptions& options)
-      : Operation("gather", team, std::move(workspace), options.observer), root_(options.root) {}
+      : Operation("gather", team, std::move(workspace), options.observer), root_(options.dst) {}
 
   GatheredTensors tensors(const State& state);
   GatheredBatches batches(const View& batch);

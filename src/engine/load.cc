@@ -197,9 +197,23 @@ void Load::check_files(Monitor& monitor) {
   }
 }
 
+/// Ranks that read the same bytes get them from the page cache, once one of them has. A rank that
+/// wants no more than an even share of its tensors is taken to have no such company.
+bool Load::seems_sole_reader() const {
+  if (options_.replicas == LoadOptions::Replicas::kReadOnce) return true;
+  double whole = 0;
+  double own = 0;
+  for (const Holding& holding : layout().holdings()) {
+    whole += static_cast<double>(byte_size(holding.dtype, holding.shape));
+    for (const Box& box : holding.boxes)
+      own += static_cast<double>(byte_size(holding.dtype, box.extent));
+  }
+  return own * ranks_ <= 1.25 * whole;
+}
+
 void Load::read_data(Monitor& monitor) {
-  const Staging staging = workspace_->staging(false);
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
+  const Staging staging = workspace_->staging(seems_sole_reader() && scan->try_direct_io());
   MemorySink sink(fetches_, workspace_->devices(), loan_);
   pool_peak_ = run_pipeline(*scan, *scan, sink, staging, monitor);
 

@@ -41,6 +41,7 @@ class Load final : public Opening {
   void let_go() noexcept override;
   void choose_replicas();
   void check_destinations() const;
+  bool seems_sole_reader() const;
   void add_tensor(const Reading& reading);
   void add_value(const Reading& reading);
   void decode(IncomingValue& incoming) const;

@@ -35,7 +35,7 @@ std::vector<bool> find_early(const State& state, const Layout& layout) {
 }  // namespace
 
 Outgoing::Outgoing(const State& state, const Layout& layout,
-                   const std::vector<Assignment>& assignments, bool lazy) {
+                   const std::vector<Assignment>& assignments, bool lazy, bool compress) {
   const std::vector<bool> early =
       lazy ? find_early(state, layout) : std::vector(layout.holdings().size(), true);
   const auto add_those = [&](bool are_early) {
@@ -45,7 +45,7 @@ Outgoing::Outgoing(const State& state, const Layout& layout,
       const Holding& holding = layout.holdings()[part.holding];
       if (holding.kind == EntryKind::kTensor) {
         windows.push_back(layout.window(holding, part.shard));
-        pieces.push_back({assignment.ordinal, holding.dtype, part.box});
+        pieces.push_back({assignment.ordinal, holding.dtype, part.box, compress});
       } else {
         windows.push_back(window_on(encoded_values_.emplace_back(
             about([&] { return quote(holding.key); },

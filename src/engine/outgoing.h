@@ -14,7 +14,7 @@ struct Outgoing {
   /// Encodes the values, so `state` is not needed afterwards. If `lazy`, what must be captured at
   /// once comes first; if not, that is everything.
   Outgoing(const State& state, const Layout& layout, const std::vector<Assignment>& assignments,
-           bool lazy);
+           bool lazy, bool compress);
 
   std::vector<native::NewPiece> pieces;
   std::vector<Window> windows;  ///< The memory of each piece.

@@ -27,7 +27,7 @@ struct Staging {
   int threads = 1;
   /// By default a batch stays in a core's cache from its copy to its checksum and its write.
   std::int64_t batch_bytes = 512 << 10;
-  std::int64_t scratch_bytes = 256 << 10;
+  std::int64_t scratch_bytes = kMaxBlockBytes;
   Pace pace = Pace::kCached;
 };
 

@@ -28,8 +28,8 @@ struct Sole {
 void Save::begin(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan) {
   Call call = describe_call("save", state, path);
   call.options =
-      fmt::format("{}{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "",
-                  check_replicas_ ? ", checking replicas" : "");
+      fmt::format("{}{}{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "",
+                  compress_ ? ", compressing" : "", check_replicas_ ? ", checking replicas" : "");
   if (retention_) {
     call.options += fmt::format(", keeping {} steps and the multiples of {}", retention_->keep,
                                 retention_->keep_every);
@@ -52,7 +52,7 @@ void Save::begin(const State& state, const Path& path, std::shared_ptr<const Ran
   plan_ = plan;
   owner_ = plan_->owners.owner_at(rank_);
   team_.attempt([&] {
-    outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_);
+    outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_, compress_);
     value_checksums_ = checksum_values(state, layout(), plan_->shared_values);
     provide_pool(async_ ? outgoing_->bytes : 0);
     commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);

@@ -22,6 +22,7 @@ class Save final : public Operation {
        std::optional<native::Retention> retention)
       : Operation("save", team, std::move(workspace), options.observer),
         overwrite_(options.overwrite),
+        compress_(options.compress),
         async_(mode == Mode::kAsync),
         lazy_(async_ && options.lazy),
         check_replicas_(options.check_replicas),
@@ -73,6 +74,7 @@ class Save final : public Operation {
   void remove_remains(Monitor& monitor);
 
   const bool overwrite_;
+  const bool compress_;
   const bool async_;
   const bool lazy_;
   const bool check_replicas_;

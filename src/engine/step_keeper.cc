@@ -85,11 +85,10 @@ RestoreReport StepKeeper::restore(State& state, const RestoreOptions& options) {
 }
 
 SweepReport StepKeeper::sweep() {
-  auto swept = wire::decode<native::Swept>(engine_().on_coordinator(
+  return wire::decode<native::Swept>(engine_().on_coordinator(
       "sweep", root_, "", [](Storage& storage, const Path& root, Monitor& monitor) {
         return wire::encode(native::sweep_steps(storage, root, [&] { monitor.advance(); }));
       }));
-  return {swept.files, swept.bytes, std::move(swept.warnings)};
 }
 
 bool StepKeeper::save_requested() {

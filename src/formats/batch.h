@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "codec/chunk_codec.h"
 #include "device/device.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"
@@ -29,6 +30,7 @@ struct Block {
   // For the use of the side that is a file.
   std::int64_t file_offset = 0;
   std::uint64_t checksum = 0;
+  Encoding encoding = {};
 };
 
 struct Batch {
@@ -77,7 +79,7 @@ class Source {
   virtual ~Source() = default;
 
   /// Puts the blocks into the buffer; they are there once the fences have been passed. Several
-  /// threads call at once, each with `scratch` of its own.
+  /// threads call at once, each with `scratch` of its own, of at least kMaxBlockBytes.
   virtual Fences fill(Batch& batch, std::span<std::byte> scratch) = 0;
 };
 

@@ -7,6 +7,7 @@
 #include "formats/pytorch/torch_save.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/reader.h"
+#include "tensor/key_codec.h"
 #include "tensor/tiling.h"
 
 namespace shardkeep {
@@ -55,7 +56,7 @@ Checkpoint open_checkpoint(Storage& storage, const Path& path) {
 bool is_bookkeeping(const Entry& entry) {
   return entry.kind == EntryKind::kValue &&
          (entry.key == safetensors::kMetadataName ||
-          entry.key.encoded().starts_with(Key(kPythonNotes).encoded()));
+          KeyCodec::encode(entry.key).starts_with(KeyCodec::encode(kPythonNotes)));
 }
 
 void tie_twins(Entries& entries) {

@@ -1,12 +1,52 @@
 #include "formats/checkpoint_source.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "codec/value_codec.h"
 #include "formats/memory/memory.h"
 #include "tensor/errors.h"
 
 namespace shardkeep {
+namespace {
+
+/// A shorter block is better read together with its neighbours, and then copied.
+constexpr std::int64_t kLongBlockBytes = 64 << 10;
+
+/// Where `block` belongs, if that is one place that has its dtype and layout.
+std::byte* sole_place(const Block& block, const Fetch& fetch) {
+  const Window* sole = nullptr;
+  for (const Window& target : fetch.targets) {
+    if (!intersect(block.box, target.box)) continue;
+    if (std::exchange(sole, &target) != nullptr) return nullptr;
+  }
+  if (sole == nullptr || intersect(block.box, sole->box) != block.box) return nullptr;
+  if (sole->view.dtype != block.dtype || group_size(block.dtype) > 1) return nullptr;
+  const View place = sole->view_of(block.box);
+  return strides_of(place) == row_major_strides(place.shape) ? static_cast<std::byte*>(place.data)
+                                                             : nullptr;
+}
+
+/// Fills the targets of `fetches` on this thread. They are buffers of ours, so bytes may land in
+/// them before they are checked.
+void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std::byte> space) {
+  const std::span buffer = space.first(kMaxBlockBytes);
+  const std::span scratch = space.subspan(kMaxBlockBytes);
+  const std::unique_ptr<Scan> scan = reader.scan(fetches);
+  const Devices none;
+  Loan loan;
+  MemorySink sink(fetches, none, loan, Reuse::kSoon);
+  for (Batch batch; !(batch = scan->next(kLongBlockBytes)).blocks.empty();) {
+    const Block& first = batch.blocks[0];
+    std::byte* const place =
+        batch.blocks.size() == 1 ? sole_place(first, fetches[first.item]) : nullptr;
+    batch.buffer = place != nullptr ? std::span(place, batch.size) : buffer.first(batch.size);
+    scan->fill(batch, scratch);
+    if (place == nullptr) sink.take(batch, scratch);
+  }
+}
+
+}  // namespace
 
 const RunIndex& RunIndexes::of(const Entry& entry) {
   const std::lock_guard lock(mutex_);
@@ -44,25 +84,14 @@ Fences CheckpointSource::fill(Batch& batch, std::span<std::byte> scratch) {
   return {};
 }
 
-void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std::byte> buffer) {
-  const std::unique_ptr<Scan> scan = reader.scan(fetches);
-  const Devices none;
-  Loan loan;
-  MemorySink sink(fetches, none, loan, Reuse::kSoon);
-  for (Batch batch; !(batch = scan->next(kMaxBlockBytes / 2)).blocks.empty();) {
-    batch.buffer = buffer.first(batch.size);
-    scan->fill(batch, {});
-    sink.take(batch, {});
-  }
-}
-
 Value read_value(Reader& reader, const Entry& entry) {
   Value::List values(volume(entry.shape));
-  Bytes buffer(kMaxBlockBytes);
+  const auto space = std::make_unique_for_overwrite<std::byte[]>(CheckpointSource::kScratchBytes);
   for (const Piece& piece : pieces_of(entry.runs)) {
     const Piece stored = reader.bytes_of_value(piece);
     Bytes bytes(stored.box.extent[0]);
-    fetch_now(reader, {{&entry.key, DType::kU8, stored, {window_on(bytes)}}}, buffer);
+    fetch_now(reader, {{&entry.key, DType::kU8, stored, {window_on(bytes)}}},
+              {space.get(), CheckpointSource::kScratchBytes});
     values[piece.box.axes() == 0 ? 0 : piece.box.offset[0]] =
         about([&] { return "the value " + quote(entry.key); }, [&] { return decode_value(bytes); });
   }

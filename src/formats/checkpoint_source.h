@@ -25,7 +25,7 @@ class RunIndexes {
 class CheckpointSource final : public Source {
  public:
   /// The scratch space that `fill` needs.
-  static constexpr std::int64_t kScratchBytes = kMaxBlockBytes;
+  static constexpr std::int64_t kScratchBytes = 2 * kMaxBlockBytes;
 
   /// The arguments and the entries must outlive the source.
   CheckpointSource(Reader& reader, RunIndexes& indexes) : reader_(reader), indexes_(indexes) {}
@@ -52,10 +52,6 @@ class CheckpointSource final : public Source {
   RunIndexes& indexes_;
   std::vector<Item> items_;
 };
-
-/// Fills the targets of `fetches`, which are on the host, on this thread. `buffer` has at least
-/// kMaxBlockBytes.
-void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std::byte> buffer);
 
 /// The value of `entry`. That of a per-rank value is a list, by rank.
 Value read_value(Reader& reader, const Entry& entry);

@@ -20,7 +20,12 @@ struct Fetch {
 
 /// Yields blocks that cover all that a list of fetches wants, and checks them if the format can.
 /// Block::item is a position in the list.
-class Scan : public Batcher, public Source {};
+class Scan : public Batcher, public Source {
+ public:
+  /// Before the first batch: turns to reading past the page cache, if that promises to be faster,
+  /// and says whether it did. Batches are then worth making long.
+  virtual bool try_direct_io() { return false; }
+};
 
 /// The data of an open checkpoint, in any format. Thread-safe.
 class Reader {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "tensor/errors.h"
+#include "tensor/key_codec.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"
 
@@ -121,7 +122,9 @@ Layout::Layout(const State& state, int rank, int ranks) {
     Holding& holding = holdings_.emplace_back();
     holding.key = keyed.first;
     about([&] { return abbreviate(quote(holding.key)); },
-          [&] { check_limit("bytes in a key", std::ssize(holding.key.encoded()), kMaxKeyBytes); });
+          [&] {
+            check_limit("bytes in a key", std::ssize(KeyCodec::encode(holding.key)), kMaxKeyBytes);
+          });
     holding.number = holdings_.size() - 1;
     if (keyed.second.empty()) {
       hold_value(state.values().at(holding.key).per_rank, rank, ranks, holding);

@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "tensor/errors.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep {
 namespace {
@@ -32,13 +33,13 @@ void Record::merge(Record later) {
 
 std::uint64_t Record::stored_bytes() const {
   const std::uint64_t box_bytes = 16 * entry.shape.size();
-  std::uint64_t bytes = 64 + entry.key.encoded().size() + (zone ? 2 : 1) * box_bytes;
+  std::uint64_t bytes = 64 + KeyCodec::encode(entry.key).size() + (zone ? 2 : 1) * box_bytes;
   for (const Run& run : entry.runs) bytes += box_bytes + 16 + 32 * run.repeats.size();
   return bytes;
 }
 
 RecordName::RecordName(const Key& key, const std::optional<Box>& zone) {
-  std::string name = key.encoded();
+  std::string name = KeyCodec::encode(key);
   if (zone) {
     name += '\xff';  // No step of a key begins so.
     name += text_of(std::as_bytes(std::span(zone->offset)));

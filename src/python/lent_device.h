@@ -9,7 +9,7 @@
 
 namespace shardkeep::python {
 
-/// The device of Location::Kind::kLent. A copy is complete when its call returns.
+/// The device of kLentMemory. A copy is complete when its call returns.
 std::shared_ptr<Device> lent_device();
 
 /// One allocation on such an accelerator. Its own address may mean nothing, so it gets a made-up

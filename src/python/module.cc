@@ -53,7 +53,7 @@ Observer observer(nb::object progress, nb::object log) {
 
 void bind_options(nb::module_& module) {
   nb::class_<Observer>(module, "Observer").def(nb::new_(&observer), "progress"_a.none(), "log"_a);
-  nb::class_<SaveOptions>(module, "SaveOptions").def(nb::init<bool, bool, bool, Observer>());
+  nb::class_<SaveOptions>(module, "SaveOptions").def(nb::init<bool, bool, bool, bool, Observer>());
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def(nb::new_([](bool strict, bool cast, int per_rank, int replicas, Observer watcher) {
         return LoadOptions{strict,

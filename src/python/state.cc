@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "device/device.h"
 #include "python/lent_device.h"
 #include "python/values.h"
 
@@ -55,7 +56,7 @@ void add_lent(HeldState& held, nb::handle path, nb::handle region, std::int64_t 
            {.data = nb::cast<const Region&>(region).at(offset),
             .shape = std::move(shape),
             .strides = std::move(strides),
-            .location = {Location::Kind::kLent}},
+            .location = {kLentMemory}},
            dtype, placement);
 }
 

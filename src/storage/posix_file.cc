@@ -4,6 +4,7 @@
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/uio.h>
@@ -222,6 +223,38 @@ class PosixReadableFile final : public ReadableFile {
       buffer = buffer.subspan(got);
       offset += got;
     }
+  }
+
+  // Of a file that we may not write, the kernel says that everything is cached.
+  bool is_cold() const override {
+    constexpr std::int64_t kSamples = 16;
+    void* const mapped = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file_.get(), 0);
+    if (mapped == MAP_FAILED) return false;
+    const std::int64_t page = ::sysconf(_SC_PAGESIZE);
+    std::int64_t absent = 0;
+    for (std::int64_t i = 0; i < kSamples; ++i) {
+      const std::int64_t offset = size_ / (2 * kSamples) * (2 * i + 1) / page * page;
+      unsigned char state = 1;
+      ::mincore(static_cast<std::byte*>(mapped) + offset, 1, &state);
+      absent += (state & 1) == 0 ? 1 : 0;
+    }
+    ::munmap(mapped, size_);
+    return absent > kSamples / 2;
+  }
+
+  // The flag would change all reads of our descriptor, so the file is opened again. Whatever that
+  // does not get, for any reason, is left to an ordinary read, which also reports any error.
+  void read_direct(std::int64_t offset, std::span<std::byte> buffer) const override {
+    const iovec pages = {buffer.data(), buffer.size() / kAlignment * kAlignment};
+    ssize_t got = 0;
+    if (pages.iov_len > 0 && offset % kAlignment == 0 && is_aligned(pages)) {
+      error_from([&] {
+        const Descriptor direct(fmt::format("/proc/self/fd/{}", file_.get()), O_RDONLY | O_DIRECT,
+                                "open");
+        got = std::max<ssize_t>(::preadv(direct.get(), &pages, 1, offset), 0);
+      });
+    }
+    read(offset + got, buffer.subspan(got));
   }
 
  private:

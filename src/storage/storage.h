@@ -52,6 +52,14 @@ class ReadableFile {
 
   /// Fills `buffer`. Throws kCorrupt if the file ends first.
   virtual void read(std::int64_t offset, std::span<std::byte> buffer) const = 0;
+
+  /// Whether most of the file is known not to be in the page cache.
+  virtual bool is_cold() const { return false; }
+
+  /// As `read`, but past the page cache, as far as `offset` and `buffer` are aligned for that.
+  virtual void read_direct(std::int64_t offset, std::span<std::byte> buffer) const {
+    read(offset, buffer);
+  }
 };
 
 struct FileStatus {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "tensor/errors.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep {
 namespace {
@@ -77,7 +78,7 @@ std::string Key::to_string() const {
   return text;
 }
 
-Key Key::decode(std::string_view bytes) {
+Key KeyCodec::decode(std::string_view bytes) {
   Key key;
   key.encoded_ = bytes;
   key.steps();  // Throws if malformed.

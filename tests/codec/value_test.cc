@@ -4,6 +4,7 @@
 #include "codec/value_codec.h"
 #include "support/checks.h"
 #include "support/random.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep::test {
 namespace {
@@ -82,9 +83,9 @@ TEST(Key, StepsKeepTheirTypes) {
   EXPECT_EQ(keys.size(), 5);
   for (const Key& key : keys) {
     EXPECT_EQ(key.to_string(), "a.25");
-    EXPECT_EQ(Key::decode(key.encoded()), key);
-    EXPECT_TRUE(
-        fails([&] { Key::decode(key.encoded() + '\0'); }, ErrorCode::kCorrupt, {"cut short"}));
+    EXPECT_EQ(KeyCodec::decode(KeyCodec::encode(key)), key);
+    EXPECT_TRUE(fails([&] { KeyCodec::decode(KeyCodec::encode(key) + '\0'); }, ErrorCode::kCorrupt,
+                      {"cut short"}));
   }
 }
 

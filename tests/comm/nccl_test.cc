@@ -47,7 +47,7 @@ TEST_F(OnDevices, EightRanksEachTouchOnlyTheirOwnDeviceAndAllocateNothing) {
       saving.wait_staged();
       saving.wait();
       checkpointer.load(state, checkpoint_, {.replicas = LoadOptions::Replicas::kReadOnce});
-      const GatheredTensors gathered = checkpointer.gather(state, {.root = 5});
+      const GatheredTensors gathered = checkpointer.gather(state, {.dst = 5});
       EXPECT_TRUE(job.rank != 5 || holds_tensor(gathered.tensors.at("split"), split));
       EXPECT_EQ(memory_info(Location::cuda(job.rank)).free, free);
     }

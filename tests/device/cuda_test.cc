@@ -15,8 +15,10 @@ class Cuda : public GpuTest {
   }
 
   /// Through the device both ways, each time checked against the host.
-  bool round_trips(const std::vector<Shard>& saving, const std::vector<Shard>& loading) {
-    checkpointer_.save(gpu_.upload(Memory::filled(saving)), path_, {.overwrite = true});
+  bool round_trips(const std::vector<Shard>& saving, const std::vector<Shard>& loading,
+                   bool compress = false) {
+    checkpointer_.save(gpu_.upload(Memory::filled(saving)), path_,
+                       {.overwrite = true, .compress = compress});
     Memory on_host = Memory::blank(loading);
     Memory on_device = Memory::blank(loading);
     State state = gpu_.upload(on_device);
@@ -34,7 +36,8 @@ TEST_F(Cuda, AnyLayoutLoadsIntoAnyOther) {
   EXPECT_TRUE(for_random_cases(60, [&] {
     const std::vector tensors = {random_tensor("a"), random_tensor("b")};
     const auto saving = random_layout(tensors, 1)[0];
-    return round_trips(saving, random_layout(tensors, 1)[0]);
+    const auto loading = random_layout(tensors, 1)[0];
+    return round_trips(saving, loading, pick(0, 1) == 1);
   }));
 }
 

@@ -83,6 +83,8 @@ TEST(BadInput, DifferentCallsAreNamedButDifferentSpellingsAreOnePath) {
     EXPECT_TRUE(refused([&] { job.checkpointer.save(state, odd ? path / "x" : path); }, "/x'"));
     EXPECT_TRUE(
         refused([&] { job.checkpointer.save(state, path, {.overwrite = odd}); }, "overwrite"));
+    EXPECT_TRUE(
+        refused([&] { job.checkpointer.save(state, path, {.compress = odd}); }, "compressing"));
     EXPECT_TRUE(refused(
         [&] { odd ? job.checkpointer.load(state, path) : job.checkpointer.save(state, path); },
         "to load"));

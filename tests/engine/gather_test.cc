@@ -15,7 +15,7 @@ TEST(Gather, AnyLayoutArrivesWholeOnTheRootAndNowhereElse) {
     on_ranks(static_cast<int>(layout.size()), [&](Job& job) {
       exact = false;
       const auto gathered =
-          job.checkpointer.gather(Memory::filled(layout[job.rank]).state, {.root = root}).tensors;
+          job.checkpointer.gather(Memory::filled(layout[job.rank]).state, {.dst = root}).tensors;
       exact = job.rank != root ? gathered.empty()
                                : std::ranges::all_of(tensors, [&](const Tensor& tensor) {
                                    return holds_tensor(gathered.at(tensor.name), tensor);
@@ -32,7 +32,7 @@ TEST(Gather, ATensorManyTimesThePoolsArrivesThoughThePoolsDiffer) {
     Checkpointer checkpointer(job.communicator, {.staging_bytes = pool});
     Memory memory = Memory::filled({part_of(tensor, 1, job.rank, 3)});
     memory.state.add("tied", memory.state.shards()[0].view, memory.state.shards()[0].placement);
-    const GatheredTensors gathered = checkpointer.gather(memory.state, {.root = 1});
+    const GatheredTensors gathered = checkpointer.gather(memory.state, {.dst = 1});
     EXPECT_LE(gathered.pool_peak, pool);
     EXPECT_EQ(gathered.bytes, job.rank == 1 ? 24'000'000 : 8'000'000);
     if (job.rank != 1) return;
@@ -48,7 +48,7 @@ TEST(Gather, UnevenBatchesAreJoinedInTheOrderOfTheRanks) {
     std::iota(rows.begin(), rows.end(), 10 * job.rank);
     const View batch =
         job.rank == 0 ? View{.shape = {0}} : View{rows.data(), DType::kI32, {lengths[job.rank], 2}};
-    const GatheredBatches gathered = job.checkpointer.gather_batches(batch, {.root = 2});
+    const GatheredBatches gathered = job.checkpointer.gather_batches(batch, {.dst = 2});
     if (job.rank != 2) {
       EXPECT_TRUE(gathered.tensor.data == nullptr && gathered.lengths.empty());
       return;
@@ -67,7 +67,7 @@ TEST(Gather, BadInputIsNamedOnEveryRank) {
     const auto refused = [&](const Dims& shape, int root, const std::vector<std::string>& words) {
       return job.all_fail(
           [&] {
-            job.checkpointer.gather_batches({numbers.data(), DType::kI32, shape}, {.root = root});
+            job.checkpointer.gather_batches({numbers.data(), DType::kI32, shape}, {.dst = root});
           },
           ErrorCode::kInvalidArgument, words);
     };

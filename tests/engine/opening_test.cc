@@ -2,6 +2,7 @@
 
 #include "engine/opening.h"
 
+#include "device/device.h"
 #include "engine/engine.h"
 #include "storage/posix_storage.h"
 #include "support/checks.h"
@@ -50,7 +51,7 @@ TEST_F(Driving, AnInterruptedSaveLeavesNothingAndTheNextWorks) {
 TEST_F(Driving, AViewOnADeviceThatNobodyLentIsRefused) {
   float number = 0;
   State state;
-  state.add("w", {.data = &number, .location = {Location::Kind::kLent}});
+  state.add("w", {.data = &number, .location = {kLentMemory}});
   EXPECT_TRUE(fails([&] { engine_.save(state, path_); }, ErrorCode::kInvalidArgument, {"'w'"}));
 }
 

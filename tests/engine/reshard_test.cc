@@ -12,9 +12,10 @@ namespace {
 
 using Shards = std::function<std::vector<Shard>(const Job&)>;
 
-void save_on(int ranks, const Path& path, const Shards& shards) {
-  on_ranks(ranks,
-           [&](Job& job) { job.checkpointer.save(Memory::filled(shards(job)).state, path); });
+void save_on(int ranks, const Path& path, const Shards& shards, const SaveOptions& options = {}) {
+  on_ranks(ranks, [&](Job& job) {
+    job.checkpointer.save(Memory::filled(shards(job)).state, path, options);
+  });
 }
 
 bool loads_exactly_on(int ranks, const Path& path, const Shards& shards,
@@ -38,8 +39,8 @@ TEST(Reshard, AnyLayoutLoadsIntoAnyOther) {
     const auto loading = random_layout(tensors, static_cast<int>(pick(1, kWorldSize)));
     const LoadOptions options = {.replicas = static_cast<LoadOptions::Replicas>(pick(1, 2))};
     const Path path = new_shared_path();
-    save_on(static_cast<int>(saving.size()), path,
-            [&](const Job& job) { return saving[job.rank]; });
+    save_on(static_cast<int>(saving.size()), path, [&](const Job& job) { return saving[job.rank]; },
+            {.compress = pick(0, 1) == 1});
     return loads_exactly_on(
         static_cast<int>(loading.size()), path, [&](const Job& job) { return loading[job.rank]; },
         options);

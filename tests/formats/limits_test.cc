@@ -10,6 +10,7 @@
 #include "header_generated.h"
 #include "index_generated.h"
 #include "support/checks.h"
+#include "tensor/key_codec.h"
 #include "value_generated.h"
 
 namespace shardkeep::test {
@@ -22,7 +23,7 @@ testing::AssertionResult is_over(const std::function<void()>& work, const char* 
 /// All its rows are one table.
 Bytes index_of_copies(std::size_t rows, std::size_t key_bytes) {
   flatbuffers::FlatBufferBuilder builder;
-  const std::string encoded = Key(std::string(key_bytes, 'k')).encoded();
+  const std::string encoded = KeyCodec::encode(std::string(key_bytes, 'k'));
   const std::vector<std::uint8_t> key(encoded.begin(), encoded.end());
   const Dims shape = {0};
   const std::vector records(rows, fb::CreateRecordDirect(builder, &key, 0, 1, &shape));

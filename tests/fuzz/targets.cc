@@ -58,6 +58,7 @@ class Sample {
   }
   std::string index() const { return text(native::encode_index(index_.records, index_.files)); }
   std::string footer() const { return text(native::encode_footer(footer_)); }
+  const std::string& data() const { return data_; }
   std::string page() const {
     return data_.substr(footer_.pages[0].offset, footer_.pages[0].length);
   }
@@ -119,6 +120,13 @@ class Sample {
     return with_page_and_footer(text(native::encode_page(chunks)), footer, input);
   }
 
+  /// As the only chunk of the first file.
+  Image with_chunk(const std::string& input) const {
+    const std::string stored = input.empty() ? "" : input.substr(1);
+    const Stretch chunk = {std::ssize(data_), std::ssize(stored), 0, static_cast<Codec>(input[0])};
+    return with_page_and_footer(text(native::encode_page({&chunk, 1})), footer_, stored);
+  }
+
  private:
   static constexpr std::size_t kSealBytes = 8;
 
@@ -136,6 +144,24 @@ class Sample {
   std::string data_;  ///< Of the first file, up to its footer.
   native::Footer footer_;
 };
+
+/// The input is a chunk's codec and then its stored form.
+FuzzTarget compressed_chunk() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  const Memory memory = Memory::filled({whole({"a", DType::kF64, {256}, 1, kTame})});
+  Engine(single_process(), disk, kSmall).save(memory.state, kFuzzPath);
+  const Sample sample(*disk);
+  FuzzTarget target = {
+      "chunk", {}, [=](const std::string& input) { return sample.with_chunk(input); }};
+  for (const DType dtype : {DType::kU8, DType::kBF16, DType::kF32, DType::kF64}) {
+    Bytes chunk = bytes(sample.data().substr(0, 2048));
+    Bytes scratch(chunk.size());
+    const Encoding encoding = compress_chunk(dtype, chunk, chunk.data(), scratch);
+    target.seeds.push_back(static_cast<char>(encoding.codec) +
+                           text(chunk).substr(0, encoding.length));
+  }
+  return target;
+}
 
 /// The input is the file `name` of an export of the sample, which is by rank if there is no size.
 FuzzTarget exported(const std::string& target, SimulatedDisk& disk, std::int64_t max_file_bytes,
@@ -176,6 +202,7 @@ std::vector<FuzzTarget> fuzz_targets() {
       {"value",
        {text(encode_value(of_every_kind()))},
        [=](Input input) { return sample.with_value(input); }},
+      compressed_chunk(),
       exported("safetensors", *disk, 1 << 20, "model.safetensors"),
       exported("weight-map", *disk, 100, "model.safetensors.index.json"),
       exported("rank-file", *disk, 0, "model-rank-1-part-0.safetensors")};

@@ -244,6 +244,18 @@ def test_install_reaches_names_that_were_imported_and_uninstall_undoes_it(monkey
     assert stock.save is before[0]["save"]
 
 
+def test_install_can_ask_for_compression(tmp_path):
+    sizes = []
+    for compress in [True, False]:
+        ours.install(compress=compress)
+        try:
+            stock.save({"w": whole("w", torch.ones(1 << 18))}, tmp_path)
+        finally:
+            ours.uninstall()
+        sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))
+    assert sizes[0] < 1 << 16 < 1 << 20 < sizes[1]
+
+
 def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL)

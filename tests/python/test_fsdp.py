@@ -104,7 +104,9 @@ class Wrapper:
 
 def load_indirectly(source, path):
     state = build(7, "fsdp")
-    shardkeep.load(state | {"optimizer": Wrapper(state["optimizer"])}, source, per_rank="skip")
+    shardkeep.load(
+        state | {"optimizer": Wrapper(state["optimizer"])}, source, per_rank="own_or_skip"
+    )
     shardkeep.save({"model": state["model"], "o": state["optimizer"].state_dict()}, path)
     fresh = build(8, "fsdp")
     taken = {"model": fresh["model"], "o": fresh["optimizer"].state_dict()}
@@ -118,7 +120,7 @@ def test_a_wrapped_optimizer_gets_shards_and_a_bare_state_dict_is_refused(path, 
 
 def load_and_save_again(source, target, layout):
     state = build(7, layout)
-    report = shardkeep.load(state, source, per_rank="skip")
+    report = shardkeep.load(state, source, per_rank="own_or_skip")
     assert (report.unused, report.cast, report.warnings) == ([], [], [])
     result = gathered(state)
     shardkeep.save(state, target)

@@ -115,7 +115,7 @@ def load_cursors(path):
     state = {"data": shardkeep.PerRank(Loader(0)), "step": 0}
     message = refusal("MISMATCH", shardkeep.load, state, path)
     assert f"each of 4 ranks, but this job has {dist.get_world_size()}" in message
-    assert shardkeep.load(state, path, per_rank="skip").missing == ["data"]
+    assert shardkeep.load(state, path, per_rank="own_or_skip").missing == ["data"]
     assert (state["data"].value.cursor, state["step"]) == (0, 3)
     shardkeep.load(state, path, per_rank="all")
     assert [loader["cursor"] for loader in state["data"].value] == [10, 11, 12, 13]

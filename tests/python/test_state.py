@@ -253,7 +253,6 @@ def test_wrong_calls_say_what_is_wrong(path):
     assert "in a dict" in refusal("INVALID_ARGUMENT", shardkeep.save, torch.ones(1), path)
     assert "4 MiB" in refusal("INVALID_ARGUMENT", shardkeep.save, {}, path, staging_bytes=1)
     assert "positive" in refusal("INVALID_ARGUMENT", shardkeep.save, {}, path, timeout=0)
-    assert "compress" in refusal("UNSUPPORTED", shardkeep.save, {}, path, compress=True)
     assert "does not exist" in refusal("NOT_FOUND", shardkeep.read, path)
     shardkeep.save({"w": torch.ones(8, 2)}, path)
     assert str(path) in refusal("ALREADY_EXISTS", shardkeep.save, {}, path)

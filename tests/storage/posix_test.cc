@@ -111,6 +111,28 @@ TEST_P(Posix, AppendsOfAnyLengthsArriveInOrderByTheClose) {
   EXPECT_TRUE(contents_of(folder_ / "file") == text_of(pool.memory().first(done)));
 }
 
+TEST_P(Posix, ADirectReadGetsAnyStretchWhateverTheSystemDoes) {
+  StagingPool pool;
+  pool.reserve(1 << 20);
+  std::mt19937 random(1);
+  std::string contents(300'000, 0);
+  for (char& letter : contents) letter = static_cast<char>(random());
+  overwrite(folder_ / "file", contents);
+  const auto file = storage_->open(folder_ / "file");
+  EXPECT_FALSE(file->is_cold());
+  for (const Mood now : {Mood::kPlain, Mood::kShortAndInterrupted, Mood::kRefusesDirect}) {
+    mood = now;
+    for (const std::size_t offset : {0, 1, 8192}) {
+      const std::span buffer = pool.memory().first(contents.size() - offset);
+      std::ranges::fill(buffer, std::byte{0});
+      file->read_direct(static_cast<std::int64_t>(offset), buffer);
+      EXPECT_TRUE(text_of(buffer) == contents.substr(offset));
+    }
+    EXPECT_TRUE(
+        fails([&] { file->read_direct(0, pool.memory()); }, ErrorCode::kCorrupt, {"cut short"}));
+  }
+}
+
 TEST_P(Posix, NothingIsReplacedOrWrittenThroughALinkUnasked) {
   overwrite(folder_ / "old", "old");
   overwrite(folder_ / "new", "new");

@@ -13,7 +13,7 @@ constexpr std::int64_t kMargin = 24;  // Elements on either side. Whole bytes fo
 std::uint64_t element_of(const Tensor& tensor, std::uint64_t position) {
   std::uint64_t bits = (position + 1) * 0x9e3779b97f4a7c15 + tensor.seed * 0xd1342543de82ef95;
   bits = (bits ^ (bits >> 31)) * 0xbf58476d1ce4e5b9;
-  return bits ^ (bits >> 29);
+  return (bits ^ (bits >> 29)) & tensor.mask;
 }
 
 void store(Bytes& buffer, std::int64_t element, int width, std::uint64_t bits) {

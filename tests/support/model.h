@@ -14,12 +14,16 @@
 
 namespace shardkeep::test {
 
+/// A mask that leaves elements something to be compressed by.
+inline constexpr std::uint64_t kTame = 0x8383'8383'8383'8383;
+
 /// A tensor whose every element is a hash of its position.
 struct Tensor {
   std::string name;
   DType dtype = DType::kF32;
   Dims shape = {};
   std::uint64_t seed = 1;
+  std::uint64_t mask = ~std::uint64_t{0};  ///< Of the bits that may be set.
 };
 
 /// How a shard lies in its buffer. The default is dense and row-major.

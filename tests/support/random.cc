@@ -50,6 +50,7 @@ Tensor random_tensor(const std::string& name) {
   } else {
     for (std::int64_t axes = pick(0, 4); axes > 0; --axes) tensor.shape.push_back(pick(0, 9));
   }
+  if (volume(tensor.shape) > 256 && tensor.seed % 2 == 0) tensor.mask = kTame;
   if (volume(tensor.shape) % group_size(tensor.dtype) != 0) {
     if (tensor.shape.empty()) tensor.shape = {1};
     tensor.shape[pick(0, std::ssize(tensor.shape) - 1)] *= group_size(tensor.dtype);

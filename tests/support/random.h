@@ -16,7 +16,7 @@ bool for_random_cases(int cases, const std::function<bool()>& holds);
 /// From `least` to `most`, both included.
 std::int64_t pick(std::int64_t least, std::int64_t most);
 
-/// Of any dtype. Most are tiny; some have several chunks.
+/// Of any dtype. Most are tiny; some have several chunks, and some can be compressed.
 Tensor random_tensor(const std::string& name);
 
 /// Boxes that tile `tensor`, not as a rule in a grid. Some may be empty.

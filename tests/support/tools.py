@@ -36,6 +36,11 @@ def mpirun(ranks, *command):
     return run(ROOT / "scripts/mpirun", ranks, *command)
 
 
+def build(source, folder, *options):
+    run("cmake", "-S", source, "-B", folder, "-GNinja", *options)
+    run("cmake", "--build", folder, "--parallel", os.cpu_count())
+
+
 def entries(path):
     return {e["name"]: e for e in json.loads(inspect("list", "--json", path).stdout)["entries"]}
 

@@ -9,6 +9,7 @@
 #include "plan/entry.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
+#include "tensor/key_codec.h"
 #include "tensor/packing.h"
 
 namespace shardkeep::dcp {
@@ -88,7 +89,7 @@ class Decoder {
     for (const Object* step : path->second->items) {
       key = step->kind == Kind::kText ? key.child(step->text)
                                       : key.child(step->number, StepKind::kListIndex);
-      if (std::ssize(key.encoded()) > kMaxKeyBytes) return name;
+      if (std::ssize(KeyCodec::encode(key)) > kMaxKeyBytes) return name;
     }
     return key != Key() && key.to_string() == name ? key : name;
   }

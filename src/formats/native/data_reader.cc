@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 
 #include "codec/value_codec.h"
 #include "formats/damage.h"
@@ -174,34 +175,53 @@ class ChunkScan final : public Scan {
   ChunkScan(DataReader& reader, const std::vector<Fetch>& fetches)
       : reader_(reader), fetches_(fetches), order_(storage_order(fetches)) {}
 
-  // Chunks that are neighbours in a file keep their distance in the buffer, and are read as one.
+  // The cache reads ahead, so it is better for short runs of chunks.
+  bool try_direct_io() override {
+    constexpr std::int64_t kLeastBytes = 32 << 20;
+    std::map<std::uint64_t, std::int64_t> in_long_runs;  // By file.
+    std::int64_t bytes = 0;
+    std::int64_t in_short_runs = 0;
+    for (const Fetch& fetch : fetches_) {
+      const Dims wanted = wanted_box(fetch).extent;
+      const Dims& stored = fetch.piece.box.extent;
+      const bool whole_rows =
+          wanted.empty() || std::equal(wanted.begin() + 1, wanted.end(), stored.begin() + 1);
+      const std::int64_t size = byte_size(fetch.dtype, wanted);
+      (whole_rows ? in_long_runs[fetch.piece.file] : in_short_runs) += size;
+      bytes += size;
+    }
+    if (bytes < kLeastBytes || in_short_runs > bytes / 8) return false;
+    const auto most =
+        std::ranges::max_element(in_long_runs, {}, [](const auto& row) { return row.second; });
+    return direct_ = reader_.file(most->first)->is_cold();
+  }
+
+  // Chunks that are neighbours in a file keep at least their distance in the buffer. For direct
+  // I/O, a run of them has pages of its own there, and lies in those as it does in the file.
   Batch next(std::int64_t target_bytes) override {
     Batch batch;
     for (; has_chunk(); wanted_.pop_back()) {
       Block block = describe(wanted_.back());
       block.offset = batch.size;
-      if (!batch.blocks.empty() && file_of(batch.blocks.back()) == file_of(block)) {
-        const Block& last = batch.blocks.back();
-        const std::int64_t gap = block.file_offset - last.file_offset - last.size();
-        if (gap >= 0 && gap < kAlignment) block.offset += gap;
+      if (!batch.blocks.empty() && are_neighbours(batch.blocks.back(), block)) {
+        block.offset += block.file_offset - stored_end(batch.blocks.back());
+      } else if (direct_ && block.size() + kAlignment <= target_bytes) {
+        block.offset = round_up(batch.size, kAlignment) + block.file_offset % kAlignment;
+      } else if (direct_ && !batch.blocks.empty()) {
+        break;
       }
       if (!batch.add(std::move(block), target_bytes)) break;
     }
+    if (direct_) batch.size = round_up(batch.size, kAlignment);
     return batch;
   }
 
-  Fences fill(Batch& batch, std::span<std::byte> /*scratch*/) override {
-    for (auto first = batch.blocks.begin(); first != batch.blocks.end();) {
-      const auto end = std::find_if(first, batch.blocks.end(), [&](const Block& block) {
-        return file_of(block) != file_of(*first) ||
-               block.file_offset - first->file_offset != block.offset - first->offset;
-      });
-      const std::int64_t length = end[-1].offset + end[-1].size() - first->offset;
-      reader_.file(file_of(*first))
-          ->read(first->file_offset, batch.buffer.subspan(first->offset, length));
-      for (; first != end; ++first) {
-        if (checksum(batch.bytes_of(*first)) != first->checksum) refuse(*first, "checksum");
-      }
+  Fences fill(Batch& batch, std::span<std::byte> scratch) override {
+    for (std::span<const Block> rest = batch.blocks; !rest.empty();) {
+      std::size_t count = 1;
+      while (count < rest.size() && are_neighbours(rest[count - 1], rest[count])) ++count;
+      read_as_one(batch, rest.first(count), scratch);
+      rest = rest.subspan(count);
     }
     return {};
   }
@@ -209,11 +229,44 @@ class ChunkScan final : public Scan {
  private:
   std::uint64_t file_of(const Block& block) const { return fetches_[block.item].piece.file; }
 
-  [[noreturn]] void refuse(const Block& block, std::string_view what) const {
-    fail(ErrorCode::kCorrupt,
-         "{} is damaged: the chunk at byte {}, which holds {} {}, has the wrong {}",
+  static std::int64_t stored_end(const Block& block) {
+    return block.file_offset + block.encoding.length;
+  }
+
+  bool are_neighbours(const Block& first, const Block& second) const {
+    const std::int64_t gap = second.file_offset - stored_end(first);
+    return file_of(first) == file_of(second) && gap >= 0 && gap < kAlignment;
+  }
+
+  // No chunk is read to later than its place, so from the last one back each can expand into that.
+  void read_as_one(const Batch& batch, std::span<const Block> run, std::span<std::byte> scratch) {
+    const auto file = reader_.file(file_of(run[0]));
+    const std::int64_t lead = direct_ ? run[0].offset % kAlignment : 0;
+    const std::int64_t start = run[0].file_offset - lead;
+    std::int64_t length = stored_end(run.back()) - start;
+    if (direct_) length = std::min(round_up(length, kAlignment), file->size() - start);
+    const std::span stretch = batch.buffer.subspan(run[0].offset - lead, length);
+    direct_ ? file->read_direct(start, stretch) : file->read(start, stretch);
+    const auto stored = [&](const Block& block) {
+      return stretch.subspan(block.file_offset - start, block.encoding.length);
+    };
+    for (const Block& block : run) {
+      if (checksum(stored(block)) != block.checksum) refuse(block, "has the wrong checksum");
+    }
+    for (std::size_t i = run.size(); i-- > 0;) {
+      const Block& block = run[i];
+      try {
+        expand_chunk(block.encoding.codec, stored(block), batch.bytes_of(block), scratch);
+      } catch (const Error& error) {
+        refuse(block, fmt::format("is malformed: {}", error.what()));
+      }
+    }
+  }
+
+  [[noreturn]] void refuse(const Block& block, std::string_view fault) const {
+    fail(ErrorCode::kCorrupt, "{} is damaged: the chunk at byte {}, which holds {} {}, {}",
          quote(reader_.path(file_of(block))), block.file_offset, quote(*fetches_[block.item].key),
-         to_string(block.box), what);
+         to_string(block.box), fault);
   }
 
   /// Moves on to the next piece if the current one has no chunks left.
@@ -237,9 +290,17 @@ class ChunkScan final : public Scan {
   Block describe(std::int64_t number) {
     const auto [page, row] = std::div(first_chunk_ + number, footer_->chunks_per_page);
     const Stretch chunk = (*reader_.page(fetches_[item_].piece.file, *footer_, page))[row];
-    Block block = {item_, fetches_[item_].dtype, grid_.cell(number),
-                   0,     chunk.offset,          chunk.checksum};
-    if (block.size() != chunk.length) refuse(block, "length");
+    Block block = {.item = item_,
+                   .dtype = fetches_[item_].dtype,
+                   .box = grid_.cell(number),
+                   .file_offset = chunk.offset,
+                   .checksum = chunk.checksum,
+                   .encoding = {chunk.codec, static_cast<std::int32_t>(chunk.length)}};
+    const std::int64_t size = block.size();
+    if (size > kMaxChunkBytes ||
+        (chunk.codec == Codec::kRaw ? chunk.length != size : chunk.length >= size)) {
+      refuse(block, "has the wrong length");
+    }
     return block;
   }
 
@@ -247,6 +308,7 @@ class ChunkScan final : public Scan {
   const std::vector<Fetch>& fetches_;
   const std::vector<std::size_t> order_;
   std::size_t started_ = 0;
+  bool direct_ = false;
 
   // The current piece.
   std::size_t item_ = 0;

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "formats/native/chunking.h"
 #include "formats/native/filenames.h"
-
 #include "tensor/grid.h"
 
 namespace shardkeep::native {
@@ -13,8 +13,10 @@ namespace {
 
 static_assert(kMaxChunkBytes <= kMaxBlockBytes);
 
-/// Chunks from this size up start on a page, so that they can be read with direct I/O.
-constexpr std::int64_t kLargeChunkBytes = 64 << 10;
+/// Where a raw chunk goes, at `end` or after. A large one starts on a page, for direct I/O.
+std::int64_t place_raw(std::int64_t end, std::int64_t length) {
+  return length >= 64 << 10 ? round_up(end, kAlignment) : end;
+}
 
 /// A page is padded to this, so that the chunks after it stay aligned.
 struct alignas(kAlignment) PageBuffer : std::array<std::byte, 3 * kAlignment> {};
@@ -55,21 +57,34 @@ bool DataWriter::add_chunks(Batch& batch, std::int64_t target_bytes) {
   if (piece.starts_batch && !batch.blocks.empty()) return false;
   const Grid grid(piece.box, footer_.pieces[next_piece_].chunk_shape);
   for (; next_chunk_ < grid.size(); ++next_chunk_) {
-    Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_), batch.size};
-    if (block.size() >= kLargeChunkBytes) block.offset = round_up(block.offset, kAlignment);
+    Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_)};
+    block.encoding.length = static_cast<std::int32_t>(block.size());
+    block.offset = block.file_offset = place_raw(batch.size, block.encoding.length);
     if (!batch.add(std::move(block), target_bytes)) return false;
   }
   return true;
 }
 
-Fences DataWriter::take(Batch& batch, std::span<std::byte> /*scratch*/) {
-  auto padding = batch.buffer.begin();
+Fences DataWriter::take(Batch& batch, std::span<std::byte> scratch) {
+  std::byte* const image = batch.buffer.data();
+  std::int64_t end = 0;
   for (Block& block : batch.blocks) {
-    block.checksum = checksum(batch.bytes_of(block));
-    padding = std::fill_n(padding, batch.buffer.begin() + block.offset - padding, std::byte{0});
-    padding += block.size();
+    const std::span chunk = batch.bytes_of(block);
+    if (pieces_[block.item].compress) {
+      block.encoding = compress_chunk(block.dtype, chunk, image + end, scratch);
+    }
+    block.file_offset = end;
+    if (block.encoding.codec == Codec::kRaw) {
+      block.file_offset = place_raw(end, std::ssize(chunk));
+      std::fill(image + end, image + block.file_offset, std::byte{0});
+      if (block.file_offset != block.offset) {
+        std::memmove(image + block.file_offset, chunk.data(), chunk.size());
+      }
+    }
+    block.checksum = checksum(batch.buffer.subspan(block.file_offset, block.encoding.length));
+    end = block.file_offset + block.encoding.length;
   }
-  std::fill(padding, batch.buffer.end(), std::byte{0});
+  std::fill(image + end, image + round_up(end, kAlignment), std::byte{0});
   return {};
 }
 
@@ -77,10 +92,13 @@ void DataWriter::append(std::span<const Batch* const> batches) {
   std::vector<ByteSpan> parts;
   for (const Batch* batch : batches) {
     for (const Block& block : batch->blocks) {
-      unlisted_.push_back({record_.length + block.offset, block.size(), block.checksum});
+      unlisted_.push_back({record_.length + block.file_offset, block.encoding.length,
+                           block.checksum, block.encoding.codec});
     }
-    record_.length += batch->size;
-    parts.emplace_back(batch->buffer);
+    const Block& last = batch->blocks.back();
+    const std::int64_t size = round_up(last.file_offset + last.encoding.length, kAlignment);
+    record_.length += size;
+    parts.emplace_back(batch->buffer.first(size));
   }
   std::vector<PageBuffer> pages(unlisted_.size() / kChunksPerPage);
   auto next = unlisted_.begin();

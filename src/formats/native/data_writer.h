@@ -18,10 +18,13 @@ struct NewPiece {
   std::uint64_t ordinal = 0;
   DType dtype = DType::kU8;
   Box box;
+  bool compress = false;      ///< Never for a value, so that its length is bounded by its file's.
   bool starts_batch = false;  ///< Whether it must share no batch with the pieces before it.
 };
 
-/// Writes one data file. A batch is an image of the next pages of the file, padding and all.
+/// Writes one data file. A batch becomes an image of the next pages of the file, padding and all:
+/// `take` moves its chunks together, as far as they shrink, and sets Block::file_offset to where
+/// each then lies in the buffer.
 class DataWriter final : public Batcher, public Sink {
  public:
   /// Creates the file of this name in the checkpoint's folder.

@@ -104,7 +104,7 @@ Bytes encode_page(std::span<const Stretch> chunks) {
   const auto stored = builder.CreateUninitializedVectorOfStructs(chunks.size(), &next);
   for (const Stretch& chunk : chunks) {
     *next++ = {chunk.offset, chunk.checksum, static_cast<std::uint32_t>(chunk.length),
-               fb::Codec::Raw};
+               static_cast<fb::Codec>(chunk.codec)};
   }
   fb::FinishChunkPageBuffer(builder, fb::CreateChunkPage(builder, kFormatVersion, 0, stored));
   return finished_bytes(builder);
@@ -119,11 +119,12 @@ std::vector<Stretch> decode_page(ByteSpan bytes, std::int64_t count, std::int64_
   chunks.reserve(count);
   for (std::int64_t i = 0; i < count; ++i) {
     const fb::Chunk chunk = load_struct(stored, i);
-    if (chunk.codec() != fb::Codec::Raw) {
+    if (std::ranges::count(fb::EnumValuesCodec(), chunk.codec()) == 0) {
       fail(ErrorCode::kUnsupported, "it uses the unknown codec {}",
            static_cast<int>(chunk.codec()));
     }
     add_in_order(chunk, "the chunk", data_length, chunks);
+    chunks.back().codec = static_cast<Codec>(chunk.codec());
   }
   return chunks;
 }

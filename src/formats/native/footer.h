@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "codec/checksum.h"
+#include "codec/chunk_codec.h"
 #include "shardkeep/value.h"
 #include "tensor/box.h"
 
@@ -22,6 +23,7 @@ struct Stretch {
   std::int64_t offset = 0;
   std::int64_t length = 0;
   std::uint64_t checksum = 0;
+  Codec codec = Codec::kRaw;  ///< A page is always raw.
 };
 
 struct ChunkedPiece {

@@ -5,6 +5,7 @@
 #include "formats/native/limits.h"
 #include "index_generated.h"
 #include "storage/files.h"
+#include "tensor/key_codec.h"
 #include "tensor/packing.h"
 #include "tensor/tiling.h"
 
@@ -56,7 +57,9 @@ flatbuffers::Offset<fb::Record> encode_record(flatbuffers::FlatBufferBuilder& bu
     ordinals.push_back(run.first.ordinal);
   }
   using Text = std::vector<std::uint8_t>;
-  const auto text = [](const Key& key) { return Text(key.encoded().begin(), key.encoded().end()); };
+  const auto text = [](const Key& key) {
+    return Text(KeyCodec::encode(key).begin(), KeyCodec::encode(key).end());
+  };
   const Text key = text(entry.key);
   const Text tied_to = text(entry.tied_to.value_or(Key()));
   return fb::CreateRecordDirect(
@@ -67,7 +70,7 @@ flatbuffers::Offset<fb::Record> encode_record(flatbuffers::FlatBufferBuilder& bu
 
 Key decode_key(const StoredBytes* stored) {
   check_limit("bytes in a key", stored->size(), kMaxKeyBytes);
-  return Key::decode(text_of(load_bytes(stored)));
+  return KeyCodec::decode(text_of(load_bytes(stored)));
 }
 
 void decode_zone(const fb::Record& stored, Record& record) {

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "shardkeep/manager.h"
 #include "storage/storage.h"
 
 namespace shardkeep::native {
@@ -32,12 +33,9 @@ struct Leftovers {
   std::vector<std::string> warnings;
 };
 
-struct Swept {
+/// A report that can be sent.
+struct Swept : SweepReport {
   static auto fields(auto& self) { return std::tie(self.files, self.bytes, self.warnings); }
-
-  std::int64_t files = 0;
-  std::int64_t bytes = 0;
-  std::vector<std::string> warnings;
 };
 
 /// Removes the manifest of `folder`, durably, so that its other files can go.

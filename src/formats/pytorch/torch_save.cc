@@ -8,6 +8,7 @@
 #include "formats/hub/folder.h"
 #include "formats/pytorch/to_value.h"
 #include "storage/files.h"
+#include "tensor/key_codec.h"
 
 namespace shardkeep::pytorch {
 namespace {
@@ -77,7 +78,7 @@ class SavedReader::Walker {
   }
 
   void add(const Key& key, const Object& object, int depth) {
-    visit(std::ssize(key.encoded()), depth);
+    visit(std::ssize(KeyCodec::encode(key)), depth);
     if (is_tensor(object)) {
       add_tensor(key, object);
     } else if (has_tensors(object, depth)) {

@@ -5,6 +5,7 @@
 #include "formats/hub/folder.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/rank_note.h"
+#include "tensor/key_codec.h"
 #include "tensor/packing.h"
 
 namespace shardkeep::safetensors {
@@ -25,7 +26,7 @@ Entries entries_of(const Header& header, std::uint64_t file) {
   Entries entries;
   for (const Tensor& tensor : header.tensors) {
     Entry entry = {tensor.name, EntryKind::kTensor, tensor.dtype, tensor.shape, {}, {}};
-    check_limit("bytes in a key", std::ssize(entry.key.encoded()), kMaxKeyBytes);
+    check_limit("bytes in a key", std::ssize(KeyCodec::encode(entry.key)), kMaxKeyBytes);
     if (volume(tensor.shape) > 0) {
       entry.runs = {{{Box::whole(tensor.shape), file, static_cast<std::uint64_t>(tensor.offset)}}};
     }

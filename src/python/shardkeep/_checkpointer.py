@@ -119,7 +119,8 @@ class Checkpointer:
 
         Args:
             overwrite: Replace a checkpoint at `path`. It stays whole until the new one is.
-            compress: Must be false: this version does not compress.
+            compress: Compress tensors without loss, bfloat16 weights to about two thirds. A load
+                needs no option.
             check_replicas: Fail unless what several ranks hold is equal on all of them.
             progress: Called about ten times a second, on another thread.
         """
@@ -170,7 +171,7 @@ class Checkpointer:
             strict: Whether a key that is not stored is an error. If not, it is left as it is.
             cast: Whether float16, bfloat16, float32 and float64 may be loaded as one another.
             per_rank: With "own", a PerRank from another number of ranks is an error, and with
-                "skip" it counts as missing. With "all", it gets a list of every saving rank's.
+                "own_or_skip" it counts as missing. With "all", it gets every saving rank's, listed.
             replicas: Whether ranks that want the same bytes "read_each" or "read_once" and pass
                 them on. "auto" is the second if they are on several hosts.
         """

@@ -41,7 +41,13 @@ class Observer:
 
 class SaveOptions:
     def __init__(
-        self, overwrite: bool, lazy: bool, check_replicas: bool, observer: Observer, /
+        self,
+        overwrite: bool,
+        compress: bool,
+        lazy: bool,
+        check_replicas: bool,
+        observer: Observer,
+        /,
     ) -> None: ...
 
 class LoadOptions:

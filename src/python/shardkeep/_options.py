@@ -10,7 +10,7 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
 from shardkeep._reports import OnProgress, observer
 
-PerRankMode = Literal["own", "skip", "all"]
+PerRankMode = Literal["own", "own_or_skip", "all"]
 ReplicaMode = Literal["auto", "read_each", "read_once"]
 
 
@@ -31,11 +31,13 @@ class SaveOptions:
     lazy: bool = False
 
     def for_core(self) -> _core.SaveOptions:
-        if self.compress:
-            raise Error(ErrorCode.UNSUPPORTED, "this version of Shardkeep does not compress")
         watcher = observer(self.progress, logs_errors=self.is_async)
         return _core.SaveOptions(
-            bool(self.overwrite), bool(self.lazy), bool(self.check_replicas), watcher
+            bool(self.overwrite),
+            bool(self.compress),
+            bool(self.lazy),
+            bool(self.check_replicas),
+            watcher,
         )
 
 

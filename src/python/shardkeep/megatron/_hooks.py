@@ -212,18 +212,21 @@ def _swap(patch: _Patch, old: Any, new: Any) -> None:
             setattr(module, patch.name, new)
 
 
-def install(*, reshardable_optimizer: bool = True, timeout: Timeout = None) -> None:
+def install(
+    *, reshardable_optimizer: bool = True, compress: bool = False, timeout: Timeout = None
+) -> None:
     """Makes `dist_checkpointing` and `megatron.training` save and load through Shardkeep.
 
     Call it on every rank, before training starts. A second call does nothing.
 
     Args:
         reshardable_optimizer: If false, the optimizer keeps the form that Megatron's flags choose.
+        compress: Compress tensors without loss.
         timeout: How many seconds to wait for a rank that makes no progress. The default is 600.
     """
     if _installed:
         return
-    _job.timeout = _seconds(timeout)
+    _job.timeout, _job.compress = _seconds(timeout), compress
     version = megatron.core.__version__
     if version.split(".")[:2] != _TESTED.split("."):
         message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
@@ -237,6 +240,7 @@ def uninstall() -> None:
     """Undoes `install`, once the saves that `megatron.training` has under way are finalized."""
     if _installed:
         _close_queue()
+    _job.timeout, _job.compress = _seconds(None), False
     while _installed:
         patch = _installed.pop()
         _swap(patch, patch.ours, patch.original)

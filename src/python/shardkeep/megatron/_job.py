@@ -13,7 +13,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.core import CheckpointingException
 
 from shardkeep._calls import PathLike
-from shardkeep._checkpointer import SINGLE_PROCESS, Group, resolve
+from shardkeep._checkpointer import SINGLE_PROCESS, Group, _seconds, resolve
 from shardkeep._core import ErrorCode
 from shardkeep._defaults import default_for
 from shardkeep._errors import Error
@@ -26,7 +26,9 @@ COMMON_KEY = "common_state/shard_0_1"
 CONTENT_KEY = "content_metadata"
 
 
-timeout = 600.0  # `install` sets it.
+# `install` sets these two.
+timeout = _seconds(None)
+compress = False
 _lines: weakref.WeakKeyDictionary[Any, Line] = weakref.WeakKeyDictionary()
 
 

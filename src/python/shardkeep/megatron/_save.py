@@ -18,7 +18,7 @@ from shardkeep._options import SaveOptions
 from shardkeep._requests import naming
 from shardkeep._tensors import Views
 from shardkeep._wrappers import Shard
-from shardkeep.megatron import _objects, _queue
+from shardkeep.megatron import _job, _objects, _queue
 from shardkeep.megatron._job import COMMON_KEY, CONTENT_KEY, Job, as_megatron_errors, check_local
 from shardkeep.megatron._stored import remove_torch_dist
 
@@ -115,7 +115,7 @@ def save(
             # and compares what two ranks both claim.
             shares = isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper)
             shares = shares and job.sum(_imbalance(contents.main)) == 0
-            options = SaveOptions(True, False, not shares, None, async_sharded_save)
+            options = SaveOptions(True, _job.compress, not shares, None, async_sharded_save)
             state = calls.agreed(action, lambda: contents.for_core(shares))
             if not async_sharded_save:
                 calls.session.save(state, checkpoint_dir, options.for_core())
