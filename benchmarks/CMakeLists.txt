@@ -1,10 +1,18 @@
 if(TARGET shardkeep::mpi)
-  add_library(bench_support STATIC plain_io.cc race.cc workload.cc)
+  add_library(bench_support STATIC race.cc workload.cc)
   target_link_libraries(bench_support PUBLIC shardkeep::mpi shardkeep_internal)
-  foreach(name async memory replicas speed)
+  foreach(name async memory replicas)
     add_executable(bench-${name} ${name}.cc)
     target_link_libraries(bench-${name} PRIVATE bench_support)
   endforeach()
+endif()
+
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(bench-kernels kernels.cc)
+  target_include_directories(bench-kernels SYSTEM PRIVATE ${ZSTD_INCLUDE_DIR})
+  target_link_libraries(bench-kernels PRIVATE shardkeep shardkeep_internal benchmark::benchmark
+                        ${ZSTD_LIBRARY})
 endif()
 
 if(SHARDKEEP_HAS_CUDA)

@@ -24,30 +24,16 @@ from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-RANKS, HIDDEN, INNER, WORDS = 2, 1024, 2816, 32000
-KINDS = {"model": torch.bfloat16, "exp_avg": torch.float32, "exp_avg_sq": torch.float32}
+from compare.race import touch_memory
+from compare.shapes import llama
 
-
-def tensors_of(gib: float) -> dict[str, tuple[torch.dtype, list[int]]]:
-    """The state of the C++ benchmarks."""
-    words = round(WORDS * min(gib, 1) / RANKS) * RANKS
-    shapes = {"embed": [words, HIDDEN], "head": [words, HIDDEN], "norm": [HIDDEN]}
-    layer = {name: [HIDDEN, HIDDEN] for name in "qkvo"} | {"down": [HIDDEN, INNER]}
-    layer |= {"gate": [INNER, HIDDEN], "up": [INNER, HIDDEN], "norm1": [HIDDEN], "norm2": [HIDDEN]}
-    rest = gib * 2**30 / 10 - 2 * words * HIDDEN
-    for n in range(round(rest / (HIDDEN * (4 * HIDDEN + 3 * INNER)))):
-        shapes |= {f"layers.{n}.{name}": shape for name, shape in layer.items()}
-    return {
-        f"{kind}.{name}": (dtype, shape)
-        for kind, dtype in KINDS.items()
-        for name, shape in shapes.items()
-    }
+RANKS = 2
 
 
 def fill_files(gib: float, limit: int) -> dict[str, int]:
     """The number of each tensor's file, as ckpt-convert chooses it."""
     files, number, used = {}, 1, 0
-    for name, (dtype, shape) in sorted(tensors_of(gib).items()):
+    for name, (dtype, shape) in sorted(llama(gib).items()):
         size = math.prod(shape) * dtype.itemsize
         number, used = (number + 1, size) if used + size > limit else (number, used + size)
         files[name] = number
@@ -60,7 +46,7 @@ def save(rank: int, folder: Path, gib: float, for_consolidation: bool) -> None:
     mesh = init_device_mesh("cpu", (RANKS,))
     shards: dict[tuple[torch.dtype, int, int], torch.Tensor] = {}  # May be reused, to fit any size.
     state = {}
-    for name, (dtype, shape) in tensors_of(gib).items():
+    for name, (dtype, shape) in llama(gib).items():
         local = [shape[0] // RANKS, *shape[1:]]
         kind = (dtype, local[0], local[-1])
         if for_consolidation or kind not in shards:
@@ -71,11 +57,6 @@ def save(rank: int, folder: Path, gib: float, for_consolidation: bool) -> None:
         writer = dcp.HuggingFaceStorageWriter(str(folder / "parts"), save_distributed=True)
         dcp.save(state, storage_writer=writer)
     dist.destroy_process_group()
-
-
-def touch_memory(size: int) -> None:
-    """A virtual machine gives back what is free for a while, and is then slow to use it again."""
-    torch.ones(size, dtype=torch.uint8)
 
 
 def race(contenders: dict[str, Callable[[], None]], out: Path, size: int, rounds: int) -> None:
@@ -110,7 +91,7 @@ def measure(tool: str, folder: Path, gib: float, rounds: int, memory: str) -> No
 
     torch.multiprocessing.spawn(save, (folder, gib, rounds > 0), RANKS)
     size = sum(file.stat().st_size for file in (folder / "dcp").iterdir())
-    print(f"{size / 2**30:.2f} GiB in {len(tensors_of(gib))} tensors, PyTorch {torch.__version__}")
+    print(f"{size / 2**30:.2f} GiB in {len(llama(gib))} tensors, PyTorch {torch.__version__}")
     for limit in [size, size * 52 // 100] if rounds > 0 else []:
         files = fill_files(gib, limit)
         print(f"into {max(files.values())} files:")

@@ -1,6 +1,8 @@
 // Measures what replicas read and how long they take, and what a gather costs in memory.
 
-#include "plain_io.h"
+#include <fcntl.h>
+#include <unistd.h>
+
 #include "race.h"
 #include "resident.h"
 #include "shardkeep/mpi.h"
@@ -8,6 +10,16 @@
 
 namespace shardkeep::bench {
 namespace {
+
+/// Takes the files of `folder` out of the page cache.
+void evict(const std::filesystem::path& folder) {
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const int file = ::open(entry.path().c_str(), O_RDONLY);
+    if (file < 0) fail(ErrorCode::kStorage, "cannot open {}", entry.path().string());
+    ::posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+    ::close(file);
+  }
+}
 
 void measure_gather(const Run& run, const Workload& sharded) {
   GatheredTensors gathered;
@@ -49,7 +61,7 @@ void measure(const Run& run) {
   const std::vector<Contender> loads = {{"plain: each reads", [&] { load(Replicas::kReadEach); }},
                                         {"read once", [&] { load(Replicas::kReadOnce); }}};
   race(run, "warm load", loads);
-  race(run, "cold load", loads, [&] { evict(run.folder); });
+  race(run, "cold load", loads, [&] { evict(path); });
 }
 
 }  // namespace

@@ -7,23 +7,21 @@ It runs on CPUs, so build/release/python and tests/support must be on PYTHONPATH
 from __future__ import annotations
 
 import argparse
-import ctypes
 import dataclasses
 import os
 import random
-import re
 import shutil
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from megatron_on_cpu import make_trainer
+
+from compare.race import measure, touch_memory
 
 MODEL = (
     "--num-layers 8 --hidden-size 1024 --ffn-hidden-size 2816 --num-attention-heads 16"
@@ -34,28 +32,13 @@ MODEL = (
 CONTENDERS = ["shardkeep", "torch_dist", "torch_dist, reshardable"]
 
 
-def resident_mebibytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
-def measure(work: Callable[[], object]) -> tuple[float, float]:
-    """The seconds that it takes, and what it adds to this rank's peak memory."""
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_mebibytes("VmRSS")
-    dist.barrier()
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start, resident_mebibytes("VmHWM") - before
-
-
-def report(title: str, samples: dict[str, list[tuple[float, float]]]) -> None:
+def report(title: str, samples: dict[str, list[tuple[float, float, int]]]) -> None:
     own = torch.tensor([samples[name] for name in CONTENDERS])
     every = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(every, own)
     if dist.get_rank() > 0:
         return
-    figures = torch.stack(every)  # By rank, contender, round, and then time or memory.
+    figures = torch.stack(every)  # By rank, contender, round, and then as `measure` returns.
     times = [statistics.median(row[1:]) for row in figures[..., 0].amax(0).tolist()]
     for index, name in enumerate(CONTENDERS):
         peaks = ", ".join(f"{peak:.0f}" for peak in figures[:, index, :, 1].amax(1).tolist())
@@ -77,8 +60,8 @@ def race(rank: int, ranks: int, folder: Path, rounds: int, flags: str) -> None:
     trainer[1].step()
     config = global_vars.get_run_config()
     options = {"load_dir": str(run), "restore_training_state": True}
-    saves: dict[str, list[tuple[float, float]]] = {name: [] for name in CONTENDERS}
-    loads: dict[str, list[tuple[float, float]]] = {name: [] for name in CONTENDERS}
+    saves: dict[str, list[tuple[float, float, int]]] = {name: [] for name in CONTENDERS}
+    loads: dict[str, list[tuple[float, float, int]]] = {name: [] for name in CONTENDERS}
     order = random.Random(0)
     for _ in range(rounds + 1):
         for name in order.sample(CONTENDERS, len(CONTENDERS)):
@@ -88,8 +71,7 @@ def race(rank: int, ranks: int, folder: Path, rounds: int, flags: str) -> None:
             )
             if rank == 0:
                 shutil.rmtree(run, ignore_errors=True)
-                # A virtual machine is slow to use memory that has been free for a while.
-                torch.ones(6 << 30, dtype=torch.uint8)
+                touch_memory(6 << 30)
             saves[name].append(measure(partial(checkpointing.save_checkpoint, 1, *trainer, 0)))
             loads[name].append(measure(partial(checkpointing.load_checkpoint, *trainer, **options)))
     sys.stdout.flush()

@@ -12,7 +12,7 @@ declare -A apt_packages=(
            libxxhash-dev libzstd-dev libdeflate-dev zlib1g-dev libcli11-dev nlohmann-json3-dev
            libopenmpi-dev openmpi-bin"
   [wheel]="python3-dev python3-venv ca-certificates"
-  [test]="libgtest-dev librapidcheck-dev time iproute2 git"
+  [test]="libgtest-dev librapidcheck-dev libbenchmark-dev time iproute2 git"
   [asan]="clang-19 libclang-rt-19-dev"
   [lint]="clang-format-19 clang-tidy-22 shellcheck"
 )
@@ -20,7 +20,7 @@ declare -A conda_packages=(
   [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
            zstd libdeflate zlib nlohmann_json openmpi"
   [wheel]="python=3.12"
-  [test]="gtest rapidcheck time git"
+  [test]="gtest rapidcheck benchmark time git"
   [asan]="clangxx=19 compiler-rt=19"
   [lint]="clang-format=19 clang-tools=19 shellcheck"
 )

@@ -21,8 +21,8 @@ endfunction()
 
 add_test_program(unit_tests
   tensor/box_test.cc tensor/cast_test.cc tensor/copy_test.cc tensor/merge_test.cc
-  codec/value_test.cc plan/megatron_test.cc plan/plan_test.cc plan/run_test.cc
-  formats/limits_test.cc
+  codec/chunk_codec_test.cc codec/value_test.cc plan/megatron_test.cc plan/plan_test.cc
+  plan/run_test.cc formats/limits_test.cc engine/compression_test.cc
   formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
   engine/observer_test.cc engine/opening_test.cc engine/pipeline_test.cc
   engine/single_process_test.cc convert/convert_test.cc formats/stored_array_test.cc)
@@ -32,8 +32,11 @@ add_test(NAME unit COMMAND unit_tests)
 
 # Simulated ranks take turns, so ThreadSanitizer has nothing to find, and is slow with so many.
 if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
-  add_test_program(simulated_tests plan/router_test.cc engine/many_ranks_test.cc)
-  target_link_libraries(simulated_tests PRIVATE GTest::gtest_main)
+  add_test_program(simulated_tests plan/router_test.cc engine/direct_read_test.cc
+                   engine/many_ranks_test.cc compatibility/golden_test.cc)
+  set_source_files_properties(compatibility/golden_test.cc PROPERTIES COMPILE_DEFINITIONS
+                              SHARDKEEP_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/compatibility/golden")
+  target_link_libraries(simulated_tests PRIVATE shardkeep_convert GTest::gtest_main)
   add_test(NAME simulated_ranks COMMAND simulated_tests)
 
   add_test_program(safety_tests safety/crash_test.cc safety/damage_test.cc safety/race_test.cc)
@@ -109,6 +112,9 @@ if(NOT sanitized)
   target_link_libraries(bench-scale PRIVATE shardkeep_convert shardkeep::mpi CLI11::CLI11
                         nlohmann_json::nlohmann_json)
 endif()
+
+# A test builds it against the installed package. It is declared here for the linter.
+add_subdirectory(compatibility/api EXCLUDE_FROM_ALL)
 
 # It is declared in any build, so that the linter knows its definition.
 add_library(fuzz_pytorch OBJECT EXCLUDE_FROM_ALL fuzz/pytorch_targets.cc)

@@ -3,12 +3,7 @@
 import os
 import subprocess
 
-from tools import BIN, BUILD, ROOT, mpirun, run
-
-
-def build(source, folder, *options):
-    run("cmake", "-S", source, "-B", folder, "-GNinja", *options)
-    run("cmake", "--build", folder, "--parallel", os.cpu_count())
+from tools import BIN, BUILD, DATA, ROOT, build, mpirun, run
 
 
 def test_the_demo_resumes_bit_identically():
@@ -26,6 +21,16 @@ def test_an_outside_project_finds_the_package_and_its_mpi_component(tmp_path):
     assert shown == "step 1000, rows 2 and 3: 4 5 6 7\n"
     mpirun(2, tmp_path / "user/example-reshard", tmp_path / "a", tmp_path / "b")
     run(tmp_path / "prefix/bin/ckpt-inspect", "diff", tmp_path / "a", tmp_path / "b")
+
+
+def test_cpack_makes_a_package_that_works_wherever_it_is_unpacked(tmp_path):
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, "-G", "TGZ;DEB")
+    assert len(list(tmp_path.glob("shardkeep_*.deb"))) == 1
+    [archive] = tmp_path.glob("shardkeep-*.tar.gz")
+    run("tar", "-xf", archive, "-C", tmp_path)
+    prefix = tmp_path / archive.name.removesuffix(".tar.gz")
+    assert "ok" in run(prefix / "bin/ckpt-inspect", "verify", DATA / "hf-llama-tiny").stdout
+    build(ROOT / "tests/end_to_end/bare", tmp_path / "user", f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
 def test_a_build_without_cuda_or_mpi_works_and_says_what_it_lacks(tmp_path):
@@ -52,13 +57,6 @@ def test_a_job_that_is_terminated_saves_and_the_next_carries_on(tmp_path):
     shown = run(BIN / "example-resume", tmp_path, last).stdout
     assert shown == f"from step {step}\nto step {last}, sum {last * (last + 1) // 2}\n"
     assert len(list(tmp_path.iterdir())) == 2
-
-
-def test_the_benchmarks_run(tmp_path):
-    assert "x the limit" in mpirun(2, BIN / "bench-speed", "/dev/shm", "0.01").stdout
-    assert "extra resident memory" in mpirun(2, BIN / "bench-memory", tmp_path, "0.01").stdout
-    assert "of a core" in mpirun(2, BIN / "bench-async", tmp_path, "0.01").stdout
-    assert "read once" in mpirun(2, BIN / "bench-replicas", tmp_path, "0.01").stdout
 
 
 def test_the_trainers_cuda_form_saves_and_resumes_as_its_host_form_does(tmp_path):

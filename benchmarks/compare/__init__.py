@@ -1,0 +1,1 @@
+"""Shardkeep beside its peers and plain I/O. `scripts/bench --help` says how to run it."""

@@ -1,0 +1,46 @@
+"""The benchmarks run, on tiny states. Their times are not looked at."""
+
+import json
+import os
+import sys
+
+from tools import BIN, DATA, ROOT, mpirun, run
+
+
+def test_the_benchmarks_on_mpi_run(tmp_path):
+    assert "extra resident memory" in mpirun(2, BIN / "bench-memory", tmp_path, "0.01").stdout
+    assert "of a core" in mpirun(2, BIN / "bench-async", tmp_path, "0.01").stdout
+    assert "read once" in mpirun(2, BIN / "bench-replicas", tmp_path, "0.01").stdout
+
+
+def test_the_inner_loops_run_on_random_and_on_given_weights():
+    options = ["--benchmark_min_time=0", "--benchmark_format=json"]
+    rows = json.loads(run(BIN / "bench-kernels", *options, DATA / "hf-llama-tiny").stdout)
+    rows = {row["name"]: row for row in rows["benchmarks"]}
+    assert not [name for name, row in rows.items() if row.get("error_occurred")]
+    assert rows["compress/random/BF16/ours"]["size"] < rows["compress/random/BF16/zstd-1"]["size"]
+    assert any(name.startswith("expand/checkpoint-1/") for name in rows)
+
+
+def compare(folder, *options):
+    path = f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"
+    places = ["--disk", folder, "--tmpfs", folder, "--out", folder / "out", "--rounds", "1"]
+    run(sys.executable, "-m", "compare", *places, *options, env=os.environ | {"PYTHONPATH": path})
+    return json.loads((folder / "out.json").read_text())["rows"]
+
+
+def test_every_contender_runs_in_the_comparison(tmp_path):
+    rows = compare(tmp_path, "--gib", "0.01", "--small-tensors", "20")
+    saves = {row["contender"]: row for row in rows if row["scenario"] == "Save to disk"}
+    assert {"Plain, buffered", "Shardkeep", "DCP, tuned", "safetensors", "Orbax"} <= saves.keys()
+    for name in ["Shardkeep", "DCP", "safetensors", "Orbax, uncompressed"]:
+        assert saves[name]["stored_bytes"] >= saves[name]["bytes"]
+    assert "Warm load, axis 0 to 1" in (tmp_path / "out.svg").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "out.svg"]
+
+
+def test_mlperfs_shapes_are_scaled_to_fit_on_any_number_of_ranks(tmp_path):
+    options = ["--scenarios", "load", "--contenders", "plain", "shardkeep", "--ranks", "3"]
+    rows = compare(tmp_path, "--mlperf", "llama3-8b", "--gib", "0.1", *options)
+    assert {row["tensors"] for row in rows} == {4 * (32 * 9 + 3)}
+    assert 0.1 <= rows[0]["bytes"] / 2**30 < 0.12
