@@ -1,4 +1,4 @@
-"""Races Shardkeep against PyTorch DCP, safetensors, Orbax and plain I/O, on the same random data."""
+"""Races Shardkeep against PyTorch DCP, safetensors, Orbax and plain I/O, on the same data."""
 
 from __future__ import annotations
 

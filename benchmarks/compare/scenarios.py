@@ -200,7 +200,7 @@ def small(setup: Setup) -> Iterator[list[Row]]:
 
 
 def growth(setup: Setup) -> Iterator[list[Row]]:
-    """Shardkeep alone, on states that differ tenfold in size, and then in their count of tensors."""
+    """Shardkeep alone, on states that differ tenfold in size, and then in number of tensors."""
     states = {f"{gib:g} GiB": shapes.llama(gib) for gib in (setup.gib / 2, setup.gib * 5)}
     counts = (setup.small_tensors, setup.small_tensors * 10)
     states |= {f"{count:,} tensors": shapes.small(count) for count in counts}

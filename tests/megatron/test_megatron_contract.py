@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import shutil
 import signal
 
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from manual import samples
 from megatron.core import dist_checkpointing as stock
 from megatron.core.dist_checkpointing import LocalNonpersistentObject, ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.core import CheckpointingException
@@ -20,7 +20,7 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import (
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from ranks import describe, on_ranks, refusal
-from tools import DATA, ROOT, entries, read
+from tools import DATA, entries, read
 
 import shardkeep
 import shardkeep.megatron as ours
@@ -258,7 +258,7 @@ def test_install_can_ask_for_compression(tmp_path):
 
 def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL)
+    blocks = samples("docs/megatron.md", "python")
     try:
         exec("\n".join(blocks), {})
     finally:

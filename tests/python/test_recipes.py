@@ -47,8 +47,3 @@ def test_each_rank_gets_the_logits_that_peft_itself_gives(tmp_path):
     assert shown.split(":")[1].split() == [str(expected)] * 2
 
 
-def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
-    assert len(blocks) >= 4
-    exec("\n".join(blocks), {})

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a writer never exceeds, and a reader refuses before it allocates. docs/safety.md lists them.
+// What a writer never exceeds, and a reader refuses before it allocates. docs/guarantees.md lists them.
 
 #include <cstdint>
 
