@@ -108,24 +108,30 @@ void follow(Search search, const std::optional<Directory::Answer>& answer,
 }
 
 void find_pieces(std::vector<Reading>& readings, Directory& directory, Peers& peers) {
+  const auto attempt = [&](const auto& work) {
+    peers.attempt([&] { about([] { return "its index is damaged"; }, work); },
+                  Peers::Blame::kNobody);
+  };
   std::vector<Search> searches;
-  for (Reading& reading : readings) {
-    if (reading.targets.empty()) continue;
-    Search& search = searches.emplace_back(Search{&reading});
-    for (std::size_t i = 0; i < reading.targets.size(); ++i) search.targets.push_back(i);
-  }
+  attempt([&] {
+    for (Reading& reading : readings) {
+      const std::vector<Run> runs = std::exchange(reading.match.stored.runs, {});
+      if (reading.targets.empty()) continue;
+      Search search = {&reading};
+      for (std::size_t i = 0; i < reading.targets.size(); ++i) search.targets.push_back(i);
+      reading.match.has_runs ? add_reads(search, runs) : searches.push_back(std::move(search));
+    }
+  });
   while (peers.sum(searches.size()) > 0) {
     std::vector<Directory::Question> questions;
     questions.reserve(searches.size());
     for (const Search& search : searches) questions.push_back(search.question());
     const auto answers = directory.ask(std::move(questions));
-    const auto follow_all = [&] {
+    attempt([&] {
       auto answer = answers.begin();
       for (Search& search : std::exchange(searches, {}))
         follow(std::move(search), *answer++, searches);
-    };
-    peers.attempt([&] { about([] { return "its index is damaged"; }, follow_all); },
-                  Peers::Blame::kNobody);
+    });
   }
 }
 

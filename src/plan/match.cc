@@ -80,6 +80,14 @@ Remark judge(const Entry* entry, const Holding& wanted, int rank, const LoadOpti
   return remark;
 }
 
+Match match_of(const Holding& holding, Directory::Answer answer) {
+  Entry& entry = answer.record.entry;
+  if (entry.tied_to || answer.record.is_divided() || entry.runs.size() < answer.runs) {
+    return {holding.number, entry.without_runs()};
+  }
+  return {holding.number, std::move(entry), true};
+}
+
 [[noreturn]] void refuse(std::vector<std::string> mismatches) {
   if (mismatches.size() == 1) fail(ErrorCode::kMismatch, "{}", mismatches[0]);
   constexpr std::size_t kShown = 10;
@@ -137,7 +145,7 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, Directory& 
     const Entry* stored = answer ? &answer->record.entry : nullptr;
     Remark remark = judge(stored, holding, router.peers().rank(), options);
     const bool fits = !remark.missing && remark.mismatch.empty();
-    if (fits) matches.own.push_back({holding.number, stored->without_runs()});
+    if (fits) matches.own.push_back(match_of(holding, std::move(*answer)));
     if (fits && !remark.cast && !remark.padded) continue;
     remarks.post(RecordName(holding.key).digest(), std::move(remark));
   }

@@ -27,7 +27,8 @@ struct Findings {
 /// A holding that can be filled.
 struct Match {
   std::size_t holding = 0;
-  Entry stored;  ///< Without its runs.
+  Entry stored;
+  bool has_runs = false;  ///< Whether all its runs came with it. If not, `stored` has none.
 };
 
 struct Matches {

@@ -45,5 +45,3 @@ def test_each_rank_gets_the_logits_that_peft_itself_gives(tmp_path):
     assert expected != logits(base())
     shown = torchrun(2, "lora.py", DATA / "hf-llama-tiny", tmp_path)
     assert shown.split(":")[1].split() == [str(expected)] * 2
-
-

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from shardkeep._errors import UnfitError, name_of
 
 # The global indices that a rank has along one axis, in the order of its memory.
 Runs = list[range]
+
+
+class Box(NamedTuple):
+    view: Callable[[Any], Any]  # Of the local tensor.
+    offset: list[int]
 
 
 def _chunk(runs: Runs, index: int, count: int) -> Runs:
@@ -66,8 +72,30 @@ def _cuts_by_axis(tensor: Any, coordinate: list[int]) -> list[list[tuple[Any, in
     return cuts
 
 
-def boxes_of(tensor: Any) -> list[tuple[Any, list[int]]]:
-    """Views of the local tensor, each with its offset. An empty one stands for none."""
+def local_of(tensor: Any) -> Any:
+    local = tensor._local_tensor  # `to_local` would be part of the autograd graph.
+    return local.trigger_wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+
+
+def cut_of(tensor: Any) -> Hashable:
+    """All that its boxes depend on. Some versions of PyTorch take a strided Shard for a plain one."""
+    spec = tensor._spec
+    return (
+        spec.mesh,
+        spec.placements,
+        tuple(map(type, spec.placements)),
+        getattr(spec, "shard_order", None),
+        tensor.shape,
+        tensor._local_tensor.shape,
+    )
+
+
+def _slicer(slices: tuple[slice, ...]) -> Callable[[Any], Any]:
+    return lambda local: local.detach()[slices]
+
+
+def boxes_of(tensor: Any) -> list[Box]:
+    """An empty view stands for none."""
     for placement in tensor.placements:
         if placement.is_partial():
             raise UnfitError(
@@ -76,10 +104,8 @@ def boxes_of(tensor: Any) -> list[tuple[Any, list[int]]]:
             )
         if type(placement).__name__ not in ("Replicate", "Shard", "_StridedShard"):
             raise UnfitError(f"a DTensor's placement {name_of(type(placement))} is unknown")
-    local = tensor._local_tensor.detach()  # `to_local` would be part of the autograd graph.
-    if type(local).__name__ == "AsyncCollectiveTensor":
-        local = local.trigger_wait()
-    nothing = [(local.new_empty([0]), list[int]())]
+    local = tensor._local_tensor
+    nothing = [Box(lambda local: local.new_empty([0]), [])]
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         if not tensor.shape:
@@ -99,11 +125,11 @@ def boxes_of(tensor: Any) -> list[tuple[Any, list[int]]]:
             "from_local the shape and stride, or use shardkeep.Shard"
         )
     if all(len(runs) == 1 for runs in axes):
-        return [(local, [runs[0].start for runs in axes])]
+        return [Box(lambda local: local, [runs[0].start for runs in axes])]
     placed = [list(zip(itertools.accumulate(map(len, runs)), runs, strict=True)) for runs in axes]
     return [
-        (
-            local[tuple(slice(end - len(run), end) for end, run in box)],
+        Box(
+            _slicer(tuple(slice(end - len(run), end) for end, run in box)),
             [run.start for _, run in box],
         )
         for box in itertools.product(*placed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import math
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ _BY_NAME = {prefix + row.name: code for code, row in _TABLE.items() for prefix i
 CAST = ("F16", "BF16", "F32", "F64")  # These can be loaded as one another.
 
 
+@functools.lru_cache(maxsize=64)
 def code_of(dtype: object) -> str:
     """The engine's name for a dtype of PyTorch or NumPy."""
     code = _BY_NAME.get(str(dtype))

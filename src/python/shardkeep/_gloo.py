@@ -11,10 +11,13 @@ import contextlib
 import datetime
 import pathlib
 import socket
+import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
@@ -25,8 +28,9 @@ from shardkeep._errors import Error
 _GLANCE = datetime.timedelta(seconds=0.1)
 # After Ctrl-C, how long a rank waits to fail together with the others. They answer every second.
 _HURRIED_SECONDS = 3.0
-_TOP_BIT = 1 << 63
-_HEADER, _BODY, _BULK = range(3)  # Tags.
+_BODY, _BULK = range(2)  # Tags.
+_SHORT = 504  # Bytes.
+_HEAD = struct.Struct(f"<Q{_SHORT}s")
 
 
 def _host_name() -> str:
@@ -35,10 +39,6 @@ def _host_name() -> str:
         return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return socket.gethostname()
-
-
-def _numbers(numbers: Iterable[int]) -> Any:
-    return torch.tensor(list(numbers), dtype=torch.int64, device="cpu")
 
 
 def _over(buffer: bytearray | memoryview) -> Any:
@@ -78,46 +78,38 @@ class Line:
         return Line(*self._made_from, original=self)
 
     def minimum(self, numbers: list[int], timeout: float) -> list[int]:
-        signed = _numbers(number - _TOP_BIT for number in numbers)
-        self._reduce(signed, dist.ReduceOp.MIN, timeout)
-        return [number + _TOP_BIT for number in signed.tolist()]
+        return [int(least) for least in self._swap([numbers] * self.size, timeout).min(axis=0)]
 
     def sum(self, number: int, timeout: float) -> int:
-        halves = _numbers(divmod(number, 1 << 32))
-        self._reduce(halves, dist.ReduceOp.SUM, timeout)
-        return (int(halves[0]) * (1 << 32) + int(halves[1])) % (1 << 64)
+        return int(self._swap([number] * self.size, timeout).sum())
 
     def broadcast(self, data: bytearray, root: int, timeout: float) -> bytearray:
+        """Most messages are short, and travel with their length."""
         options = dist.BroadcastOptions()
         options.rootRank = root
-        length = _numbers([len(data)])
-        self._await(self._group.broadcast([length], options), timeout)
+        head = bytearray(_HEAD.pack(len(data), bytes(data[:_SHORT])))
+        self._await(self._group.broadcast([_over(head)], options), timeout)
+        length, start = _HEAD.unpack(head)
+        if length <= _SHORT:
+            return bytearray(start[:length])
         if self.rank != root:
-            data = bytearray(int(length))
-        if data:
-            self._await(self._group.broadcast([_over(data)], options), timeout)
+            data = bytearray(length)
+        self._await(self._group.broadcast([_over(data)], options), timeout)
         return data
 
     def exchange(
         self, outgoing: dict[int, bytearray], timeout: float
     ) -> list[tuple[int, bytearray]]:
-        """A reduction tells each rank how many write to it, and that all are there to do so."""
+        """The ranks first swap lengths, which also shows that all are there to send and receive."""
         incoming = {self.rank: outgoing.pop(self.rank)} if self.rank in outgoing else {}
-        counts = torch.zeros(self.size, dtype=torch.int32, device="cpu")
-        counts[_numbers(outgoing)] = 1
-        self._reduce(counts, dist.ReduceOp.SUM, timeout)
+        told = [len(outgoing[peer]) + 1 if peer in outgoing else 0 for peer in range(self.size)]
         works = []
-        for peer, data in outgoing.items():
-            works.append(self._group.send([_numbers([self.rank, len(data)])], peer, _HEADER))
-            if data:
-                works.append(self._group.send([_over(data)], peer, _BODY))
-        for _ in range(int(counts[self.rank])):
-            header = _numbers([0, 0])
-            self._complete([self._group.recv_anysource([header], _HEADER)], timeout)
-            peer, length = header.tolist()
-            incoming[peer] = bytearray(length)
-            if length:
+        for peer, heard in enumerate(self._swap(told, timeout).tolist()):
+            if heard > 0:
+                incoming[peer] = bytearray(heard - 1)
+            if heard > 1:
                 works.append(self._group.recv([_over(incoming[peer])], peer, _BODY))
+        works += [self._group.send([_over(d)], peer, _BODY) for peer, d in outgoing.items() if d]
         self._complete(works, timeout)
         return sorted(incoming.items())
 
@@ -167,10 +159,16 @@ class Line:
             yield
         raise TimeoutError(f"{complaint} in {time.monotonic() - start:.0f} s")
 
-    def _reduce(self, tensor: Any, operation: Any, timeout: float) -> None:
-        options = dist.AllreduceOptions()
-        options.reduceOp = operation
-        self._await(self._group.allreduce([tensor], options), timeout)
+    def _swap(self, rows: list[Any], timeout: float) -> npt.NDArray[np.uint64]:
+        """Sends each rank its row, and returns those sent here.
+
+        That is one step, where a reduction in gloo goes twice around a ring of all ranks.
+        """
+        sent = np.array(rows, dtype=np.uint64)
+        received = np.empty_like(sent)
+        output, source = (torch.from_numpy(each.view(np.int64)) for each in (received, sent))
+        self._await(self._group.alltoall_base(output, source, [], []), timeout)
+        return received
 
     def _await(self, collective: Any, timeout: float) -> None:
         try:

@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     VALUE = enum.auto()
 
 
+@functools.lru_cache(maxsize=1024)  # A class cannot be made before its bases are imported.
 def _derives(kind: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and issubclass(kind, base)

@@ -41,13 +41,14 @@ class Node:
 
 
 def tree_of(entries: Iterable[tuple[Key, int, str, list[int]]]) -> Node:
-    root = Node(())
+    root, kinds = Node(()), list(Entry)
     for key, kind, code, shape in entries:
-        node, entry = root, Entry(kind)
+        node, entry = root, kinds[kind]
+        is_plain = entry is Entry.VALUE
         for step in key:
-            node.is_plain &= entry is Entry.VALUE
+            node.is_plain &= is_plain
             child = node.children[step] = node[step]
             node = child
-        node.is_plain &= entry is Entry.VALUE
+        node.is_plain &= is_plain
         node.entry, node.code, node.shape = entry, code, shape
     return root

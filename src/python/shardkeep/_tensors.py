@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardkeep._paths import Key
 from shardkeep._wrappers import Shard
 
 
+@functools.cache
 def is_native(device: Any) -> bool:
     """Whether the engine can reach the memory itself. ROCm calls its devices "cuda" too."""
     import torch
@@ -33,12 +34,12 @@ def check_dense(tensor: Any) -> None:
     """Refuses the tensors whose elements are not simply those in their storage."""
     import torch
 
-    if torch.nn.parameter.is_lazy(tensor):
-        raise UnfitError("it belongs to a lazy module that has not run yet")
-    if type(tensor) is not torch.Tensor and "__torch_dispatch__" in {
-        name for base in type(tensor).__mro__[:-3] for name in vars(base)
-    }:
-        raise UnfitError(f"a {name_of(type(tensor))} cannot be stored; use a DTensor or a Shard")
+    if type(tensor) is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnfitError("it belongs to a lazy module that has not run yet")
+        if any("__torch_dispatch__" in vars(base) for base in type(tensor).__mro__[:-3]):
+            kind = name_of(type(tensor))
+            raise UnfitError(f"a {kind} cannot be stored; use a DTensor or a Shard")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
     if tensor.is_meta:
@@ -79,6 +80,9 @@ class Views:
         self._writable = writable
         self._regions: dict[int, _core.Region] = {}
         self._waited_for: set[object] = set()
+        # These are slow to find out, and many tensors have the same.
+        self._stream_of = functools.cache(stream_of)
+        self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
 
     def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
         if isinstance(item, Shard):
@@ -87,10 +91,7 @@ class Views:
             early = changes_early or item.changes_early
             self._add_local(key, item.tensor, _core.Placement(shape, offset, item.padded, early))
         elif is_dtensor(item):
-            for local, offset in _dtensor.boxes_of(item):
-                self._add_local(
-                    key, local, _core.Placement(item.shape, offset, False, changes_early)
-                )
+            self._add_dtensor(key, item, changes_early)
         else:
             self._add_local(key, item, _core.Placement((), (), False, changes_early))
 
@@ -98,6 +99,17 @@ class Views:
         memory = _dtypes.blank(code, shape)
         self.state.add(key, memory, 0, code, _core.Placement((), (), False, False))
         return memory
+
+    def _add_dtensor(self, key: Key, tensor: Any, early: bool) -> None:
+        cut = (_dtensor.cut_of(tensor), early)
+        if (boxes := self._boxes.get(cut)) is None:
+            boxes = self._boxes[cut] = [
+                (view, _core.Placement(tensor.shape, offset, False, early))
+                for view, offset in _dtensor.boxes_of(tensor)
+            ]
+        local = _dtensor.local_of(tensor)
+        for view, placement in boxes:
+            self._add_tensor(key, view(local), placement)
 
     def _add_local(self, key: Key, item: Any, placement: _core.Placement) -> None:
         if isinstance(item, np.ndarray):
@@ -130,7 +142,8 @@ class Views:
             if self._writable:
                 raise UnfitError("it is a conjugated or negated view of another tensor")
             tensor = tensor.resolve_conj().resolve_neg()
-        if not is_native(tensor.device):
+        device = tensor.device
+        if not is_native(device):
             offset = tensor.storage_offset() * tensor.element_size()
             region = self._region_of(tensor)
             self.state.add_lent(key, region, offset, tensor.shape, tensor.stride(), code, placement)
@@ -138,7 +151,7 @@ class Views:
         if code.startswith(("F8", "F4")):  # DLPack has these only in some versions of PyTorch.
             tensor = tensor.view(torch.uint8)
         capsule = torch.utils.dlpack.to_dlpack(tensor)
-        self.state.add(key, capsule, stream_of(tensor.device), code, placement)
+        self.state.add(key, capsule, self._stream_of(device), code, placement)
 
     def _region_of(self, tensor: Any) -> _core.Region:
         import torch
