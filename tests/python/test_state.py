@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import enum
+import gc
 import pathlib
 import pickle
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -293,3 +295,20 @@ def test_read_opens_a_hugging_face_folder_and_the_tools_open_what_python_saves(t
     convert(path, tmp_path / "out.safetensors")
     exported = safetensors.torch.load_file(tmp_path / "out.safetensors")
     assert describe(exported) == describe({f"model.{name}": t for name, t in expected.items()})
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_a_load_leaves_the_collector_as_it_was_and_keeps_no_tensor_alive(path, collecting):
+    shardkeep.save({"w": torch.ones(3)}, path)
+    gc.enable() if collecting else gc.disable()
+    try:
+        state = {"w": torch.zeros(3)}
+        shardkeep.load(state, path)
+        assert gc.isenabled() == collecting
+        tensor = weakref.ref(state.pop("w"))
+        assert tensor() is None
+        with pytest.raises(shardkeep.Error):
+            shardkeep.load({"w": torch.zeros(4)}, path)
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()

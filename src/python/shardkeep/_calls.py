@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +23,19 @@ _Result = TypeVar("_Result")
 
 # Says what a load needs of the stored keys.
 Planner = Callable[[Node, Requests], Finish]
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A load keeps several objects for each tensor until it ends. The collections that those would
+    set off find no garbage, and with small tensors they take as long as all the rest."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Calls:
@@ -85,6 +99,7 @@ class Calls:
         self._saving = Saving(pending, options.lazy, self._lock)
         return self._saving
 
+    @_without_collections()
     def load_once(
         self, planner: Planner, path: PathLike, options: LoadOptions
     ) -> tuple[_core.LoadReport, Any]:

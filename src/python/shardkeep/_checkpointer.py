@@ -54,7 +54,7 @@ def _seconds(timeout: Timeout) -> float:
 
 
 def planner_for(state: object) -> Planner:
-    return lambda stored, requests: Unflattener(state, stored, requests).finish
+    return lambda stored, requests: Unflattener(requests).plan(state, stored)
 
 
 class Checkpointer:

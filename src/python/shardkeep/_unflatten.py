@@ -58,17 +58,20 @@ def _is_outgrown(item: Any, node: Node) -> bool:
 
 
 class Unflattener:
-    """Asks `requests` for what `root` needs. `finish` then puts it in place, and returns it."""
-
-    def __init__(self, root: object, stored: Node, requests: Requests) -> None:
-        check_root(root)
+    def __init__(self, requests: Requests) -> None:
         self._requests = requests
         self._names = _optimizers.ParameterNames()
         self._optimizers: list[tuple[Node, Any, list[Finish]]] = []
-        self.finish = self._plan(stored, root, in_object=False)
+
+    def plan(self, root: object, stored: Node) -> Finish:
+        """Asks for what `root` needs. The result then puts that in place, and returns it."""
+        check_root(root)
+        finish = self._plan(stored, root, in_object=False)
         for node, optimizer, planned in self._optimizers:  # When all parameters have their names.
             planned.append(naming(node.key, functools.partial(self._optimizer, node, optimizer)))
-        requests.refuse_unsharded_optimizers()
+        self._optimizers.clear()  # They refer back to us, and would keep the state alive.
+        self._requests.refuse_unsharded_optimizers()
+        return finish
 
     def _plan(self, node: Node, item: Any, in_object: bool) -> Finish:
         """`in_object`: it goes to a `load_state_dict`, which should get just what was saved."""
