@@ -180,6 +180,7 @@ int run(int argc, char** argv) {
     widen_futex_table();
     test::simulate(trial.ranks, [&](const auto& communicator) { run_rank(trial, communicator); });
   } else {
+    exempt_threads_singly();
     int level = 0;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
     run_rank(trial, mpi::communicator(MPI_COMM_WORLD));

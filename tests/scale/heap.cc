@@ -9,10 +9,12 @@ namespace shardkeep::scale {
 namespace {
 
 std::atomic<HeapAccount*> charged = nullptr;
+bool one_rank = false;
+thread_local int exemptions = 0;
 
 void charge(void* block, std::int64_t sign) {
   HeapAccount* account = charged.load(std::memory_order_relaxed);
-  if (account == nullptr || block == nullptr) return;
+  if (account == nullptr || block == nullptr || exemptions > 0) return;
   const auto bytes = static_cast<std::int64_t>(malloc_usable_size(block) + 8);
   const std::int64_t held = account->held += sign * bytes;
   if (held > account->peak) account->peak = held;
@@ -20,9 +22,23 @@ void charge(void* block, std::int64_t sign) {
 
 }  // namespace
 
-Charge::Charge(HeapAccount* account) : before_(charged.exchange(account)) {}
+void exempt_threads_singly() { one_rank = true; }
 
-Charge::~Charge() { charged = before_; }
+Charge::Charge(HeapAccount* account) : is_exemption_(one_rank && account == nullptr) {
+  if (is_exemption_) {
+    ++exemptions;
+  } else {
+    before_ = charged.exchange(account);
+  }
+}
+
+Charge::~Charge() {
+  if (is_exemption_) {
+    --exemptions;
+  } else {
+    charged = before_;
+  }
+}
 
 }  // namespace shardkeep::scale
 

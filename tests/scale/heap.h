@@ -23,7 +23,12 @@ class Charge {
   ~Charge();
 
  private:
-  HeapAccount* before_;
+  bool is_exemption_;
+  HeapAccount* before_ = nullptr;
 };
+
+/// For a process that is one real rank, whose workers go on while its caller waits for the others:
+/// a Charge to nobody then covers only its own thread.
+void exempt_threads_singly();
 
 }  // namespace shardkeep::scale

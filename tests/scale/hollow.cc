@@ -74,11 +74,13 @@ class HollowStorage final : public test::ForwardingStorage {
 
 void move_value(Block& block, Source& source, Sink& sink) {
   static std::array<std::byte, kMaxBlockBytes> scratch;
-  Batch alone = {{block}, block.size(), values[block.offset] = Bytes(block.size())};
+  Bytes pages(round_up(block.size(), kAlignment));  // The writer pads a batch.
+  Batch alone = {{block}, std::ssize(pages), pages};
   alone.blocks[0].offset = 0;
   source.fill(alone, scratch);
   sink.take(alone, scratch);
   block.checksum = alone.blocks[0].checksum;
+  values[block.offset] = Bytes(pages.begin(), pages.begin() + block.size());
 }
 
 }  // namespace
