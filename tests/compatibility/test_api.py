@@ -26,7 +26,8 @@ def test_the_python_program_runs(tmp_path):
 
 def test_the_programs_leave_no_public_name_out():
     program = (API / "api.py").read_text()
-    assert [name for name in shardkeep.__all__ if f"shardkeep.{name}" not in program] == []
+    assert "use_calls(shardkeep," in program  # Which names the package `caller`.
+    assert set(shardkeep.__all__) <= set(re.findall(r"(?:shardkeep|caller)\.(\w+)", program))
 
     used = set(re.findall(r"\w+", (API / "api.cc").read_text()))
     for header in (ROOT / "include/shardkeep").iterdir():
@@ -64,5 +65,6 @@ def test_the_tools_keep_their_flags_and_their_json(tmp_path):
         assert "Usage" in tool("--help").stdout
     entry = json.loads(inspect("list", tmp_path / "a", "--json").stdout)["entries"][0]
     assert (entry["name"], entry["dtype"]) == ("m.embed_tokens.weight", "F32")
-    assert entry["pieces"][0]["offset"] == [0, 0]
-    assert entry["pieces"][0]["extent"] == [entry["shape"][0] // 2, entry["shape"][1]]
+    assert entry["shape"] == [97, 32]
+    pieces = [(piece["offset"], piece["extent"]) for piece in entry["pieces"]]
+    assert pieces == [([0, 0], [49, 32]), ([49, 0], [48, 32])]

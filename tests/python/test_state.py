@@ -258,7 +258,7 @@ def test_wrong_calls_say_what_is_wrong(path):
     assert "does not exist" in refusal("NOT_FOUND", shardkeep.read, path)
     shardkeep.save({"w": torch.ones(8, 2)}, path)
     assert str(path) in refusal("ALREADY_EXISTS", shardkeep.save, {}, path)
-    assert "'skip'" in refusal("INVALID_ARGUMENT", shardkeep.load, {}, path, per_rank="some")
+    assert "'own_or_skip'" in refusal("INVALID_ARGUMENT", shardkeep.load, {}, path, per_rank="some")
     assert "[8, 2]" in refusal("MISMATCH", shardkeep.load, {"w": torch.ones(4, 4)}, path)
     frozen = np.broadcast_to(np.float32(0), (8, 2))
     assert "read-only" in refusal("INVALID_ARGUMENT", shardkeep.load, {"w": frozen}, path)

@@ -124,7 +124,8 @@ void use_saves(Checkpointer& checkpointer, int rank, const Path& path) {
   const Rows rows(rank);
   CHECK(rows.state.shards()[0].key == "w" && rows.state.shards()[0].view.shape.size() == 2);
   CHECK(rows.state.shards()[0].placement.changes_early && rows.state.values().at("own").per_rank);
-  CHECK(rows.state.values().at("step").value == rows.state.value("step"));
+  const State::Item& step = rows.state.values().at("step");
+  CHECK(step.value == rows.state.value("step"));
 
   std::int64_t written = 0;
   const Observer observer = {.progress =
@@ -137,7 +138,8 @@ void use_saves(Checkpointer& checkpointer, int rank, const Path& path) {
                                    CHECK(level == LogLevel::kInfo || level == LogLevel::kWarning ||
                                          level == LogLevel::kError);
                                  }};
-  const Report report = checkpointer.save(rows.state, path, {false, true, false, true, observer});
+  const Report report =
+      checkpointer.save(rows.state, path, SaveOptions{false, true, false, true, observer});
   const Report::Phase& phase = report.phases.at(0);
   CHECK(report.bytes == written && report.blocked > Seconds(0) && report.pool_peak > 0);
   CHECK(phase.name == "plan" && phase.time >= Seconds(0) && report.slowest_rank < 2);
@@ -169,7 +171,7 @@ void use_loads(Checkpointer& checkpointer, int rank, const Path& path) {
   std::array<int, 3> numbers = {};
   State state;
   state.add("w", {numbers.data(), DType::kI32, {3}},
-            {{4, 2}, {}, FlatRange{.extent = {4, 2}, .start = 2}, false, false});
+            Placement{{4, 2}, {}, FlatRange{.extent = {4, 2}, .start = 2}, false, false});
   state.set_per_rank("own", nullptr);
   checkpointer.load(state, path);
   CHECK(numbers == std::array{2, 3, 4} && state.get<int>("own") == rank);
@@ -204,7 +206,7 @@ void use_gathers(Checkpointer& checkpointer, int rank) {
   const GatheredTensors all = checkpointer.gather(tensors, {.dst = 1, .observer = {}});
   CHECK(rank == 0 ? all.tensors.empty() : static_cast<int*>(all.tensors.at("w").data)[3] == 3);
   CHECK(checkpointer.gather(tensors).tensors.size() == 1U - rank && all.warnings.empty());
-  const GatheredBatches batches = checkpointer.gather_batches(shard.view, {0, {}});
+  const GatheredBatches batches = checkpointer.gather_batches(shard.view, GatherOptions{0, {}});
   CHECK(rank == 1 || (batches.tensor.shape == Dims{4, 2} && batches.lengths == Dims{2, 2}));
   CHECK(checkpointer.gather_batches(shard.view).warnings.empty());
 }
@@ -212,7 +214,7 @@ void use_gathers(Checkpointer& checkpointer, int rank) {
 void use_manager(Checkpointer& checkpointer, int rank, const Path& root) {
   Rows rows(rank);
   CHECK(!Manager(checkpointer, root).restore(rows.state).step);
-  Manager manager(checkpointer, root, {0, 0, {}});
+  Manager manager(checkpointer, root, ManagerOptions{0, 0, {}});
   manager =
       Manager(checkpointer, root, {.keep = 1, .keep_every = 10, .save_on_signals = {SIGUSR1}});
   manager.save(10, rows.state);
@@ -224,7 +226,7 @@ void use_manager(Checkpointer& checkpointer, int rank, const Path& root) {
   const RestoreReport report =
       manager.restore(rows.state, {.step = 10, .fall_back = true, .load = {}});
   CHECK(report.step == 10 && report.damaged_steps.empty() && report.missing.empty());
-  CHECK(manager.restore(rows.state, {std::nullopt, false, {}}).step == 12);
+  CHECK(manager.restore(rows.state, RestoreOptions{std::nullopt, false, {}}).step == 12);
   const SweepReport swept = manager.sweep();
   CHECK(swept.files == 0 && swept.bytes == 0 && swept.warnings.empty());
 }
