@@ -91,7 +91,7 @@ TEST(ChunkCodec, WeightsShrinkByTheirExponents) {
 
 TEST(ChunkCodec, MantissasShrinkTooWhereTheyAreZero) {
   // Half of what BF16 takes, and a 32nd for the sign, which has a plane to itself.
- EXPECT_LT(round_trip(DType::kF32, weights(DType::kF32, DType::kBF16)), 0.665 / 2 + 1.0 / 32);
+  EXPECT_LT(round_trip(DType::kF32, weights(DType::kF32, DType::kBF16)), 0.665 / 2 + 1.0 / 32);
   for (const DType dtype : {DType::kBF16, DType::kF32, DType::kF64, DType::kI64}) {
     EXPECT_LT(round_trip(dtype, Bytes(1 << 19)), 0.002);
   }

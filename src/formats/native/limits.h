@@ -1,6 +1,7 @@
 #pragma once
 
-// What a writer never exceeds, and a reader refuses before it allocates. docs/guarantees.md lists them.
+// What a writer never exceeds, and a reader refuses before it allocates.
+// docs/guarantees.md lists them.
 
 #include <cstdint>
 

@@ -78,7 +78,7 @@ def local_of(tensor: Any) -> Any:
 
 
 def cut_of(tensor: Any) -> Hashable:
-    """All that its boxes depend on. Some versions of PyTorch take a strided Shard for a plain one."""
+    """All that its boxes depend on. Some PyTorch versions take a strided Shard for a plain one."""
     spec = tensor._spec
     return (
         spec.mesh,

@@ -6,12 +6,14 @@ import enum
 import functools
 import random
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from shardkeep._wrappers import PerRank, Shard
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kind(enum.Enum):
@@ -25,7 +27,12 @@ class Kind(enum.Enum):
     VALUE = enum.auto()
 
 
-@functools.lru_cache(maxsize=1024)  # A class cannot be made before its bases are imported.
+def _cached(function: Function) -> Function:
+    """Keeps the signature. That of `lru_cache` has mypy refuse a class as unhashable."""
+    return cast(Function, functools.lru_cache(maxsize=1024)(function))
+
+
+@_cached  # A class cannot be made before its bases are imported.
 def _derives(kind: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and issubclass(kind, base)
@@ -43,7 +50,7 @@ def is_sharded(item: object) -> bool:
     return isinstance(item, Shard) or is_dtensor(item)
 
 
-@functools.lru_cache(maxsize=256)
+@_cached
 def _kind_of_type(kind: type) -> Kind:
     if issubclass(kind, Shard | np.ndarray) or _derives(kind, "torch", "Tensor"):
         return Kind.TENSOR
