@@ -45,7 +45,7 @@ if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
 endif()
 
 # This one replaces some system calls, so it is a program of its own.
-add_test_program(posix_tests storage/posix_test.cc safety/mount_test.cc)
+add_test_program(posix_tests storage/posix_test.cc storage/huge_pages_test.cc safety/mount_test.cc)
 target_link_libraries(posix_tests PRIVATE GTest::gtest_main)
 add_test(NAME posix COMMAND posix_tests)
 

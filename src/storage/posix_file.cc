@@ -14,9 +14,11 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <optional>
 #include <system_error>
 #include <utility>
 
+#include "storage/huge_pages.h"
 #include "tensor/errors.h"
 
 namespace shardkeep {
@@ -69,12 +71,19 @@ bool is_aligned(const iovec& part) {
   return (reinterpret_cast<std::uintptr_t>(part.iov_base) | part.iov_len) % kAlignment == 0;
 }
 
+std::int64_t length_of(std::span<const iovec> parts) {
+  std::size_t bytes = 0;
+  for (const iovec& part : parts) bytes += part.iov_len;
+  return static_cast<std::int64_t>(bytes);
+}
+
 class PosixWritableFile final : public WritableFile {
  public:
   PosixWritableFile(Path path, WriteMode mode)
-      : path_(std::move(path)), file_(path_, O_WRONLY | O_CREAT | O_EXCL, "create") {
+      : path_(std::move(path)), file_(path_, O_RDWR | O_CREAT | O_EXCL, "create") {
     struct statfs system = {};
     const bool in_memory = ::fstatfs(file_.get(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+    if (in_memory) huge_pages_.emplace(file_.get());
     can_flush_ = !in_memory;
     can_go_direct_ = mode == WriteMode::kDirect && !in_memory && set_direct(true);
   }
@@ -104,14 +113,14 @@ class PosixWritableFile final : public WritableFile {
 
   void close() override {
     append({});
+    if (huge_pages_) huge_pages_->trim(size_);
     if (!file_.close()) fail_with_errno("close", path_);
   }
 
  private:
   /// Takes what lies beyond the last whole stripe off a long direct write, and returns it.
   std::vector<ByteSpan> cut_overhang(std::vector<iovec>& vectors) const {
-    std::size_t bytes = 0;
-    for (const iovec& part : vectors) bytes += part.iov_len;
+    const std::size_t bytes = length_of(vectors);
     std::vector<ByteSpan> overhang;
     if (bytes < 4 * kStripeBytes || !suits_direct(vectors)) return overhang;
     for (std::size_t left = (size_ + bytes) % kStripeBytes; left > 0;) {
@@ -127,6 +136,7 @@ class PosixWritableFile final : public WritableFile {
   }
 
   void write_all(std::span<iovec> rest) {
+    if (huge_pages_) huge_pages_->prepare(size_ + length_of(rest));
     while (!rest.empty()) {
       std::size_t written = write_some(rest.first(std::min<std::size_t>(rest.size(), IOV_MAX)));
       for (; !rest.empty() && written >= rest[0].iov_len; rest = rest.subspan(1)) {
@@ -187,6 +197,7 @@ class PosixWritableFile final : public WritableFile {
 
   Path path_;
   Descriptor file_;
+  std::optional<HugePages> huge_pages_;
   std::int64_t size_ = 0;
   std::int64_t flushed_ = 0;
   std::unique_ptr<Stripe> held_;  ///< The overhang of the last append, which leads the next.
