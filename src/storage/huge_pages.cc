@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <chrono>
 #include <fstream>
 #include <memory>
 #include <string>
@@ -12,6 +14,12 @@ namespace {
 
 /// MADV_COLLAPSE, which glibc names from 2.37 on.
 constexpr int kCollapse = 25;
+
+/// Small pages take about half of this. A huge one takes more when the kernel must compact memory
+/// for it, or when a virtual machine has given it back to its host.
+constexpr std::chrono::milliseconds kTooSlow(2);
+/// After a page that is refused or slow, ever more are passed over, up to this many.
+constexpr std::int64_t kLongestPause = 63;
 
 // A collapse ignores this setting. But it may compact memory, which is why people turn it off.
 bool system_allows_huge_pages() {
@@ -26,8 +34,12 @@ bool system_allows_huge_pages() {
 }  // namespace
 
 void HugePages::prepare(std::int64_t end) {
-  for (; next_ < end && refusals_ < kMaxRefusals && system_allows_huge_pages(); next_ += kPageBytes)
-    refusals_ = make_page(next_) ? 0 : refusals_ + 1;
+  while (next_ < end && system_allows_huge_pages()) {
+    const auto start = std::chrono::steady_clock::now();
+    const bool paid = make_page(next_) && std::chrono::steady_clock::now() - start < kTooSlow;
+    pause_ = paid ? 0 : std::min(2 * pause_ + 1, kLongestPause);
+    next_ += (1 + pause_) * kPageBytes;
+  }
 }
 
 void HugePages::trim(std::int64_t size) const {

@@ -23,13 +23,12 @@ class HugePages {
  private:
   static constexpr std::int64_t kPageBytes = 2 << 20;
   static constexpr std::int64_t kFirstPage = 2 * kPageBytes;  ///< Small files are left alone.
-  static constexpr int kMaxRefusals = 4;
 
   bool make_page(std::int64_t offset) const;
 
   int file_;
-  std::int64_t next_ = kFirstPage;  ///< Nothing has been written from here on.
-  int refusals_ = 0;                ///< In a row.
+  std::int64_t next_ = kFirstPage;  ///< The next to ask for. Nothing is written from here on.
+  std::int64_t pause_ = 0;          ///< The pages that were last passed over.
 };
 
 }  // namespace shardkeep
