@@ -3,8 +3,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <chrono>
 #include <fstream>
 #include <memory>
 #include <string>
@@ -15,11 +13,10 @@ namespace {
 /// MADV_COLLAPSE, which glibc names from 2.37 on.
 constexpr int kCollapse = 25;
 
-/// Small pages take about half of this. A huge one takes more when the kernel must compact memory
-/// for it, or when a virtual machine has given it back to its host.
-constexpr std::chrono::milliseconds kTooSlow(2);
-/// After a page that is refused or slow, ever more are passed over, up to this many.
-constexpr std::int64_t kLongestPause = 63;
+/// About what the small pages take that one huge page replaces.
+constexpr std::chrono::microseconds kSaving(1000);
+/// What may be lost for each page, to find out whether they pay again.
+constexpr std::chrono::microseconds kAllowance = kSaving / 20;
 
 // A collapse ignores this setting. But it may compact memory, which is why people turn it off.
 bool system_allows_huge_pages() {
@@ -33,12 +30,15 @@ bool system_allows_huge_pages() {
 
 }  // namespace
 
+// A huge page can cost more than it saves: when the kernel must compact memory for it, or when a
+// virtual machine has given it back to its host. So none is asked for while they are in debt.
 void HugePages::prepare(std::int64_t end) {
-  while (next_ < end && system_allows_huge_pages()) {
+  for (; next_ < end && system_allows_huge_pages(); next_ += kPageBytes) {
+    credit_ += kAllowance;
+    if (credit_.count() < 0) continue;
     const auto start = std::chrono::steady_clock::now();
-    const bool paid = make_page(next_) && std::chrono::steady_clock::now() - start < kTooSlow;
-    pause_ = paid ? 0 : std::min(2 * pause_ + 1, kLongestPause);
-    next_ += (1 + pause_) * kPageBytes;
+    if (make_page(next_)) credit_ += kSaving;
+    credit_ -= std::chrono::steady_clock::now() - start;
   }
 }
 

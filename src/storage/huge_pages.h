@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
 namespace shardkeep {
@@ -27,8 +28,9 @@ class HugePages {
   bool make_page(std::int64_t offset) const;
 
   int file_;
-  std::int64_t next_ = kFirstPage;  ///< The next to ask for. Nothing is written from here on.
-  std::int64_t pause_ = 0;          ///< The pages that were last passed over.
+  std::int64_t next_ = kFirstPage;  ///< Nothing has been written from here on.
+  /// What may yet be spent: an allowance, and the time that huge pages have saved so far.
+  std::chrono::nanoseconds credit_ = std::chrono::milliseconds(20);
 };
 
 }  // namespace shardkeep
