@@ -60,7 +60,8 @@ conda_install() {
   [[ $client ]] || die "one of micromamba, mamba and conda must be on the path, for ${missing[*]}"
   [[ -d $prefix/conda-meta ]] || verb=create
   echo "Installing from conda-forge: ${missing[*]}"
-  "$client" "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}"
+  "$client" "$verb" -y -q -p "$prefix" --override-channels -c conda-forge "${missing[@]}" ||
+    die "$client could not install ${missing[*]} from conda-forge. Check the network and its certificates"
 }
 
 install_with_conda() {
