@@ -305,3 +305,14 @@ def call_alone(path):
 def test_a_rank_that_calls_alone_times_out_and_can_exit(path):
     on_ranks(2, call_alone, path)
     assert not path.exists()
+
+
+def drop_checkpointers_at_once(path):
+    for _ in range(40):
+        shardkeep.Checkpointer()
+    shardkeep.save({"step": 7}, path)
+
+
+def test_a_rank_that_drops_a_new_checkpointer_does_not_cut_off_a_slower_one(path):
+    on_ranks(4, drop_checkpointers_at_once, path)
+    assert shardkeep.read(path) == {"step": 7}

@@ -61,6 +61,8 @@ class Line:
         # The engine's own deadlines come first, and are at most four seconds longer.
         limit = datetime.timedelta(seconds=min(timeout, 1e8) + 60)
         self._group = dist.ProcessGroupGloo(store, rank, self.size, timeout=limit)
+        # Or a rank that dropped its group at once would cut off one that is still connecting.
+        self.sum(0, timeout)
 
     @classmethod
     def beside(cls, group: Any, timeout: float) -> Line:
