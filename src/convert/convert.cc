@@ -76,9 +76,16 @@ class Converter {
     });
     const std::vector<std::size_t> share = crew_.share_of(files_);
     crew_.step("showing the plan", [&](Monitor& /*monitor*/) { show_plan(share); });
-    if (!options_.dry_run) write_or_undo(share);
+    std::int64_t bytes = bytes_in(files_);
+    if (!options_.dry_run) {
+      const std::vector<Written> written = write_or_undo(share);
+      if (options_.compress) {
+        bytes = 0;
+        for (const Written& file : written) bytes += file.length;
+      }
+    }
     const auto kind_of = [](const auto& keyed) { return keyed.second.kind; };
-    return {std::ranges::count(checkpoint_.entries, EntryKind::kTensor, kind_of), bytes_in(files_),
+    return {std::ranges::count(checkpoint_.entries, EntryKind::kTensor, kind_of), bytes,
             std::ssize(files_), std::move(notes_)};
   }
 
@@ -149,13 +156,14 @@ class Converter {
     return digest;
   }
 
-  void write_or_undo(const std::vector<std::size_t>& share) {
+  std::vector<Written> write_or_undo(const std::vector<std::size_t>& share) {
     try {
       crew_.lead("making the folder", [&](Monitor& /*monitor*/) { target_->prepare(); });
       std::vector<Written> written;
       crew_.step("writing", [&](Monitor& monitor) { written = write(share, monitor); });
       written = crew_.collect(written);
       crew_.lead("committing", [&](Monitor& monitor) { commit(written, monitor); });
+      return written;
     } catch (const Error& error) {
       if (crew_.rank() > 0 || error.code() == ErrorCode::kCommunication) throw;
       if (!target_->may_have_published()) companions_->abandon();

@@ -1,5 +1,7 @@
 """Compression, through the package and the tools."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -49,7 +51,9 @@ def test_rows_load_as_columns_of_another_dtype(path):
 def test_trained_weights_shrink_below_68_percent_and_come_back(tmp_path):
     source = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     convert(source, tmp_path / "raw")
-    convert(tmp_path / "raw", tmp_path / "small", "--compress", "--memory", "8MiB")
+    said = convert(tmp_path / "raw", tmp_path / "small", "--compress", "--memory", "8MiB").stderr
+    mebibytes = float(re.search(r"([\d.]+) MiB in 1 file", said)[1])
+    assert mebibytes == pytest.approx(size_of(tmp_path / "small") / 2**20, abs=0.5)
     assert size_of(tmp_path / "small") < 0.68 * size_of(tmp_path / "raw")
     inspect("verify", tmp_path / "small")
     convert(tmp_path / "small", tmp_path / "back.safetensors", "--memory", "8MiB")
