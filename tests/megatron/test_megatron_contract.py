@@ -240,8 +240,12 @@ def test_install_reaches_names_that_were_imported_and_uninstall_undoes_it(monkey
     assert [dict(vars(owner)) for owner in owners] == before
     monkeypatch.undo()
     monkeypatch.delattr(DistributedOptimizer, "sharded_param_state_fs_model_space")
-    assert "sharded_param_state_fs_model_space" in refusal("UNSUPPORTED", ours.install)
+    assert "sharded_param_state_fs_model_space" in refusal(
+        "UNSUPPORTED", ours.install, compress=True
+    )
     assert stock.save is before[0]["save"]
+    ours.save({"w": whole("w", torch.ones(1 << 18))}, path)
+    assert sum(file.stat().st_size for file in path.iterdir()) > 1 << 20
 
 
 def test_install_can_ask_for_compression(tmp_path):

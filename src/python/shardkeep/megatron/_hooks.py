@@ -226,12 +226,13 @@ def install(
     """
     if _installed:
         return
-    _job.timeout, _job.compress = _seconds(timeout), compress
+    seconds = _seconds(timeout)
     version = megatron.core.__version__
     if version.split(".")[:2] != _TESTED.split("."):
         message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
         warnings.warn(message, stacklevel=2)
     _installed.extend([*_core_patches(), *_training_patches(reshardable_optimizer)])
+    _job.timeout, _job.compress = seconds, compress
     for patch in _installed:
         _swap(patch, patch.original, patch.ours)
 
