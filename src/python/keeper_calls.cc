@@ -50,6 +50,7 @@ void bind_keeper(nb::module_& module) {
         const RestoreReport report =
             self.session.call([&](Engine&) { return self.restoration.finish(loaded); });
         nb::dict fields = from_report(report);
+        fields["step"] = report.step;
         fields["damaged_steps"] = report.damaged_steps;
         return fields;
       });

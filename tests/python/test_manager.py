@@ -35,7 +35,7 @@ def test_a_damaged_step_is_an_error_or_is_passed_over_and_then_replaced(tmp_path
     state = {"w": torch.zeros(999, dtype=torch.long), "log": []}
     assert data.name in refusal("CORRUPT", manager.restore, state)
     assert (manager.restore(state, fall_back=True), state["w"].max(), state["log"]) == (1, 1, [0])
-    assert manager.last_restore.damaged_steps == [2]
+    assert (manager.last_restore.step, manager.last_restore.damaged_steps) == (1, [2])
     assert "step 2 was passed over" in caplog.text
     save_steps(manager, [2])
     assert manager.restore(state) == 2

@@ -17,7 +17,7 @@ _logger = logging.getLogger("shardkeep")
 class Report:
     """What this rank did during a call. Times are in seconds."""
 
-    bytes: int  # Written to storage, or read from it.
+    bytes: int  # Of the state, written or read, before any compression.
     blocked: float  # How long the engine held the caller up.
     phases: dict[str, float]
     pool_peak: int  # The most bytes that were staged at once.
@@ -38,6 +38,7 @@ class LoadReport(Report):
 
 @dataclass(frozen=True)
 class RestoreReport(LoadReport):
+    step: int | None  # None if the run has no step yet.
     damaged_steps: list[int]  # That were passed over. The warnings say why.
 
 
