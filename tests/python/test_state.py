@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import gc
+import os
 import pathlib
 import pickle
 import random
@@ -248,6 +249,11 @@ def test_what_cannot_be_stored_is_named_before_anything_is_written(path, make, w
     assert not path.exists()
 
 
+def test_a_pool_of_no_bytes_is_the_default_one(path):
+    shardkeep.save({"w": torch.ones(1)}, path, staging_bytes=0)
+    assert shardkeep.read(path)["w"] == 1
+
+
 def test_wrong_calls_say_what_is_wrong(path):
     assert "contains itself" in refusal(
         "INVALID_ARGUMENT", shardkeep.save, {"a": containing_itself()}, path
@@ -295,6 +301,23 @@ def test_read_opens_a_hugging_face_folder_and_the_tools_open_what_python_saves(t
     convert(path, tmp_path / "out.safetensors")
     exported = safetensors.torch.load_file(tmp_path / "out.safetensors")
     assert describe(exported) == describe({f"model.{name}": t for name, t in expected.items()})
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_is_forked_during_a_load_collects_garbage(path):
+    class Loader:
+        def state_dict(self):
+            return {"position": 1}
+
+        def load_state_dict(self, state):
+            if (worker := os.fork()) == 0:
+                os._exit(int(gc.isenabled()))
+            self.worker_collects = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) == 1
+
+    state = {"loader": Loader()}
+    shardkeep.save(state, path)
+    shardkeep.load(state, path)
+    assert state["loader"].worker_collects
 
 
 @pytest.mark.parametrize("collecting", [True, False])

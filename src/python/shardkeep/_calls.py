@@ -25,16 +25,34 @@ _Result = TypeVar("_Result")
 Planner = Callable[[Node, Requests], Finish]
 
 
+_has_paused_collections = False
+
+
+def _resume_collections() -> None:
+    global _has_paused_collections
+    if _has_paused_collections:
+        _has_paused_collections = False
+        gc.enable()
+
+
+# A data loader may start its workers while its state is loaded, and they never leave that load.
+os.register_at_fork(after_in_child=_resume_collections)
+
+
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
     """A load keeps several objects for each tensor until it ends. The collections that those would
     set off find no garbage, and with small tensors they take as long as all the rest."""
+    global _has_paused_collections
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:
+            gc.disable()
+            _has_paused_collections = True
         yield
     finally:
         if was_enabled:
+            _has_paused_collections = False
             gc.enable()
 
 

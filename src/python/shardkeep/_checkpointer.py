@@ -82,7 +82,7 @@ class Checkpointer:
         threads: int | None = None,
     ) -> None:
         members, seconds = resolve(group), _seconds(timeout)
-        if staging_bytes is not None and operator.index(staging_bytes) < 4 << 20:
+        if staging_bytes and operator.index(staging_bytes) < 4 << 20:
             reason = f"staging_bytes is {staging_bytes}, and must be at least 4 MiB"
             raise Error(ErrorCode.INVALID_ARGUMENT, reason)
         line = None
@@ -182,7 +182,7 @@ class Checkpointer:
             return LoadReport(**with_dotted_keys(report.fields()))
 
     def gather(self, tensor: Any, dst: int = 0) -> Any:
-        """A CPU tensor on the rank `dst` of the group, and None on the others.
+        """A CPU tensor on the rank `dst`, counted within the group, and None on the others.
 
         A DTensor or a Shard is assembled. Any other tensor is this rank's batch: the batches are
         joined along axis 0 in the order of the ranks, and their lengths may differ.
