@@ -69,7 +69,7 @@ struct ConvertOptions {
 struct Conversion {
   std::int64_t tensors = 0;
   std::int64_t bytes = 0;  ///< After compression, if any was done. Known on the first process.
-  std::int64_t files = 0;          ///< That hold data.
+  std::int64_t files = 0;  ///< That hold data.
   std::vector<std::string> notes;  ///< All are on the first process.
 };
 
