@@ -42,17 +42,11 @@ void measure(const Run& run) {
     dirty = peak_dirty_bytes([&] { checkpointer.save(workload.state, run.folder / "checkpoint"); });
     checkpointer.load(workload.state, run.folder / "checkpoint");
   }));
-  const double own_peak = static_cast<double>(kernel_bytes("/proc/self/status", "VmHWM")) / kMiB;
-  std::vector<double> peaks(run.ranks);
-  MPI_Gather(&own_peak, 1, MPI_DOUBLE, peaks.data(), 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
-  std::ranges::sort(peaks);
   const double most_dirty = worst_mebibytes(dirty);
   workload.describe(run);
   if (run.rank != 0) return;
   fmt::print("extra resident memory, worst rank: {:.1f} MiB, with a pool of {} MiB\n", extra,
              kPoolBytes >> 20);
-  fmt::print("peak resident memory, rank 0: {:.1f} MiB; the median rank: {:.1f} MiB\n", own_peak,
-             peaks[peaks.size() / 2]);
   fmt::print("dirty page cache, whole machine:   {:.1f} MiB\n", most_dirty);
 }
 

@@ -89,6 +89,6 @@ def test_the_simulation_counts_what_real_ranks_do(workload, ranks, launcher, fol
 
 
 def test_rank_0_of_64_real_ranks_takes_no_more_memory_than_the_others(tmp_path):
-    report = mpirun(64, BIN / "bench-memory", tmp_path, 2).stdout
+    report = mpirun(64, BIN / "bench-ranks", tmp_path, 2).stdout
     first, median = re.search(r"rank 0: ([\d.]+) MiB; the median rank: ([\d.]+)", report).groups()
     assert abs(float(first) - float(median)) <= 4
