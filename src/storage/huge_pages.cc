@@ -13,11 +13,6 @@ namespace {
 /// MADV_COLLAPSE, which glibc names from 2.37 on.
 constexpr int kCollapse = 25;
 
-/// About what the small pages take that one huge page replaces.
-constexpr std::chrono::microseconds kSaving(1000);
-/// What may be lost for each page, to find out whether they pay again.
-constexpr std::chrono::microseconds kAllowance = kSaving / 20;
-
 // A collapse ignores this setting. But it may compact memory, which is why people turn it off.
 bool system_allows_huge_pages() {
   static const bool allows = [] {
@@ -30,15 +25,22 @@ bool system_allows_huge_pages() {
 
 }  // namespace
 
-// A huge page can cost more than it saves: when the kernel must compact memory for it, or when a
-// virtual machine has given it back to its host. So none is asked for while they are in debt.
+bool HugePageBudget::allows_next() {
+  credit_ += kAllowance;
+  return credit_.count() >= 0;
+}
+
+void HugePageBudget::record(bool made, std::chrono::nanoseconds taken) {
+  if (made) credit_ += kSaving;
+  credit_ -= taken;
+}
+
 void HugePages::prepare(std::int64_t end) {
   for (; next_ < end && system_allows_huge_pages(); next_ += kPageBytes) {
-    credit_ += kAllowance;
-    if (credit_.count() < 0) continue;
+    if (!budget_.allows_next()) continue;
     const auto start = std::chrono::steady_clock::now();
-    if (make_page(next_)) credit_ += kSaving;
-    credit_ -= std::chrono::steady_clock::now() - start;
+    const bool made = make_page(next_);
+    budget_.record(made, std::chrono::steady_clock::now() - start);
   }
 }
 

@@ -5,6 +5,27 @@
 
 namespace shardkeep {
 
+/// Decides which pages of a file to ask for. A huge page can cost more than it saves: when the
+/// kernel must compact memory for it, or when a virtual machine has given it back to its host.
+class HugePageBudget {
+ public:
+  /// About what the small pages take that one huge page replaces.
+  static constexpr std::chrono::microseconds kSaving{1000};
+
+  /// Called once for each page. False while the pages so far have lost more time than is allowed.
+  bool allows_next();
+
+  /// Follows each request, whether or not the page was `made`.
+  void record(bool made, std::chrono::nanoseconds taken);
+
+ private:
+  /// What may be lost for each page, to find out whether they pay again.
+  static constexpr std::chrono::microseconds kAllowance = kSaving / 20;
+
+  /// What may yet be spent: an allowance, and the time that huge pages have saved so far.
+  std::chrono::nanoseconds credit_ = std::chrono::milliseconds(20);
+};
+
 /// Backs a growing file on tmpfs with huge pages. Otherwise the kernel allocates, charges and lists
 /// each 4 KiB by itself, which takes longer than the copy.
 ///
@@ -29,8 +50,7 @@ class HugePages {
 
   int file_;
   std::int64_t next_ = kFirstPage;  ///< Nothing has been written from here on.
-  /// What may yet be spent: an allowance, and the time that huge pages have saved so far.
-  std::chrono::nanoseconds credit_ = std::chrono::milliseconds(20);
+  HugePageBudget budget_;
 };
 
 }  // namespace shardkeep

@@ -1,3 +1,5 @@
+#include "storage/huge_pages.h"
+
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
@@ -45,6 +47,44 @@ TEST_P(FileOnTmpfs, HoldsWhatWasAppendedAndNoMore) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, FileOnTmpfs, testing::Bool());
+
+constexpr auto kSaving = HugePageBudget::kSaving;
+
+/// How many of `pages` are asked for, if each request takes `cost`.
+int requests(HugePageBudget& budget, int pages, bool made, std::chrono::microseconds cost) {
+  int count = 0;
+  for (int page = 0; page < pages; ++page) {
+    if (!budget.allows_next()) continue;
+    budget.record(made, cost);
+    ++count;
+  }
+  return count;
+}
+
+TEST(HugePageBudget, AsksForEveryPageWhileTheyPayOnTheWhole) {
+  HugePageBudget budget;
+  for (int stretch = 0; stretch < 10; ++stretch) {
+    EXPECT_EQ(requests(budget, 100, true, kSaving / 4), 100);
+    EXPECT_EQ(requests(budget, 5, true, 10 * kSaving), 5);
+  }
+}
+
+TEST(HugePageBudget, LosesLittleToPagesThatAreSlowOrRefused) {
+  constexpr int kPages = 10000;
+  for (const bool made : {true, false}) {
+    for (const auto cost : {2 * kSaving, 50 * kSaving}) {
+      HugePageBudget budget;
+      const auto lost = requests(budget, kPages, made, cost) * (made ? cost - kSaving : cost);
+      EXPECT_LE(lost, kPages * kSaving * 6 / 100);
+    }
+  }
+}
+
+TEST(HugePageBudget, FindsOutWhenPagesPayAgain) {
+  HugePageBudget budget;
+  EXPECT_LT(requests(budget, 1000, true, 5 * kSaving), 30);
+  EXPECT_GT(requests(budget, 1000, true, kSaving / 4), 900);
+}
 
 }  // namespace
 }  // namespace shardkeep::test
