@@ -22,6 +22,14 @@ def test_the_inner_loops_run_on_random_and_on_given_weights():
     assert any(name.startswith("expand/checkpoint-1/") for name in rows)
 
 
+def test_conversion_races_dcps_consolidation(tmp_path):
+    script = [sys.executable, ROOT / "benchmarks/convert.py", BIN / "ckpt-convert", tmp_path]
+    report = run(*script, "--gib", "0.01", "--rounds", "1").stdout
+    assert report.count("DCP's consolidation") == 4
+    assert "peak memory of ckpt-convert" in report
+    assert not list(tmp_path.iterdir())
+
+
 def compare(folder, *options):
     path = f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"
     places = ["--disk", folder, "--tmpfs", folder, "--out", folder / "out", "--rounds", "1"]
