@@ -12,7 +12,7 @@ namespace shardkeep::bench {
 namespace {
 
 /// The smallest pool, which every rank uses up. How many buffers of a larger one a rank touches
-/// depends on how far the disk falls behind it, and that hides what its number costs it.
+/// depends on how far the disk falls behind it, which would hide any cost of being rank 0.
 constexpr std::size_t kPoolBytes = 4 << 20;
 
 void measure(const Run& run) {
