@@ -39,7 +39,8 @@ struct GatheredBatches : Report {
 /// refuses further work; after any other error it can be used again. One thread at a time may call.
 ///
 /// Every call, and the destructor, first lets an earlier save_async finish; its result stays in its
-/// Saving. In a forked child every call throws, and destructors do nothing.
+/// Saving. If it failed and nobody has waited for it, the next save throws that error. In a forked
+/// child every call throws, and destructors do nothing.
 class Checkpointer {
  public:
   /// For a single process.

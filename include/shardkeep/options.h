@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "shardkeep/report.h"
@@ -28,21 +29,28 @@ struct SaveOptions {
   /// slower than about 1 GB/s for each core. A load needs no option.
   bool compress = false;
   /// For save_async: return before large tensors are captured. They must then stay as they are
-  /// until Saving::wait_staged. See Placement::changes_early.
+  /// until Saving::wait_staged, and the save fails if a sample of one shows that it did not. See
+  /// Placement::changes_early.
   bool lazy = false;
-  /// Fail unless the replicas of each tensor and value are equal. Each reads all of its copy once
-  /// more, before the call returns, and only checksums travel. Without it, values that differ get
-  /// a warning, and tensors are not compared.
+  /// Fail unless the replicas of each tensor and value are equal, buffers apart. Each reads all of
+  /// its copy once more, before the call returns, and only checksums travel. Without it, replicas
+  /// of more than 64 KiB are compared by a sample.
   bool check_replicas = false;
   Observer observer = {};
+  /// For a lazy save: called once, on any thread, when it has read the tensors for the last time
+  /// and before Saving::wait_staged returns. If it throws while there is a tensor that was captured
+  /// after save_async had returned, the save fails.
+  std::function<void()> on_captured = {};
 };
 
 struct LoadOptions {
-  /// What becomes of values that were saved with State::set_per_rank.
+  /// What becomes of state that was saved for each rank: with State::set_per_rank, or because it
+  /// differed between the ranks.
   enum class PerRank : std::uint8_t {
     kOwn,        ///< Each rank gets its own. Another number of ranks is an error.
-    kOwnOrSkip,  ///< As kOwn, but with another number of ranks they count as missing.
+    kOwnOrSkip,  ///< As kOwn, but with another number of ranks it counts as missing.
     kAll,        ///< Each rank gets a list of every saving rank's value.
+    kFirst,      ///< As kOwn, but with another number of ranks all get the first rank's.
   };
 
   /// How ranks that ask for the same box get it.
@@ -52,7 +60,9 @@ struct LoadOptions {
     kReadOnce,  ///< Each reads a share, and passes that on to the others.
   };
 
-  /// Whether a key that is asked for but not stored is an error. If not, it is left as it is.
+  /// Whether it is an error if a key is asked for but not stored, or if no rank asks for a stored
+  /// key although one asks for another with the same first step. If not, the first is left as it
+  /// is, and the second is not read.
   bool strict = true;
   /// Whether F16, BF16, F32 and F64 may be loaded as one another, rounding to nearest even.
   bool cast = true;
@@ -61,6 +71,8 @@ struct LoadOptions {
   /// What passes bytes on. Null means the Checkpointer's communicator.
   std::shared_ptr<Transport> transport = {};
   Observer observer = {};
+  /// With `strict`: every stored key must be asked for, whatever its first step.
+  bool complete = false;
 };
 
 struct GatherOptions {

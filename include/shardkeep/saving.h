@@ -18,17 +18,16 @@ class [[nodiscard]] Saving {
   Saving() = default;
   Saving(Saving&& other) noexcept = default;
 
-  /// Dropping a Saving calls wait_staged. The save goes on, and if it fails with no log sink to
-  /// tell, the error is printed to standard error.
+  /// Dropping a Saving calls wait_staged, and the save goes on. A failure that `wait` has not
+  /// thrown fails the Checkpointer's next save or, if there is none, the process when it exits.
   Saving& operator=(Saving&& other) noexcept;
   ~Saving();
 
   /// Whether `wait` would return at once. It does not block, and ranks may get different answers.
   bool done();
 
-  /// Once this returns, the tensors may change. Those on a CUDA device may be changed only by work
-  /// on the streams of their views, which are made to wait for the last copy. It never throws: a
-  /// failure is left for `wait`.
+  /// Once this returns, the tensors may change, by any thread or stream. It never throws: a failure
+  /// is left for `wait`.
   void wait_staged() noexcept;
 
   /// Returns once the checkpoint is durable, or throws the same Error on every rank.

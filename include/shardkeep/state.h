@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "shardkeep/error.h"
@@ -52,15 +53,21 @@ class State {
   };
 
   /// Adds one shard of the tensor `key`. A rank may add none or many. Ranks that add the same box
-  /// are replicas, and promise equal contents.
+  /// are replicas, which a save compares. If they differ, each rank's copy of a whole tensor of at
+  /// most 64 KiB is kept, and any other tensor fails the save.
   void add(Key key, View view, Placement placement = {});
 
-  /// Sets a value that is the same on all ranks that set it. A load replaces the values that have
-  /// been set, so set a placeholder to ask for one.
+  /// Sets a value. If it differs between the ranks that set it, each one's is kept. A load replaces
+  /// the values that have been set, so set a placeholder to ask for one.
   void set(const Key& key, Value value);
 
   /// Sets a value that each rank has its own of, such as a generator. Every rank must set it.
   void set_per_rank(const Key& key, Value value);
+
+  /// Says that the ranks' copies of a value or a whole tensor may drift apart, and that any one
+  /// will do for all, as with running statistics. Copies that differ are then kept whatever their
+  /// size, and a job with another number of ranks gets the first rank's.
+  void mark_as_buffer(const Key& key);
 
   /// Throws kNotFound if `key` was never set.
   const Value& value(const Key& key) const;
@@ -78,10 +85,12 @@ class State {
 
   const std::vector<Shard>& shards() const { return shards_; }
   const std::map<Key, Item>& values() const { return values_; }
+  const std::set<Key>& buffers() const { return buffers_; }
 
  private:
   std::vector<Shard> shards_;
   std::map<Key, Item> values_;
+  std::set<Key> buffers_;
 };
 
 }  // namespace shardkeep

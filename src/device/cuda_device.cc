@@ -1,5 +1,7 @@
 #include "device/cuda_device.h"
 
+#include <atomic>
+
 #include "device/cuda_context.h"
 #include "tensor/errors.h"
 
@@ -83,11 +85,7 @@ class CudaDevice final : public Device {
     SHARDKEEP_CUDA_CALL(cuStreamWaitEvent, stream_, event.handle(), 0);
   }
 
-  void lead(void* stream) override {
-    const Scope scope(context_);
-    const Event event(context_, stream_, timeout_);
-    SHARDKEEP_CUDA_CALL(cuStreamWaitEvent, checked(stream), event.handle(), 0);
-  }
+  void set_timeout(Duration timeout) override { timeout_ = timeout; }
 
   void copy(Direction direction, std::byte* to, const std::byte* from, std::int64_t bytes,
             const Loop& rows) override {
@@ -184,7 +182,7 @@ class CudaDevice final : public Device {
 
   CudaContext context_;
   int ordinal_;
-  Duration timeout_;
+  std::atomic<Duration> timeout_;
   int max_pitch_ = 0;
   CUstream stream_ = nullptr;
 };

@@ -41,8 +41,8 @@ class Device {
   /// caller's thread, since a stream handle can mean "this thread's".
   virtual void follow(void* stream) = 0;
 
-  /// Makes the later work in the caller's `stream` wait for the copies so far. As for `follow`.
-  virtual void lead(void* stream) = 0;
+  /// How long later waits may take.
+  virtual void set_timeout(Duration timeout) = 0;
 
   /// Enqueues a copy of `bytes` for each turn of `rows`.
   virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::int64_t bytes,

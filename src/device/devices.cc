@@ -40,8 +40,9 @@ std::shared_ptr<Device> Devices::any_in_use() const {
   return in_use_.empty() ? nullptr : open_.at(number_of(in_use_[0]));
 }
 
-void Devices::lead() const {
-  for (const Location& location : in_use_) at(location).lead(location.stream);
+void Devices::set_timeout(Duration timeout) {
+  timeout_ = timeout;
+  for (const auto& [number, device] : open_) device->set_timeout(timeout);
 }
 
 bool Devices::settle() const noexcept {

@@ -29,8 +29,8 @@ class Devices {
   /// `location` must be one of those of the last layout.
   Device& at(const Location& location) const { return *open_.at(number_of(location)); }
 
-  /// Device::lead, for every stream of the last layout.
-  void lead() const;
+  /// As for `prepare`, no other thread may use this object meanwhile.
+  void set_timeout(Duration timeout);
 
   /// See Device::settle.
   bool settle() const noexcept;

@@ -44,13 +44,6 @@ BackgroundSave::BackgroundSave(Team& team, std::shared_ptr<Save> save, Clock::ti
   blocked_ = Clock::now() - start;
 }
 
-BackgroundSave::~BackgroundSave() {
-  if (!error_ || error_was_told_) return;
-  error_from([&] {
-    fmt::print(stderr, "shardkeep: a save that nobody waited for failed: {}\n", error_->what());
-  });
-}
-
 bool BackgroundSave::has_ended(Clock::duration patience) const {
   return running_.wait_for(patience) == std::future_status::ready;
 }
@@ -82,13 +75,14 @@ void BackgroundSave::finish() noexcept {
   }
   error_ = error_from([&] { report_ = running_.get(); });
   communicator.set_background(false);
-  error_was_told_ = save_->has_log();
+  // Whoever interrupted it has been told by that.
+  if (error_ && error_->code() != ErrorCode::kInterrupted) failure_.emplace(*error_);
   save_.reset();
 }
 
 Report BackgroundSave::wait() {
   finish();
-  error_was_told_ = true;
+  if (failure_) failure_->report();
   if (error_) throw Error(*error_);
   report_.blocked = blocked_;
   return report_;

@@ -6,6 +6,7 @@
 
 #include "engine/process_identity.h"
 #include "engine/save.h"
+#include "engine/unreported_failure.h"
 
 namespace shardkeep {
 
@@ -19,7 +20,7 @@ class BackgroundSave {
   BackgroundSave& operator=(const BackgroundSave&) = delete;
 
   /// `finish` must have been called.
-  ~BackgroundSave();
+  ~BackgroundSave() = default;
 
   bool done();
   void wait_staged() noexcept;
@@ -27,6 +28,9 @@ class BackgroundSave {
 
   /// Waits, and keeps the result for `wait`.
   void finish() noexcept;
+
+  /// After `finish`, if the save has failed.
+  const std::optional<UnreportedFailure>& failure() const { return failure_; }
 
   /// Whether this is a forked child, where the thread does not exist.
   bool is_orphan() const { return process_.is_forked(); }
@@ -42,7 +46,7 @@ class BackgroundSave {
   Clock::duration blocked_ = {};
   Report report_;
   std::optional<Error> error_;
-  bool error_was_told_ = false;
+  std::optional<UnreportedFailure> failure_;
 };
 
 }  // namespace shardkeep

@@ -8,6 +8,11 @@ Fences Capture::fill(Batch& batch, std::span<std::byte> scratch) {
   lock.unlock();
   Fences fences = source_.fill(batch, scratch);
   lock.lock();
+  if (early_bytes_ < all_bytes_ && filled_bytes_ + batch.payload() == all_bytes_) {
+    lock.unlock();
+    last_look_(scratch);
+    lock.lock();
+  }
   filled_bytes_ += batch.payload();
   last_fill_ = Clock::now();
   if (filled_bytes_ != early_bytes_ && filled_bytes_ != all_bytes_) return fences;

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 
 #include "formats/batch.h"
@@ -15,15 +16,21 @@ class Capture final : public Source {
  public:
   enum class Part : std::uint8_t { kEarly, kAll };
 
-  /// The first `early_items` have `early_bytes`, and share no batch with the others.
-  Capture(Source& source, std::size_t early_items, std::int64_t early_bytes, std::int64_t all_bytes)
+  /// Is given scratch space of the pool. If it throws, so does the `fill` that called it.
+  using LastLook = std::function<void(std::span<std::byte>)>;
+
+  /// The first `early_items` have `early_bytes`, and share no batch with the others. If there are
+  /// others, `last_look` runs once all have been filled, and before the caller hears of that.
+  Capture(Source& source, std::size_t early_items, std::int64_t early_bytes, std::int64_t all_bytes,
+          LastLook last_look)
       : source_(source),
         early_items_(early_items),
         early_bytes_(early_bytes),
-        all_bytes_(all_bytes) {}
+        all_bytes_(all_bytes),
+        last_look_(std::move(last_look)) {}
 
-  /// Holds back the later items until `open_gate`. A stream that is made to wait for the early
-  /// copies would otherwise wait for later ones too.
+  /// Holds back the later items until `open_gate`. A caller that waits for the early copies of a
+  /// device would otherwise wait for later ones too.
   Fences fill(Batch& batch, std::span<std::byte> scratch) override;
   void open_gate();
 
@@ -38,6 +45,7 @@ class Capture final : public Source {
   const std::size_t early_items_;
   const std::int64_t early_bytes_;
   const std::int64_t all_bytes_;
+  const LastLook last_look_;
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;

@@ -13,7 +13,16 @@ Engine::Engine(const std::shared_ptr<Communicator>& communicator, std::shared_pt
       team_(communicator, workspace_->timeout()) {}
 
 void Engine::finish_background() noexcept {
-  if (background_) std::exchange(background_, nullptr)->finish();
+  if (!background_) return;
+  background_->finish();
+  failure_ = std::exchange(background_, nullptr)->failure();
+}
+
+std::optional<Error> Engine::take_unreported_failure() {
+  const std::optional<Error> error = failure_ ? failure_->report() : std::nullopt;
+  if (!error) return std::nullopt;
+  return Error(error->code(),
+               fmt::format("an earlier save that nobody waited for failed: {}", error->what()));
 }
 
 template <typename Kind, typename... Args>
@@ -27,7 +36,7 @@ Report Engine::save(const State& state, const Path& path, const SaveOptions& opt
                     const std::optional<native::Retention>& retention) {
   const auto save = start<Save>(options, Save::Mode::kBlocking, retention);
   return save->guard([&] {
-    save->begin(state, path, plan_);
+    save->begin(state, path, plans_, take_unreported_failure());
     return save->finish();
   });
 }
@@ -37,7 +46,7 @@ Saving Engine::save_async(const State& state, const Path& path, const SaveOption
   const auto save = start<Save>(options, Save::Mode::kAsync, retention);
   const Clock::time_point called = Clock::now();
   save->guard([&] {
-    save->begin(state, path, plan_);
+    save->begin(state, path, plans_, take_unreported_failure());
     background_ = std::make_shared<BackgroundSave>(team_, save, called);
   });
   team_.communicator().finish_background = [weak = std::weak_ptr(background_)] {
@@ -108,6 +117,15 @@ std::shared_ptr<Communicator> Engine::duplicate_communicator() {
 
 void Engine::serve_background() {
   if (background_) background_->done();
+}
+
+void Engine::set_limits(std::size_t staging_bytes, Duration timeout) {
+  finish_background();
+  if (team_.has_straggler(workspace_->timeout() / 2)) {
+    fail(ErrorCode::kTimeout, "a thread of an earlier call is still stuck in I/O");
+  }
+  workspace_->set_limits(staging_bytes, timeout);
+  team_.set_timeout(workspace_->timeout());
 }
 
 void Engine::release() {

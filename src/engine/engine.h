@@ -5,7 +5,9 @@
 #include "comm/communicator.h"
 #include "engine/errand.h"
 #include "engine/process_identity.h"
+#include "engine/rank_plan.h"
 #include "engine/team.h"
+#include "engine/unreported_failure.h"
 #include "engine/workspace.h"
 #include "formats/native/steps.h"
 #include "shardkeep/checkpointer.h"
@@ -13,7 +15,6 @@
 namespace shardkeep {
 
 struct Inventory;
-struct RankPlan;
 
 /// How far a load that failed had come. It is the same on all ranks.
 struct LoadAttempt {
@@ -39,6 +40,9 @@ class Engine {
   GatheredTensors gather(const State& state, const GatherOptions& options = {});
   GatheredBatches gather_batches(const View& batch, const GatherOptions& options = {});
   void release();
+
+  /// Changes those two options for later calls, once a background save has ended.
+  void set_limits(std::size_t staging_bytes, Duration timeout);
 
   /// As `load`, but it does not try again after kReplaced. See Load::run for `version`.
   LoadReport load_once(State& state, const Path& path, const LoadOptions& options,
@@ -67,11 +71,15 @@ class Engine {
   std::shared_ptr<Kind> start(const Args&... args);
   void finish_background() noexcept;
 
+  /// The error of a background save that nobody has waited for, as that of the next save.
+  std::optional<Error> take_unreported_failure();
+
   const ProcessIdentity process_;
   std::shared_ptr<Workspace> workspace_;
   Team team_;
-  std::shared_ptr<const RankPlan> plan_;
+  RankPlans plans_;
   std::shared_ptr<BackgroundSave> background_;
+  std::optional<UnreportedFailure> failure_;  ///< Of the last background save.
 };
 
 }  // namespace shardkeep

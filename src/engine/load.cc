@@ -5,7 +5,9 @@
 
 #include "codec/value_codec.h"
 #include "device/transfer.h"
+#include "engine/tie_check.h"
 #include "formats/native/data_reader.h"
+#include "plan/reserved_keys.h"
 
 namespace shardkeep {
 namespace {
@@ -19,6 +21,7 @@ std::string describe(const LoadOptions& options) {
   if (!options.cast) text += ", with no casts";
   if (options.per_rank == LoadOptions::PerRank::kOwnOrSkip) text += ", with per_rank kOwnOrSkip";
   if (options.per_rank == LoadOptions::PerRank::kAll) text += ", with per_rank kAll";
+  if (options.per_rank == LoadOptions::PerRank::kFirst) text += ", with per_rank kFirst";
   if (options.replicas == LoadOptions::Replicas::kReadOnce) text += ", reading once";
   if (options.transport) text += ", with a transport";
   return text;
@@ -32,16 +35,18 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   call.options = describe(options_);
   if (!call.error) {
     call.error = error_from([&] {
-      check_destinations();
-      handovers_ = std::make_unique<Handovers>(rank_, ranks_, options_.transport, layout());
+      prepare_destinations();
       provide_pool();
     });
   }
   team_.open(call);
 
   open(version);
-  findings_ = plan();
-  if (!reader_) fetch_file_table();
+  open_directory();
+  turn_to_own_copies(state);
+  plan(options_, own_copies_ ? own_copies_->findings() : Findings());
+  check_findings();
+  if (!is_foreign()) fetch_file_table();
   team_.run("opening the data", step(&Load::check_files));
 
   modified_ = true;
@@ -50,13 +55,8 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   } catch (const Error& error) {
     fail(error.code(), "{}{}", error.what(), kModified);
   }
-  for (IncomingValue& incoming : values_) {
-    if (incoming.holding->kind == EntryKind::kValue) {
-      state.set(incoming.holding->key, std::move(incoming.value));
-    } else {
-      state.set_per_rank(incoming.holding->key, std::move(incoming.value));
-    }
-  }
+  set_values(state);
+  if (own_copies_) own_copies_->set_values(state);
   return {recorder_.finish(), std::move(findings_.missing), std::move(findings_.unused),
           std::move(findings_.cast), std::move(findings_.padded)};
 }
@@ -114,20 +114,88 @@ void Load::check_destinations() const {
   }
 }
 
-Findings Load::plan() {
-  std::optional<Directory> directory;
+void Load::open_directory() {
   team_.attempt([&] {
     about([] { return "its index is damaged"; },
           [&] {
-            directory.emplace(router_, owners_, std::move(bucket_.records));
+            directory_.emplace(router_, owners_, std::move(bucket_.records));
             owned_files_ = native::table_of(std::move(bucket_.files));
           });
   });
-  LoadPlan plan = plan_load(layout(), options_, handovers_->group(), *directory, router_);
+}
+
+/// If a key differed between the saving ranks, the layout becomes that of what is left to load once
+/// this rank has its own copy. No destination changes yet.
+void Load::turn_to_own_copies(const State& state) {
+  Mail<Sole<Entry>> held;
+  for (Entry& entry : directory_->rank_copies()) {
+    const Address address = RecordName(entry.key).digest();
+    held.post(address, {std::move(entry)});
+  }
+  std::vector<Entry> stored;
+  for (auto& [entry] : team_.share_all(router_, std::move(held)))
+    stored.push_back(std::move(entry));
+  if (stored.empty()) return;
+
+  team_.attempt([&] { own_copies_.emplace(stored, layout(), options_, rank_, ranks_); },
+                Team::Blame::kNobody);
+  std::vector<Directory::Question> questions;  // So that they count as used.
+  for (const Key& key : own_copies_->keys()) questions.push_back({RecordName(key)});
+  directory_->ask(std::move(questions));
+  load_values(own_copies_->own, LoadOptions::PerRank::kOwn);
+  load_values(own_copies_->all, LoadOptions::PerRank::kAll);
+  team_.attempt([&] {
+    take_in(own_copies_->remainder(state));
+    prepare_destinations();
+  });
+}
+
+void Load::load_values(State& values, LoadOptions::PerRank per_rank) {
+  if (team_.sum(values.values().size()) == 0) return;
+  team_.attempt([&] {
+    take_in(values);
+    prepare_destinations();
+  });
+  plan({.per_rank = per_rank, .replicas = LoadOptions::Replicas::kReadEach}, {});
+  if (!is_foreign()) fetch_file_table();
+  team_.run("reading what differed between the ranks", step(&Load::read_values));
+  set_values(values);
+  fetches_.clear();
+  bytes_to_read_ = 0;
+}
+
+void Load::prepare_destinations() {
+  check_destinations();
+  handovers_ = std::make_unique<Handovers>(rank_, ranks_, options_.transport, layout());
+}
+
+void Load::plan(const LoadOptions& options, const Findings& known) {
+  LoadPlan plan = plan_load(layout(), options, known, handovers_->group(), *directory_, router_);
+  per_rank_ = options.per_rank;
   readings_ = std::move(plan.readings);
+  has_found_ = plan.has_found;
   team_.attempt([&] { handovers_->adopt(std::move(plan.shared)); });
-  for (const std::string& warning : plan.warnings) recorder_.warn(warning);
-  return team_.broadcast(plan.findings, ranks_ - 1);
+  findings_ = team_.broadcast(plan.findings, ranks_ - 1);
+}
+
+/// The mismatches that are not about a key which is asked for.
+void Load::check_findings() {
+  directory_.reset();
+  std::erase_if(findings_.cast,
+                [](const Key& key) { return RankCopiesKey::parse(key).has_value(); });
+  const std::vector<Key> redirected = own_copies_ ? own_copies_->keys() : std::vector<Key>();
+  if (!findings_.missing.empty() && team_.sum(has_found_ || !redirected.empty() ? 1 : 0) == 0) {
+    team_.attempt([&] { refuse_for_nothing_found(findings_); }, Team::Blame::kNobody);
+  }
+  if (!options_.strict || findings_.unused.empty()) return;
+  team_.attempt(
+      [&] {
+        std::set<Key> tops;
+        for (const Holding& holding : layout().holdings()) tops.insert(top_of(holding.key));
+        for (const Key& key : redirected) tops.insert(top_of(key));
+        refuse_unused(findings_, tops, options_.complete);
+      },
+      Team::Blame::kNobody);
 }
 
 /// A rank gets only the rows of the files that it will read.
@@ -141,10 +209,9 @@ void Load::fetch_file_table() {
   for (const std::uint64_t id : wanted) {
     addresses.push_back(router_.address_at(owners_.rank_for(route_hash(id)), {0, id}));
   }
-  const native::FileTable owned = std::move(owned_files_);
   const auto find_row = [&](const Address& address) {
-    const auto row = owned.find(address.low);
-    return row == owned.end() ? std::nullopt : std::optional(row->second);
+    const auto row = owned_files_.find(address.low);
+    return row == owned_files_.end() ? std::nullopt : std::optional(row->second);
   };
   native::FileTable table;
   for (const auto& row : router_.look_up(addresses, find_row)) {
@@ -174,8 +241,10 @@ void Load::add_tensor(const Reading& reading) {
 
 void Load::add_value(const Reading& reading) {
   const Holding& holding = layout().holdings()[reading.match.holding];
-  IncomingValue& incoming =
-      values_.emplace_back(IncomingValue{&holding, std::vector<Bytes>(reading.reads.size())});
+  const bool as_list =
+      holding.kind == EntryKind::kPerRankValue && per_rank_ == LoadOptions::PerRank::kAll;
+  IncomingValue& incoming = values_.emplace_back(
+      IncomingValue{&holding.key, std::vector<Bytes>(reading.reads.size()), as_list});
   for (const Reading::Read& read : reading.reads) {
     const Piece stored = reader_->bytes_of_value(read.piece);
     Bytes& bytes = incoming.pieces[reading.reads.size() > 1 ? read.piece.box.offset[0] : 0];
@@ -185,10 +254,17 @@ void Load::add_value(const Reading& reading) {
   }
 }
 
-/// Finds missing, short and foreign files while the destinations are still as they were.
+/// Finds missing, short and foreign files, and ties that do not hold, while the destinations are
+/// still as they were.
 void Load::check_files(Monitor& monitor) {
-  for (const Reading& reading : std::exchange(readings_, {})) {
-    reading.match.stored.kind == EntryKind::kTensor ? add_tensor(reading) : add_value(reading);
+  const std::vector<Reading> readings = std::exchange(readings_, {});
+  for (const Reading& reading : readings) {
+    if (reading.twin) {
+      check_tie(layout(), reading, readings[*reading.twin], *reader_, workspace_->staging(false),
+                monitor);
+    } else {
+      reading.match.stored.kind == EntryKind::kTensor ? add_tensor(reading) : add_value(reading);
+    }
     monitor.advance();
   }
   for (const std::size_t i : storage_order(fetches_)) {
@@ -211,28 +287,43 @@ bool Load::seems_sole_reader() const {
   return own * ranks_ <= 1.25 * whole;
 }
 
-void Load::read_data(Monitor& monitor) {
+void Load::read_values(Monitor& monitor) {
+  check_files(monitor);
+  run_fetches(monitor);
+}
+
+void Load::run_fetches(Monitor& monitor) {
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
   const Staging staging = workspace_->staging(seems_sole_reader() && scan->try_direct_io());
   MemorySink sink(fetches_, workspace_->devices(), loan_);
   pool_peak_ = run_pipeline(*scan, *scan, sink, staging, monitor);
 
   for (IncomingValue& incoming : values_) {
-    about([&] { return "the value " + quote(incoming.holding->key); }, [&] { decode(incoming); });
+    Value::List all;
+    for (const Bytes& bytes : std::exchange(incoming.pieces, {})) {
+      all.push_back(about([&] { return "the value " + quote(*incoming.key); },
+                          [&] { return decode_value(bytes); }));
+    }
+    incoming.value = incoming.as_list ? Value(std::move(all)) : std::move(all.at(0));
   }
+}
+
+void Load::read_data(Monitor& monitor) {
+  run_fetches(monitor);
   const auto use = loan_.use();
-  Transfer transfer(workspace_->devices(), staging.memory.first(kMaxBlockBytes));
+  const std::span memory = workspace_->staging(false).memory;
+  Transfer transfer(workspace_->devices(), memory.first(kMaxBlockBytes));
+  if (own_copies_)
+    own_copies_->fill_tensors(transfer, memory.subspan(kMaxBlockBytes, kMaxBlockBytes));
   for (const View& view : padding_) transfer.clear(view);
   Fences fences = transfer.finish();
   wait_for(fences);
 }
 
-void Load::decode(IncomingValue& incoming) const {
-  Value::List all;
-  for (const Bytes& bytes : std::exchange(incoming.pieces, {})) all.push_back(decode_value(bytes));
-  const bool as_list = incoming.holding->kind == EntryKind::kPerRankValue &&
-                       options_.per_rank == LoadOptions::PerRank::kAll;
-  incoming.value = as_list ? Value(std::move(all)) : std::move(all.at(0));
+void Load::set_values(State& state) {
+  for (IncomingValue& incoming : std::exchange(values_, {})) {
+    replace_value(state, *incoming.key, std::move(incoming.value));
+  }
 }
 
 }  // namespace shardkeep

@@ -6,6 +6,7 @@
 
 #include "engine/handover.h"
 #include "engine/opening.h"
+#include "engine/own_copies.h"
 #include "plan/load_plan.h"
 #include "shardkeep/checkpointer.h"
 
@@ -28,32 +29,46 @@ class Load final : public Opening {
 
  private:
   struct IncomingValue {
-    const Holding* holding;
+    const Key* key;
     std::vector<Bytes> pieces;  ///< By saving rank, if all of a per-rank value is wanted.
+    bool as_list = false;
     Value value = {};
   };
 
   // These are collective.
-  Findings plan();
+  void open_directory();
+  void turn_to_own_copies(const State& state);
+  void load_values(State& values, LoadOptions::PerRank per_rank);
+  void plan(const LoadOptions& options, const Findings& known);
+  void check_findings();
   void fetch_file_table();
   void fill_destinations();
 
   void let_go() noexcept override;
   void choose_replicas();
   void check_destinations() const;
+  void prepare_destinations();
   bool seems_sole_reader() const;
   void add_tensor(const Reading& reading);
   void add_value(const Reading& reading);
-  void decode(IncomingValue& incoming) const;
+  void run_fetches(Monitor& monitor);
+  void set_values(State& state);
 
   // The work of the steps that may block.
   void check_files(Monitor& monitor);
+  void read_values(Monitor& monitor);
   void read_data(Monitor& monitor);
   void broadcast_data(Monitor& monitor);
 
   LoadOptions options_;
+  std::optional<Directory> directory_;
   native::FileTable owned_files_;  ///< If this rank is an owner.
+  std::optional<OwnCopies> own_copies_;
+
+  // Of the last plan.
+  LoadOptions::PerRank per_rank_ = {};
   Findings findings_;
+  bool has_found_ = false;
   std::vector<Reading> readings_;
   std::vector<Fetch> fetches_;
   std::vector<View> padding_;  ///< The parts of destinations that lie beyond what is stored.

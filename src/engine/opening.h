@@ -30,6 +30,8 @@ class Opening : public Operation {
   Inventory take_inventory(const Path& path);
 
  protected:
+  bool is_foreign() const { return manifest_.index.empty(); }
+
   /// Collective. Throws kReplaced if the checkpoint is not `version`.
   void open(const std::optional<std::string>& version);
 
@@ -40,7 +42,6 @@ class Opening : public Operation {
   std::unique_ptr<Reader> reader_;  ///< `open` sets it for a foreign checkpoint alone.
 
  private:
-  bool is_foreign() const { return manifest_.index.empty(); }
   void expect(const std::string& version) const;
 
   /// Returns the version.

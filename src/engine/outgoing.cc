@@ -9,9 +9,6 @@
 namespace shardkeep {
 namespace {
 
-/// Counters, scales and running statistics are this small, and tend to change in the forward pass.
-constexpr std::int64_t kSmallTensorBytes = 64 << 10;
-
 /// By holding. A mark on either of two tied keys counts for the one that is written.
 std::vector<bool> find_early(const State& state, const Layout& layout) {
   std::set<Key> marked;
@@ -43,6 +40,7 @@ Outgoing::Outgoing(const State& state, const Layout& layout,
       const Part& part = assignment.part;
       if (early[part.holding] != are_early) continue;
       const Holding& holding = layout.holdings()[part.holding];
+      if (!are_early) late_parts.push_back(part);
       if (holding.kind == EntryKind::kTensor) {
         windows.push_back(layout.window(holding, part.shard));
         pieces.push_back({assignment.ordinal, holding.dtype, part.box, compress});

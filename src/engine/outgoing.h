@@ -21,6 +21,7 @@ struct Outgoing {
   std::int64_t bytes = 0;
   std::size_t early_pieces = 0;
   std::int64_t early_bytes = 0;
+  std::vector<Part> late_parts;  ///< The other pieces.
 
  private:
   std::deque<Bytes> encoded_values_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "engine/contents.h"
 #include "formats/native/catalog.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
@@ -14,50 +13,38 @@ namespace {
 /// By default, NFS may go on denying for a minute that a new file exists.
 constexpr Duration kLongestLag = std::chrono::seconds(90);
 
-/// What only one rank sends to its address.
-template <typename T>
-struct Sole {
-  static auto fields(auto& self) { return std::tie(self.item); }
-  void merge(const Sole& /*later*/) {}
-
-  T item;
-};
-
 }  // namespace
 
-void Save::begin(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan) {
+void Save::begin(const State& state, const Path& path, RankPlans& plans,
+                 const std::optional<Error>& refusal) {
   Call call = describe_call("save", state, path);
   call.options =
-      fmt::format("{}{}{}{}", async_ ? " asynchronously" : "", overwrite_ ? " with overwrite" : "",
-                  compress_ ? ", compressing" : "", check_replicas_ ? ", checking replicas" : "");
+      fmt::format("{}{}{}{}{}", async_ ? " asynchronously" : "", lazy_ ? " and lazily" : "",
+                  overwrite_ ? " with overwrite" : "", compress_ ? ", compressing" : "",
+                  check_replicas_ ? ", checking replicas" : "");
   if (retention_) {
     call.options += fmt::format(", keeping {} steps and the multiples of {}", retention_->keep,
                                 retention_->keep_every);
     if (retention_->step < 0)
       call.error = Error(ErrorCode::kInvalidArgument, "the step is negative");
   }
+  if (refusal) call.error = refusal;
   if (!call.error) call.error = error_from([&] { layout().refuse_repeats(); });
   Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
-  call.unchanged = plan && plan->fingerprint == fingerprint;
+  call.unchanged = plans.given && plans.given->fingerprint == fingerprint;
 
   const Agreement agreement = team_.open(call);
   id_ = agreement.id;
-
-  if (!agreement.unchanged) {
-    plan.reset();
-    SavePlan fresh = plan_save(layout(), router_);
-    const Owners owners = plan_index(fresh, router_);
-    plan = std::make_shared<RankPlan>(RankPlan{std::move(fresh), owners, std::move(fingerprint)});
-  }
-  plan_ = plan;
-  owner_ = plan_->owners.owner_at(rank_);
+  use_plan(plans.given, agreement.unchanged, std::move(fingerprint));
   team_.attempt([&] {
-    outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_, compress_);
-    value_checksums_ = checksum_values(state, layout(), plan_->shared_values);
-    provide_pool(async_ ? outgoing_->bytes : 0);
+    prepare_outgoing(state);
+    replica_check_ = std::make_unique<ReplicaCheck>(state, layout(), *plan_, check_replicas_,
+                                                    checksum(bytes_of(id_)));
     commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
   });
-  compare_replicas();
+  if (replicas_differ()) keep_own_copies(state, plans.separated);
+  replica_check_.reset();
+  if (lazy_) team_.run("sampling its tensors", step(&Save::sample_late_tensors));
   or_undo([&] { team_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
 
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
@@ -66,41 +53,49 @@ void Save::begin(const State& state, const Path& path, std::shared_ptr<const Ran
                                            async_ ? Reuse::kNotSoon : Reuse::kSoon);
   if (async_) {
     capture_ = std::make_unique<Capture>(*source_, outgoing_->early_pieces, outgoing_->early_bytes,
-                                         outgoing_->bytes);
+                                         outgoing_->bytes,
+                                         [this](auto scratch) { confirm_unchanged(scratch); });
   }
 }
 
-void Save::compare_replicas() {
-  std::vector<Difference> differences =
-      compare_copies(layout(), plan_->shared_values, value_checksums_, router_);
-  const auto describe = [&](const Difference& difference) {
-    const Holding& holding = layout().holdings()[difference.copy->holding];
-    const bool is_tensor = holding.kind == EntryKind::kTensor;
-    return fmt::format("{} {}{} differs between rank {} and rank {}",
-                       is_tensor ? "the tensor" : "the value", quote(holding.key),
-                       is_tensor ? " " + to_string(holding.boxes[difference.copy->shard]) : "",
-                       difference.first_rank, difference.other_rank);
-  };
-  if (!check_replicas_) {
-    for (const Difference& difference : differences) {
-      recorder_.warn(
-          fmt::format("{}, and only that of rank {} is stored; a per-rank value keeps all",
-                      describe(difference), difference.first_rank));
-    }
-    return;
+void Save::use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes fingerprint) {
+  if (!unchanged) {
+    plan.reset();
+    SavePlan fresh = plan_save(layout(), router_, Unlike::kLeaveOut);
+    const Owners owners = plan_index(fresh, router_);
+    plan = std::make_shared<RankPlan>(RankPlan{std::move(fresh), owners, std::move(fingerprint)});
   }
-  const auto refuse = [&] {
-    if (!differences.empty()) fail(ErrorCode::kInvalidArgument, "{}", describe(differences[0]));
-  };
-  team_.attempt(refuse, Team::Blame::kNobody);
-  std::int64_t bytes = 0;
-  for (const Copy& copy : plan_->shared_tensors) {
-    const Holding& holding = layout().holdings()[copy.holding];
-    bytes += byte_size(holding.dtype, holding.boxes[copy.shard].extent);
+  plan_ = plan;
+  owner_ = plan_->owners.owner_at(rank_);
+}
+
+void Save::prepare_outgoing(const State& state) {
+  outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_, compress_);
+  provide_pool(async_ ? outgoing_->bytes : 0);
+}
+
+bool Save::replicas_differ() {
+  constexpr const char* kDoing = "checking its replicas";
+  if (check_replicas_) {
+    run_phase("check", replica_check_->bytes(), kDoing, step(&Save::read_replicas));
+  } else if (ranks_ > 1) {
+    team_.run(kDoing, step(&Save::read_replicas, replica_check_->bytes() > 0));
   }
-  run_phase("check", bytes, "checking its replicas", step(&Save::checksum_shared));
-  differences = compare_copies(layout(), plan_->shared_tensors, tensor_checksums_, router_);
-  team_.attempt(refuse, Team::Blame::kNobody);
+  return replica_check_->compare(team_, router_);
+}
+
+void Save::keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& plan) {
+  team_.run("reading what differs between the ranks", step(&Save::read_own_copies));
+  State separated;
+  Bytes fingerprint;
+  const auto error = error_from([&] {
+    separated = replica_check_->separate(state, rank_);
+    take_in(separated);
+    fingerprint = layout().fingerprint();
+  });
+  const bool unchanged = team_.least(plan && plan->fingerprint == fingerprint ? 1 : 0, error) == 1;
+  use_plan(plan, unchanged, std::move(fingerprint));
+  team_.attempt([&] { prepare_outgoing(separated); });
 }
 
 Report Save::finish() {
@@ -113,19 +108,23 @@ Report Save::finish() {
 bool Save::capture_early() noexcept {
   capture(Capture::Part::kEarly);
   capture_->open_gate();
-  return outgoing_->early_bytes == outgoing_->bytes;
+  const bool is_all = outgoing_->late_parts.empty();
+  if (is_all && lazy_ && on_captured_) error_from(on_captured_);
+  return is_all;
 }
 
 void Save::capture_rest() noexcept { capture(Capture::Part::kAll); }
 
-// Only a lazy save relies on the caller to change its tensors from no other streams than theirs.
+// To make the views' streams wait would not do: the caller may write from any other.
 void Save::capture(Capture::Part part) noexcept {
-  const Devices& devices = workspace_->devices();
-  if (capture_->await(part, workspace_->timeout())) {
-    if (lazy_ && !error_from([&] { devices.lead(); })) return;
-    if (devices.settle()) return;
-  }
-  let_go();
+  if (!capture_->await(part, workspace_->timeout()) || !workspace_->devices().settle()) let_go();
+}
+
+// A device copies in order, so once the samples have been read again, so has all the rest.
+void Save::confirm_unchanged(std::span<std::byte> scratch) {
+  Monitor unwatched;
+  change_check_->verify({workspace_->devices(), loan_, scratch, unwatched});
+  if (on_captured_) on_captured_();
 }
 
 void Save::let_go() noexcept {
@@ -229,9 +228,19 @@ void Save::undo() {
              step(&Save::remove_remains, is_coordinator() && !team_.has_straggler()));
 }
 
-void Save::checksum_shared(Monitor& monitor) {
-  tensor_checksums_ = checksum_tensors(layout(), plan_->shared_tensors, workspace_->devices(),
-                                       loan_, workspace_->staging(false), monitor);
+ViewReader Save::view_reader(Monitor& monitor) {
+  return {workspace_->devices(), loan_, workspace_->staging(false).memory, monitor};
+}
+
+void Save::read_replicas(Monitor& monitor) { replica_check_->read_replicas(view_reader(monitor)); }
+
+void Save::read_own_copies(Monitor& monitor) {
+  replica_check_->read_own_copies(view_reader(monitor));
+}
+
+void Save::sample_late_tensors(Monitor& monitor) {
+  change_check_ = std::make_unique<ChangeCheck>(layout(), *outgoing_, checksum(bytes_of(id_)),
+                                                view_reader(monitor));
 }
 
 void Save::prepare_folder(Monitor& /*monitor*/) { commit_warnings_ = commit_->prepare(); }

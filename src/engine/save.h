@@ -5,9 +5,11 @@
 #include <vector>
 
 #include "engine/capture.h"
+#include "engine/change_check.h"
 #include "engine/operation.h"
 #include "engine/outgoing.h"
 #include "engine/rank_plan.h"
+#include "engine/replica_check.h"
 #include "formats/native/commit.h"
 #include "formats/native/steps.h"
 
@@ -26,11 +28,13 @@ class Save final : public Operation {
         async_(mode == Mode::kAsync),
         lazy_(async_ && options.lazy),
         check_replicas_(options.check_replicas),
+        on_captured_(options.on_captured),
         retention_(std::move(retention)) {}
 
-  /// All that needs `state` or the caller's thread, and all that refuses bad input. `plan` is that
-  /// of the last save, or null, and becomes that of this one.
-  void begin(const State& state, const Path& path, std::shared_ptr<const RankPlan>& plan);
+  /// All that needs `state` or the caller's thread, and all that refuses bad input. `plans` are
+  /// those of the last save, and become those of this one. With `refusal`, it fails on all ranks.
+  void begin(const State& state, const Path& path, RankPlans& plans,
+             const std::optional<Error>& refusal);
 
   /// Writes and commits.
   Report finish();
@@ -48,7 +52,9 @@ class Save final : public Operation {
 
   // These are collective.
   void or_undo(const std::function<void()>& steps);
-  void compare_replicas();
+  void use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes fingerprint);
+  bool replicas_differ();
+  void keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& plan);
   void write_and_stage();
   void announce_file();
   void collect_index_parts();
@@ -56,12 +62,17 @@ class Save final : public Operation {
   void clear_away();
   void undo();
 
+  void prepare_outgoing(const State& state);
+  ViewReader view_reader(Monitor& monitor);
+  void confirm_unchanged(std::span<std::byte> scratch);
   bool has_file() const;
   void await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
                      Monitor& monitor) const;
 
   // The work of the steps that may block.
-  void checksum_shared(Monitor& monitor);
+  void read_replicas(Monitor& monitor);
+  void read_own_copies(Monitor& monitor);
+  void sample_late_tensors(Monitor& monitor);
   void prepare_folder(Monitor& monitor);
   void write_data(Monitor& monitor);
   void witness_and_index(Monitor& monitor);
@@ -78,6 +89,7 @@ class Save final : public Operation {
   const bool async_;
   const bool lazy_;
   const bool check_replicas_;
+  const std::function<void()> on_captured_;
   const std::optional<native::Retention> retention_;  ///< If this is a step of a run.
   const Router router_{team_};
   std::string id_;
@@ -85,8 +97,8 @@ class Save final : public Operation {
   std::optional<int> owner_;
   std::unique_ptr<native::Commit> commit_;  ///< Only the coordinator uses it.
 
-  std::vector<std::uint64_t> value_checksums_;
-  std::vector<std::uint64_t> tensor_checksums_;
+  std::unique_ptr<ReplicaCheck> replica_check_;
+  std::unique_ptr<ChangeCheck> change_check_;  ///< If lazy.
   std::unique_ptr<Outgoing> outgoing_;
   std::unique_ptr<MemorySource> source_;
   std::unique_ptr<Capture> capture_;  ///< If async.

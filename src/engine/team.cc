@@ -38,9 +38,14 @@ std::uint64_t random_number() {
 }  // namespace
 
 Team::Team(std::shared_ptr<Communicator> communicator, Duration timeout)
-    : communicator_(std::move(communicator)),
-      timeout_(timeout),
-      heartbeat_(std::clamp<Duration>(timeout / 4, Duration(1), std::chrono::seconds(1))) {}
+    : communicator_(std::move(communicator)) {
+  set_timeout(timeout);
+}
+
+void Team::set_timeout(Duration timeout) {
+  timeout_ = timeout;
+  heartbeat_ = std::clamp<Duration>(timeout / 4, Duration(1), std::chrono::seconds(1));
+}
 
 Agreement Team::open(const Call& call) {
   action_ = call.action;

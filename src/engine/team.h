@@ -10,7 +10,7 @@
 
 #include "comm/communicator.h"
 #include "engine/task.h"
-#include "plan/peers.h"
+#include "plan/router.h"
 
 namespace shardkeep {
 
@@ -43,6 +43,8 @@ class Team final : public Peers {
   Team(std::shared_ptr<Communicator> communicator, Duration timeout);
 
   Communicator& communicator() const { return *communicator_; }
+
+  void set_timeout(Duration timeout);
 
   int rank() const override { return communicator_->rank(); }
   int size() const override { return communicator_->size(); }
@@ -89,6 +91,16 @@ class Team final : public Peers {
     return wire::decode<T>(bytes);
   }
 
+  /// What all the ranks have posted, merged by address.
+  template <typename T>
+  std::vector<T> share_all(const Router& router, Mail<T> own) {
+    auto collected = router.collect(std::move(own));
+    if (!collected) return {};
+    std::vector<T> all;
+    for (auto& [address, item] : *collected) all.push_back(std::move(item));
+    return broadcast(all, size() - 1);
+  }
+
   /// Makes the next `open`, or `run` that has to wait, fail with kInterrupted; or takes that back.
   /// Thread-safe.
   void interrupt(bool wanted) noexcept { interrupted_ = wanted; }
@@ -111,8 +123,8 @@ class Team final : public Peers {
   Error share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame);
 
   std::shared_ptr<Communicator> communicator_;
-  Duration timeout_;
-  Duration heartbeat_;
+  Duration timeout_ = {};
+  Duration heartbeat_ = {};
   std::uint64_t calls_ = 0;
   std::string action_;
   bool error_is_shared_ = false;

@@ -52,6 +52,13 @@ Workspace::Workspace(std::shared_ptr<Storage> storage, const Options& options, i
       ranks_on_host_(ranks_on_host),
       devices_(options_.timeout) {}
 
+void Workspace::set_limits(std::size_t staging_bytes, Duration timeout) {
+  const Options wanted = resolve({staging_bytes, options_.threads, timeout});
+  if (wanted.staging_bytes != options_.staging_bytes) release();
+  options_ = wanted;
+  devices_.set_timeout(options_.timeout);
+}
+
 /// A device that has hung may wake at any time, and finish its copies into the pool.
 void Workspace::shed_unsafe_pool() noexcept {
   if (devices_.take_unsettled()) pool_.abandon();

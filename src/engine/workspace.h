@@ -27,6 +27,9 @@ class Workspace {
   const Devices& devices() const { return devices_; }
   Duration timeout() const { return options_.timeout; }
 
+  /// Changes those two options, between calls. Throws as the constructor does.
+  void set_limits(std::size_t staging_bytes, Duration timeout);
+
   /// See Devices::lend.
   void lend(std::shared_ptr<Device> device) { devices_.lend(std::move(device)); }
 

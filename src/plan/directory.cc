@@ -3,6 +3,7 @@
 #include <iterator>
 #include <numeric>
 
+#include "plan/reserved_keys.h"
 #include "tensor/errors.h"
 
 namespace shardkeep {
@@ -80,6 +81,17 @@ std::vector<std::optional<Directory::Answer>> Directory::ask(std::vector<Questio
       [](const std::optional<Answer>& all, const Wanted& wanted) {
         return all ? narrow(all->record, all->runs, wanted) : all;
       });
+}
+
+std::vector<Entry> Directory::rank_copies() const {
+  std::vector<Entry> entries;
+  for (const auto& [address, held] : held_) {
+    const Entry& entry = held.record.entry;
+    if (!held.record.zone && !entry.shape.empty() && RankCopiesKey::parse(entry.key)) {
+      entries.push_back(entry.without_runs());
+    }
+  }
+  return entries;
 }
 
 std::vector<Key> Directory::unasked() const {

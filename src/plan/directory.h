@@ -31,6 +31,9 @@ class Directory {
   /// Collective.
   std::vector<std::optional<Answer>> ask(std::vector<Question> questions);
 
+  /// The entries of this rank's bucket that have a RankCopiesKey, without their runs.
+  std::vector<Entry> rank_copies() const;
+
   /// The keys of this rank's bucket that nobody has asked about.
   std::vector<Key> unasked() const;
 

@@ -106,6 +106,15 @@ void hold_value(bool per_rank, int rank, int ranks, Holding& holding) {
 
 }  // namespace
 
+bool Holding::is_whole() const {
+  if (kind != EntryKind::kTensor) return kind == EntryKind::kValue;
+  return volume(shape) == 0 || (!boxes.empty() && boxes[0].extent == shape);
+}
+
+bool Holding::may_differ() const {
+  return is_whole() && (is_buffer || byte_size(dtype, shape) <= kSmallTensorBytes);
+}
+
 Layout::Layout(const State& state, int rank, int ranks) {
   std::map<Key, std::vector<const State::Shard*>> shards_by_key;
   for (const State::Shard& shard : state.shards()) shards_by_key[shard.key].push_back(&shard);
@@ -126,6 +135,7 @@ Layout::Layout(const State& state, int rank, int ranks) {
             check_limit("bytes in a key", std::ssize(KeyCodec::encode(holding.key)), kMaxKeyBytes);
           });
     holding.number = holdings_.size() - 1;
+    holding.is_buffer = state.buffers().contains(holding.key);
     if (keyed.second.empty()) {
       hold_value(state.values().at(holding.key).per_rank, rank, ranks, holding);
     } else {
@@ -134,6 +144,11 @@ Layout::Layout(const State& state, int rank, int ranks) {
     }
   }
   find_ties();
+}
+
+const Holding* Layout::find(const Key& key) const {
+  const auto found = std::ranges::lower_bound(holdings_, key, {}, &Holding::key);
+  return found != holdings_.end() && found->key == key ? &*found : nullptr;
 }
 
 void Layout::find_ties() {

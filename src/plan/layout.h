@@ -14,19 +14,31 @@
 
 namespace shardkeep {
 
+/// Counters, scales, generators and running statistics are this small. They tend to differ between
+/// ranks, and to change in the forward pass.
+inline constexpr std::int64_t kSmallTensorBytes = 64 << 10;
+
 /// All that a plan depends on of one key on one rank. It has no addresses.
 struct Holding {
   static auto fields(auto& self) {
-    return std::tie(self.key, self.kind, self.dtype, self.shape, self.tied_to, self.boxes);
+    return std::tie(self.key, self.kind, self.dtype, self.shape, self.tied_to, self.boxes,
+                    self.is_buffer);
   }
 
   /// Whether the shard before this one is the same box.
   bool repeats(std::size_t shard) const { return shard > 0 && boxes[shard] == boxes[shard - 1]; }
 
+  /// Whether this is a value, or all of a tensor.
+  bool is_whole() const;
+
+  /// Whether each rank's copy is kept if they differ: see State::add and State::mark_as_buffer.
+  bool may_differ() const;
+
   Key key;
   EntryKind kind = EntryKind::kTensor;
   DType dtype = DType::kU8;
   bool padded = false;
+  bool is_buffer = false;
   Dims shape;
   /// The least key whose shards on this rank are the very same memory.
   std::optional<Key> tied_to;
@@ -49,6 +61,9 @@ class Layout {
 
   /// Sorted by key.
   const std::vector<Holding>& holdings() const { return holdings_; }
+
+  /// Null if this rank has no such key.
+  const Holding* find(const Key& key) const;
 
   /// The memory of each box of a tensor's holding. A value's holding has none.
   const std::vector<View>& views(const Holding& holding) const { return views_[holding.number]; }

@@ -9,6 +9,12 @@ namespace {
 
 const Key& origin_of(const Entry& stored) { return stored.tied_to ? *stored.tied_to : stored.key; }
 
+/// The saving ranks whose values `holding` gets, of the `stored` ones.
+Box ranks_to_read(const Holding& holding, const Box& stored, LoadOptions::PerRank choice) {
+  if (choice == LoadOptions::PerRank::kAll) return stored;
+  return stored.extent == holding.shape ? holding.boxes[0] : Box{{0}, {1}};
+}
+
 /// Each match that has to be filled, with all that is stored of its shards as its targets.
 void begin_readings(const Layout& layout, const LoadOptions& options, std::vector<Match> matches,
                     LoadPlan& plan) {
@@ -21,17 +27,17 @@ void begin_readings(const Layout& layout, const LoadOptions& options, std::vecto
     if (!is_first) {
       const Entry& twin = plan.readings[first->second].match.stored;
       if (origin_of(twin) == origin_of(match.stored)) continue;
-      plan.warnings.push_back(fmt::format(
-          "{} and {} are the same memory here but were stored apart; the first was loaded",
-          quote(twin.key), quote(holding.key)));
+      plan.readings.push_back({.match = std::move(match), .twin = first->second});
       continue;
     }
     const Box stored = Box::whole(match.stored.shape);
-    const bool all =
-        holding.kind == EntryKind::kPerRankValue && options.per_rank == LoadOptions::PerRank::kAll;
     Reading& reading = plan.readings.emplace_back(Reading{std::move(match)});
+    if (holding.kind == EntryKind::kPerRankValue) {
+      reading.targets = {{holding.number, 0, ranks_to_read(holding, stored, options.per_rank)}};
+      continue;
+    }
     for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
-      if (auto box = all ? stored : intersect(holding.boxes[shard], stored)) {
+      if (auto box = intersect(holding.boxes[shard], stored)) {
         reading.targets.push_back({holding.number, shard, std::move(*box)});
       }
     }
@@ -137,14 +143,20 @@ void find_pieces(std::vector<Reading>& readings, Directory& directory, Peers& pe
 
 }  // namespace
 
-LoadPlan plan_load(const Layout& layout, const LoadOptions& options,
+LoadPlan plan_load(const Layout& layout, const LoadOptions& options, const Findings& known,
                    const TransportGroup& transport, Directory& directory, const Router& router) {
-  Matches matches = match_keys(layout, options, directory, router);
+  Matches matches = match_keys(layout, options, known, directory, router);
   LoadPlan plan;
   plan.findings = std::move(matches.findings);
+  plan.has_found = matches.has_found;
   begin_readings(layout, options, std::move(matches.own), plan);
   if (options.replicas == LoadOptions::Replicas::kReadOnce) {
     share_targets(layout, transport, router, plan);
+  }
+  for (Reading& reading : plan.readings) {
+    if (!reading.twin) continue;
+    const Reading& twin = plan.readings[*reading.twin];
+    if (twin.match.stored.shape == reading.match.stored.shape) reading.targets = twin.targets;
   }
   find_pieces(plan.readings, directory, router.peers());
   return plan;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/reserved_keys.h"
 #include "tensor/cast.h"
 #include "tensor/errors.h"
 #include "tensor/packing.h"
@@ -31,25 +32,6 @@ struct Remark {
   std::string mismatch = {};
 };
 
-/// Why a tensor that is stored as `entry` cannot fill `wanted`, or nothing if it can.
-std::string tensor_obstacle(const Entry& entry, const Holding& wanted, const LoadOptions& options) {
-  if (entry.shape != wanted.shape) {
-    if (!wanted.padded) return "the shapes differ";
-    if (entry.shape.size() != wanted.shape.size())
-      return "padding cannot change the number of axes";
-    if (granule(entry.dtype, entry.shape) != granule(entry.dtype, wanted.shape)) {
-      return "the padding would begin inside a byte";
-    }
-  }
-  if (entry.dtype != wanted.dtype) {
-    if (!can_cast(entry.dtype) || !can_cast(wanted.dtype)) {
-      return "only F16, BF16, F32 and F64 can be cast";
-    }
-    if (!options.cast) return "casts are turned off";
-  }
-  return {};
-}
-
 Remark judge(const Entry* entry, const Holding& wanted, int rank, const LoadOptions& options) {
   Remark remark = {wanted.key};
   const auto contrast = [&] {
@@ -68,12 +50,13 @@ Remark judge(const Entry* entry, const Holding& wanted, int rank, const LoadOpti
     if (!obstacle.empty()) remark.mismatch = contrast() + ": " + obstacle;
     remark.cast = entry->dtype != wanted.dtype;
     remark.padded = entry->shape != wanted.shape;
-  } else if (entry->shape != wanted.shape && options.per_rank != PerRank::kAll) {
+  } else if (entry->shape != wanted.shape && options.per_rank != PerRank::kAll &&
+             options.per_rank != PerRank::kFirst) {
     remark.missing = true;
     if (options.per_rank == PerRank::kOwn) {
       remark.mismatch = fmt::format(
-          "has a value for each of {} ranks, but this job has {}; the per_rank option can skip it "
-          "or load them all",
+          "has a value for each of {} ranks, but this job has {}; the per_rank option can skip it, "
+          "take the first or load them all",
           entry->shape[0], wanted.shape[0]);
     }
   }
@@ -88,8 +71,9 @@ Match match_of(const Holding& holding, Directory::Answer answer) {
   return {holding.number, std::move(entry), true};
 }
 
-[[noreturn]] void refuse(std::vector<std::string> mismatches) {
-  if (mismatches.size() == 1) fail(ErrorCode::kMismatch, "{}", mismatches[0]);
+[[noreturn]] void refuse(std::vector<std::string> mismatches, std::string_view advice = {}) {
+  if (mismatches.size() == 1)
+    fail(ErrorCode::kMismatch, "{}{}{}", mismatches[0], advice.empty() ? "" : "; ", advice);
   constexpr std::size_t kShown = 10;
   std::ranges::sort(mismatches);
   std::string text = fmt::format("{} keys do not match:", mismatches.size());
@@ -98,7 +82,7 @@ Match match_of(const Holding& holding, Directory::Answer answer) {
   }
   if (mismatches.size() > kShown)
     text += fmt::format("\n  and {} more", mismatches.size() - kShown);
-  fail(ErrorCode::kMismatch, "{}", text);
+  fail(ErrorCode::kMismatch, "{}{}{}", text, advice.empty() ? "" : "\n", advice);
 }
 
 Findings conclude(const Mail<Remark>& remarks) {
@@ -118,20 +102,46 @@ Findings conclude(const Mail<Remark>& remarks) {
   return findings;
 }
 
-/// Collective. They are merged by key first, so that the last rank hears of each key once.
-Mail<Remark> collect(Mail<Remark> remarks, const Router& router) {
-  if (router.peers().sum(remarks.size()) == 0) return {};
-  Mail<Remark> merged;
-  for (auto& [address, remark] : router.deliver(std::move(remarks))) {
-    merged.post(router.address_at(router.peers().size() - 1, address), std::move(remark));
-  }
-  return router.deliver(std::move(merged));
-}
-
 }  // namespace
 
-Matches match_keys(const Layout& layout, const LoadOptions& options, Directory& directory,
-                   const Router& router) {
+std::string tensor_obstacle(const Entry& entry, const Holding& wanted, const LoadOptions& options) {
+  if (entry.shape != wanted.shape) {
+    if (!wanted.padded) return "the shapes differ";
+    if (entry.shape.size() != wanted.shape.size())
+      return "padding cannot change the number of axes";
+    if (granule(entry.dtype, entry.shape) != granule(entry.dtype, wanted.shape)) {
+      return "the padding would begin inside a byte";
+    }
+  }
+  if (entry.dtype != wanted.dtype) {
+    if (!can_cast(entry.dtype) || !can_cast(wanted.dtype)) {
+      return "only F16, BF16, F32 and F64 can be cast";
+    }
+    if (!options.cast) return "casts are turned off";
+  }
+  return {};
+}
+
+void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool complete) {
+  std::vector<std::string> mismatches;
+  for (const Key& key : findings.unused) {
+    if (is_note(key) || !(complete || tops.contains(top_of(key)))) continue;
+    mismatches.push_back(quote(key) + " is stored, but no rank asks for it");
+  }
+  if (!mismatches.empty())
+    refuse(std::move(mismatches), "a load that is not strict leaves such keys out");
+}
+
+void refuse_for_nothing_found(const Findings& findings) {
+  const auto stored = std::ranges::find_if_not(findings.unused, is_note);
+  fail(ErrorCode::kMismatch,
+       "nothing that is asked for is stored, such as {}; the checkpoint has {}",
+       quote(findings.missing.at(0)),
+       stored == findings.unused.end() ? "no keys" : "keys such as " + quote(*stored));
+}
+
+Matches match_keys(const Layout& layout, const LoadOptions& options, const Findings& known,
+                   Directory& directory, const Router& router) {
   std::vector<Directory::Question> questions;
   questions.reserve(layout.holdings().size());
   for (const Holding& holding : layout.holdings()) questions.push_back({RecordName(holding.key)});
@@ -145,15 +155,22 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, Directory& 
     const Entry* stored = answer ? &answer->record.entry : nullptr;
     Remark remark = judge(stored, holding, router.peers().rank(), options);
     const bool fits = !remark.missing && remark.mismatch.empty();
+    matches.has_found = matches.has_found || (stored != nullptr && !is_note(holding.key));
     if (fits) matches.own.push_back(match_of(holding, std::move(*answer)));
     if (fits && !remark.cast && !remark.padded) continue;
     remarks.post(RecordName(holding.key).digest(), std::move(remark));
   }
   answers = decltype(answers)();
   for (const Key& key : directory.unasked()) {
+    if (RankCopiesKey::parse(key)) continue;
     remarks.post(RecordName(key).digest(), {.key = key, .unused = true});
   }
-  remarks = collect(std::move(remarks), router);
+  for (const Key& key : known.missing) {
+    remarks.post(RecordName(key).digest(), {.key = key, .missing = true});
+  }
+  for (const Key& key : known.cast)
+    remarks.post(RecordName(key).digest(), {.key = key, .cast = true});
+  remarks = router.collect(std::move(remarks)).value_or(Mail<Remark>());
   router.peers().attempt([&] { matches.findings = conclude(remarks); }, Peers::Blame::kNobody);
   return matches;
 }

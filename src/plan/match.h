@@ -3,6 +3,7 @@
 // Whether a checkpoint has what the ranks ask for.
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,10 +35,21 @@ struct Match {
 struct Matches {
   std::vector<Match> own;  ///< By holding.
   Findings findings;       ///< Only on the last rank.
+  bool has_found = false;  ///< Whether any key that this rank asks for is stored, notes apart.
 };
 
 /// Collective. Throws kMismatch, naming the first few keys, if any rank cannot have what it must.
-Matches match_keys(const Layout& layout, const LoadOptions& options, Directory& directory,
-                   const Router& router);
+/// `known` is what this rank has found out about other keys, to be merged into the findings.
+Matches match_keys(const Layout& layout, const LoadOptions& options, const Findings& known,
+                   Directory& directory, const Router& router);
+
+/// Why a tensor that is stored as `entry` cannot fill `wanted`, or nothing if it can.
+std::string tensor_obstacle(const Entry& entry, const Holding& wanted, const LoadOptions& options);
+
+/// Throws kMismatch for the unused keys whose first step is among `tops`, or for any if `complete`.
+void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool complete);
+
+/// Throws kMismatch, for a job that asks only for keys that are not stored.
+[[noreturn]] void refuse_for_nothing_found(const Findings& findings);
 
 }  // namespace shardkeep

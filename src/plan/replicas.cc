@@ -52,24 +52,33 @@ void find_replicas(const Layout& layout, std::vector<Copy>& copies, const Router
 }
 
 // The first copy of each shard weighs as much as all the others, with the opposite sign.
-std::vector<Difference> compare_copies(const Layout& layout, std::span<const Copy> copies,
-                                       std::span<const std::uint64_t> checksums,
-                                       const Router& router) {
+std::optional<std::vector<Difference>> compare_copies(const Layout& layout,
+                                                      std::span<const Copy> copies,
+                                                      std::span<const std::uint64_t> checksums,
+                                                      std::vector<Difference> known,
+                                                      const Router& router) {
   std::vector<Letter<Contents>> letters;
-  std::uint64_t balance = 0;
+  std::uint64_t balance = known.size();
   for (std::size_t i = 0; i < copies.size(); ++i) {
     letters.push_back({address_of(layout, copies[i]), {checksums[i], router.peers().rank()}});
     const std::uint64_t weight = copies[i].position == 0 ? 1 - copies[i].count : 1;
     balance += weight * wire::digest(letters.back().address, checksums[i]).low;
   }
-  std::vector<Difference> differences;
-  if (router.peers().sum(balance) == 0) return differences;
+  if (router.peers().sum(balance) == 0) return std::nullopt;
   const Copy* copy = copies.data();
   for (const auto& [contents, count, position] : router.tally(std::move(letters))) {
-    if (contents.other_rank) differences.push_back({copy, contents.rank, *contents.other_rank});
+    if (contents.other_rank) {
+      known.push_back({copy->holding, layout.holdings()[copy->holding].boxes[copy->shard],
+                       contents.rank, *contents.other_rank});
+    }
     ++copy;
   }
-  return differences;
+  return known;
+}
+
+std::string advice_on_replicas() {
+  return "if each rank has a part of it, say which with a Shard (in C++, a Placement), and if each "
+         "has its own, put it in a PerRank (in C++, State::set_per_rank)";
 }
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 // Finding the ranks that hold the same box, and whether their copies agree.
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,17 +29,24 @@ std::uint64_t name_of_set(std::span<const int> ranks);
 /// Collective. Fills in `copies`, of which no two are the same box of the same holding.
 void find_replicas(const Layout& layout, std::vector<Copy>& copies, const Router& router);
 
-/// Two ranks whose copies of one of this rank's shards differ. The first is the lowest with a copy.
+/// Two ranks whose copies of one of this rank's holdings differ. The first is the lowest with one.
 struct Difference {
-  const Copy* copy;
-  int first_rank;
-  int other_rank;
+  std::size_t holding = 0;
+  std::optional<Box> box;  ///< Nothing if it is their kinds, dtypes or shapes that differ.
+  int first_rank = 0;
+  int other_rank = 0;
 };
 
 /// Collective. `checksums` are of the contents of `copies`. All the ranks with a copy of a shard
-/// must give it, or none. If all agree, it takes one reduction of one number.
-std::vector<Difference> compare_copies(const Layout& layout, std::span<const Copy> copies,
-                                       std::span<const std::uint64_t> checksums,
-                                       const Router& router);
+/// must give it, or none. Returns `known` and those that it finds, or nothing if no rank has any,
+/// which takes one reduction of one number.
+std::optional<std::vector<Difference>> compare_copies(const Layout& layout,
+                                                      std::span<const Copy> copies,
+                                                      std::span<const std::uint64_t> checksums,
+                                                      std::vector<Difference> known,
+                                                      const Router& router);
+
+/// What to do about a tensor that ranks seem to share, but do not.
+std::string advice_on_replicas();
 
 }  // namespace shardkeep

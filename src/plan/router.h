@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,15 @@ struct Letter {
 struct Blank {
   static auto fields(auto& /*self*/) { return std::tie(); }
   void merge(Blank /*later*/) {}
+};
+
+/// What only one rank sends to its address.
+template <typename T>
+struct Sole {
+  static auto fields(auto& self) { return std::tie(self.item); }
+  void merge(const Sole& /*later*/) {}
+
+  T item;
 };
 
 template <typename T>
@@ -79,6 +89,19 @@ class Router {
   Mail<T> deliver(Mail<T> mail) const {
     for (const int blocks : blocks_) mail = open<T>(forward(blocks, std::move(mail)));
     return mail;
+  }
+
+  /// Returns all of the mail on the last rank. It is merged first, so that this rank gets one
+  /// letter for each address. If there is none, it takes one reduction of one number, and all get
+  /// nothing.
+  template <typename T>
+  std::optional<Mail<T>> collect(Mail<T> mail) const {
+    if (peers_.sum(mail.size()) == 0) return std::nullopt;
+    Mail<T> merged;
+    for (auto& [address, body] : deliver(std::move(mail))) {
+      merged.post(address_at(peers_.size() - 1, address), std::move(body));
+    }
+    return deliver(std::move(merged));
   }
 
   /// Returns an answer for each question. The rank that a merged question reaches calls

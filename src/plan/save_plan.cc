@@ -28,11 +28,15 @@ struct Claim {
 };
 
 struct Claims {
-  static auto fields(auto& self) { return std::tie(self.first, self.dissent, self.tie); }
+  static auto fields(auto& self) {
+    return std::tie(self.first, self.dissent, self.tie, self.are_whole, self.may_differ);
+  }
   void merge(Claims later) {
     if (!dissent) dissent = first.agrees_with(later.first) ? later.dissent : later.first;
     if (!tie) tie = later.tie;
     if (later.tie && tie != later.tie) tie = Key();
+    are_whole = are_whole && later.are_whole;
+    may_differ = may_differ && later.may_differ;
   }
 
   Claim first;
@@ -40,16 +44,22 @@ struct Claims {
   /// A tie stands only if every rank that has part of the key sees it. The root says that there is
   /// none, and nothing that these ranks have no part.
   std::optional<Key> tie;
+  bool are_whole = false;
+  bool may_differ = false;
 };
 
 /// By holding: the key whose bytes are stored in its place.
 using Ties = std::map<std::size_t, Key>;
 
-Ties agree_on_keys(const Layout& layout, const Router& router) {
+Ties agree_on_keys(const Layout& layout, const Router& router, Unlike unlike, SavePlan& plan) {
   std::vector<Letter<Claims>> letters;
   letters.reserve(layout.holdings().size());
   for (const Holding& holding : layout.holdings()) {
-    Claims claims = {{router.peers().rank(), holding.kind, holding.dtype, holding.shape}, {}, {}};
+    Claims claims = {{router.peers().rank(), holding.kind, holding.dtype, holding.shape},
+                     {},
+                     {},
+                     holding.is_whole(),
+                     holding.may_differ()};
     if (!holding.boxes.empty()) claims.tie = holding.tied_to.value_or(Key());
     letters.push_back({RecordName(holding.key).digest(), std::move(claims)});
   }
@@ -58,11 +68,15 @@ Ties agree_on_keys(const Layout& layout, const Router& router) {
   const auto conclude = [&] {
     for (const Holding& holding : layout.holdings()) {
       const Claims& claims = all[holding.number].total;
-      if (claims.dissent) {
-        fail(ErrorCode::kInvalidArgument, "{} is {} but {}", quote(holding.key),
-             claims.first.describe(), claims.dissent->describe());
+      if (!claims.dissent) {
+        if (claims.tie.value_or(Key()) != Key()) ties[holding.number] = *claims.tie;
+      } else if (claims.may_differ && unlike == Unlike::kLeaveOut) {
+        plan.unlike.push_back({holding.number, {}, claims.first.rank, claims.dissent->rank});
+      } else {
+        fail(ErrorCode::kInvalidArgument, "{} is {} but {}{}", quote(holding.key),
+             claims.first.describe(), claims.dissent->describe(),
+             claims.are_whole ? "; " + advice_on_replicas() : "");
       }
-      if (claims.tie.value_or(Key()) != Key()) ties[holding.number] = *claims.tie;
     }
   };
   router.peers().attempt(conclude, Peers::Blame::kNobody);
@@ -75,14 +89,19 @@ std::int64_t writing_turns(std::int64_t bytes) {
   return std::max(std::min<std::int64_t>(bytes / (64 << 10), 64), bytes / (4 << 20));
 }
 
-/// One for each holding. A tied key gets parts too, but only so that its coverage is checked.
+/// One for each holding that is not left out. A tied key gets parts too, but only so that its
+/// coverage is checked.
 std::vector<Contribution> choose_parts(const Layout& layout, const Ties& ties, const Router& router,
                                        SavePlan& plan) {
   std::vector<Contribution> contributions;
   std::vector<Copy> copies;
+  const auto is_left_out = [&](std::size_t holding) {
+    return std::ranges::binary_search(plan.unlike, holding, {}, &Difference::holding);
+  };
   contributions.reserve(layout.holdings().size());
   for (const Holding& holding : layout.holdings()) {
     contributions.push_back({holding.number});
+    if (is_left_out(holding.number)) continue;
     for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
       if (!holding.repeats(shard)) copies.push_back({holding.number, shard});
     }
@@ -94,13 +113,12 @@ std::vector<Contribution> choose_parts(const Layout& layout, const Ties& ties, c
     const Holding& holding = layout.holdings()[copy.holding];
     Part part = {copy.holding, copy.shard, holding.boxes[copy.shard]};
     const bool is_shared = copy.count > 1 && !ties.contains(copy.holding);
+    if (is_shared) plan.replicas.push_back(copy);
     if (is_shared && holding.kind == EntryKind::kTensor) {
-      plan.shared_tensors.push_back(copy);
       by_set[copy.set].first = &copy;
       by_set[copy.set].second.push_back({holding.dtype, std::move(part)});
       continue;
     }
-    if (is_shared) plan.shared_values.push_back(copy);
     if (copy.position == 0) contributions[copy.holding].parts.push_back(std::move(part));
   }
   for (auto& [set, held] : by_set) {
@@ -109,6 +127,7 @@ std::vector<Contribution> choose_parts(const Layout& layout, const Ties& ties, c
       contributions[part.holding].parts.push_back(std::move(part));
     }
   }
+  std::erase_if(contributions, [&](const Contribution& one) { return is_left_out(one.holding); });
   return contributions;
 }
 
@@ -138,9 +157,9 @@ Mail<Record> assign(const Layout& layout, const Ties& ties, std::vector<Contribu
 
 }  // namespace
 
-SavePlan plan_save(const Layout& layout, const Router& router) {
+SavePlan plan_save(const Layout& layout, const Router& router, Unlike unlike) {
   SavePlan plan;
-  const Ties ties = agree_on_keys(layout, router);
+  const Ties ties = agree_on_keys(layout, router, unlike, plan);
   Mail<Record> offered = router.deliver(
       assign(layout, ties, divide_zones(layout, choose_parts(layout, ties, router, plan), router),
              router.peers().rank(), plan.assignments));

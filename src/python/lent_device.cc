@@ -40,7 +40,7 @@ class LentDevice final : public Device {
 
   // Python waits for the caller's stream before a call, and no copy is ever left for later.
   void follow(void* /*stream*/) override {}
-  void lead(void* /*stream*/) override {}
+  void set_timeout(Duration /*timeout*/) override {}
 
   // PyTorch cannot pin memory that it did not allocate.
   void pin(std::span<std::byte> /*memory*/) override {}

@@ -53,16 +53,29 @@ Observer observer(nb::object progress, nb::object log) {
 
 void bind_options(nb::module_& module) {
   nb::class_<Observer>(module, "Observer").def(nb::new_(&observer), "progress"_a.none(), "log"_a);
-  nb::class_<SaveOptions>(module, "SaveOptions").def(nb::init<bool, bool, bool, bool, Observer>());
-  nb::class_<LoadOptions>(module, "LoadOptions")
-      .def(nb::new_([](bool strict, bool cast, int per_rank, int replicas, Observer watcher) {
-        return LoadOptions{strict,
-                           cast,
-                           static_cast<LoadOptions::PerRank>(per_rank),
-                           static_cast<LoadOptions::Replicas>(replicas),
-                           nullptr,
-                           std::move(watcher)};
+  nb::class_<SaveOptions>(module, "SaveOptions")
+      .def(nb::new_([](bool overwrite, bool compress, bool lazy, bool check_replicas,
+                       Observer watcher, nb::object on_captured) {
+        return SaveOptions{overwrite,
+                           compress,
+                           lazy,
+                           check_replicas,
+                           std::move(watcher),
+                           [held = share(std::move(on_captured))] {
+                             in_python(ErrorCode::kInvalidArgument, [&] { (*held)(); });
+                           }};
       }));
+  nb::class_<LoadOptions>(module, "LoadOptions")
+      .def(nb::new_(
+          [](bool strict, bool cast, int per_rank, int replicas, Observer watcher, bool complete) {
+            return LoadOptions{strict,
+                               cast,
+                               static_cast<LoadOptions::PerRank>(per_rank),
+                               static_cast<LoadOptions::Replicas>(replicas),
+                               nullptr,
+                               std::move(watcher),
+                               complete};
+          }));
   nb::class_<LoadReport>(module, "LoadReport")
       .def(nb::init())
       .def("fields", [](const LoadReport& report) { return from_report(report); });
@@ -86,5 +99,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_session(module);
   bind_keeper(module);
   module.def("memory_info", memory, nb::arg().none());
+  module.def("print_unreported_failures", shardkeep::UnreportedFailure::print_all);
   module.def("abandon", [](nb::handle object) { object.inc_ref(); });
 }

@@ -82,7 +82,7 @@ void PendingSave::wait_staged() {
   session.end_call();
 }
 
-Report PendingSave::wait() {
+void PendingSave::finish() {
   const Clock::time_point start = Clock::now();
   const Backoff backoff(Duration(0), std::chrono::milliseconds(5));
   await([&] {
@@ -94,6 +94,10 @@ Report PendingSave::wait() {
   });
   waited_ += Clock::now() - start;
   state_.reset();
+}
+
+Report PendingSave::wait() {
+  finish();
   Report report = saving_.wait();
   report.blocked += waited_;
   return report;

@@ -61,7 +61,8 @@ class PendingSave {
   bool done();
   void wait_staged();
 
-  /// Ctrl-C ends the wait, and not the save.
+  /// Waits, and leaves the result for `wait`. Ctrl-C ends the wait, and not the save.
+  void finish();
   Report wait();
 
  private:

@@ -54,6 +54,7 @@ void bind_session(nb::module_& module) {
   nb::class_<PendingSave>(module, "PendingSave")
       .def("done", &PendingSave::done)
       .def("wait_staged", &PendingSave::wait_staged)
+      .def("finish", &PendingSave::finish)
       .def("wait", [](PendingSave& save) { return from_report(save.wait()); });
 
   nb::class_<Session>(module, "Session")
@@ -64,6 +65,11 @@ void bind_session(nb::module_& module) {
             new (self) Session(std::move(line), {staging_bytes, threads, Duration(timeout_ms)});
           },
           "line"_a.none(), "staging_bytes"_a, "threads"_a, "timeout_ms"_a)
+      .def("set_limits",
+           [](Session& session, std::size_t staging_bytes, std::int64_t timeout_ms) {
+             session.call(
+                 [&](Engine& engine) { engine.set_limits(staging_bytes, Duration(timeout_ms)); });
+           })
       .def("hurry", &Session::hurry)
       .def("end_call", &Session::end_call)
       .def(

@@ -60,12 +60,17 @@ void add_lent(HeldState& held, nb::handle path, nb::handle region, std::int64_t 
            dtype, placement);
 }
 
-void set(HeldState& held, nb::handle path, nb::handle value, bool per_rank) {
-  if (per_rank) {
-    held.state.set_per_rank(to_key(path), to_value(value));
-  } else {
-    held.state.set(to_key(path), to_value(value));
-  }
+void set(HeldState& held, nb::handle path, nb::handle object, bool per_rank) {
+  const Key key = to_key(path);
+  Value value = about([&] { return quote(key); }, [&] { return to_value(object); });
+  per_rank ? held.state.set_per_rank(key, std::move(value)) : held.state.set(key, std::move(value));
+}
+
+nb::list asked_keys(const HeldState& held) {
+  nb::list keys;
+  for (const State::Shard& shard : held.state.shards()) keys.append(from_key(shard.key));
+  for (const auto& [key, item] : held.state.values()) keys.append(from_key(key));
+  return keys;
 }
 
 }  // namespace
@@ -81,6 +86,14 @@ void bind_state(nb::module_& module) {
       .def("add", add, nb::arg(), nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg())
       .def("add_lent", add_lent)
       .def("set", set, nb::arg(), nb::arg().none(), nb::arg())
+      .def("mark_as_buffer",
+           [](HeldState& held, nb::handle path) { held.state.mark_as_buffer(to_key(path)); })
+      .def("asked_keys", asked_keys)
+      .def("release_tensors",
+           [](HeldState& held) {
+             held.arrays.clear();
+             held.regions.clear();
+           })
       .def("value", [](const HeldState& held, nb::handle path) {
         return from_value(held.state.value(to_key(path)));
       });

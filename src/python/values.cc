@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "codec/checksum.h"
+#include "codec/value_codec.h"
 
 namespace shardkeep::python {
 namespace {
@@ -36,11 +36,46 @@ Value to_integer(nb::handle number) {
                            to_bytes(magnitude.attr("to_bytes")(length, "little"))};
 }
 
+/// Takes the least that `object` needs when it is encoded from `room`. Parts that are shared can
+/// make a small object a huge value, so this stops once there is no room left.
+void measure(nb::handle object, std::int64_t& room) {
+  constexpr std::int64_t kNodeBytes = 8;
+  const bool is_text = nb::isinstance<nb::str>(object) || nb::isinstance<nb::bytes>(object);
+  room -= kNodeBytes + (is_text ? static_cast<std::int64_t>(nb::len(object)) : 0);
+  if (room < 0) fail(ErrorCode::kInvalidArgument, "it is over 1 GiB; store it as a tensor");
+  if (nb::isinstance<nb::dict>(object)) {
+    for (const auto [key, item] : nb::borrow<nb::dict>(object)) {
+      measure(key, room);
+      measure(item, room);
+    }
+  } else if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) {
+    for (const nb::handle item : object) measure(item, room);
+  }
+}
+
+Value convert(nb::handle object);
+
 Value::List to_list(nb::handle items) {
   Value::List list;
   list.reserve(nb::len(items));
-  for (const nb::handle item : items) list.push_back(to_value(item));
+  for (const nb::handle item : items) list.push_back(convert(item));
   return list;
+}
+
+Value convert(nb::handle object) {
+  if (object.is_none()) return nullptr;
+  if (nb::isinstance<nb::bool_>(object)) return object.is(Py_True);
+  if (nb::isinstance<nb::int_>(object)) return to_integer(object);
+  if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
+  if (nb::isinstance<nb::str>(object)) return to_text(object);
+  if (nb::isinstance<nb::bytes>(object)) return to_bytes(object);
+  if (nb::isinstance<nb::list>(object)) return to_list(object);
+  if (nb::isinstance<nb::tuple>(object)) return Value::Tuple{to_list(object)};
+  Value::Map map;
+  for (const auto [key, item] : nb::cast<nb::dict>(object)) {
+    map.emplace_back(convert(key), convert(item));
+  }
+  return map;
 }
 
 struct ToPython {
@@ -115,19 +150,9 @@ nb::tuple from_key(const Key& key) {
 }
 
 Value to_value(nb::handle object) {
-  if (object.is_none()) return nullptr;
-  if (nb::isinstance<nb::bool_>(object)) return object.is(Py_True);
-  if (nb::isinstance<nb::int_>(object)) return to_integer(object);
-  if (nb::isinstance<nb::float_>(object)) return nb::cast<double>(object);
-  if (nb::isinstance<nb::str>(object)) return to_text(object);
-  if (nb::isinstance<nb::bytes>(object)) return to_bytes(object);
-  if (nb::isinstance<nb::list>(object)) return to_list(object);
-  if (nb::isinstance<nb::tuple>(object)) return Value::Tuple{to_list(object)};
-  Value::Map map;
-  for (const auto [key, item] : nb::cast<nb::dict>(object)) {
-    map.emplace_back(to_value(key), to_value(item));
-  }
-  return map;
+  std::int64_t room = kMaxValueBytes;
+  measure(object, room);
+  return convert(object);
 }
 
 nb::object from_value(const Value& value) { return std::visit(ToPython(), value.variant()); }

@@ -12,6 +12,8 @@ void State::set(const Key& key, Value value) { values_[key] = {std::move(value),
 
 void State::set_per_rank(const Key& key, Value value) { values_[key] = {std::move(value), true}; }
 
+void State::mark_as_buffer(const Key& key) { buffers_.insert(key); }
+
 const Value& State::value(const Key& key) const {
   const auto found = values_.find(key);
   if (found == values_.end()) {

@@ -18,6 +18,7 @@ from shardkeep._kinds import (
     set_state,
     state_of,
 )
+from shardkeep._object_states import needs_template
 from shardkeep._paths import integers_as_text
 
 
@@ -72,24 +73,26 @@ class Absorber:
         old[:] = items
         return old
 
-    def absorb(self, old: Any, new: Any) -> Any:
-        """What equals `new`, and is `old` as far as it can be."""
+    def absorb(self, old: Any, new: Any, is_exact: bool | None = None) -> Any:
+        """What equals `new`, and is `old` as far as it can be. See `needs_template`."""
         kind = kind_of(old)
         if kind is Kind.TENSOR:
             return self._absorb_tensor(old, new)
         if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
-            set_state(old, self.absorb(copy_containers(state_of(old)), new))
+            if needs_template(old, new, is_exact):
+                new = self.absorb(copy_containers(state_of(old)), new, is_exact)
+            set_state(old, new)
             return old
         if kind is Kind.DICT and isinstance(new, Mapping):
             if type(old) is dict and type(new) is not dict and not old:
                 return new  # A mere placeholder for a Counter, say.
             if texts := integers_as_text(old, new):
                 new = {number: new[text] for number, text in sorted(texts.items())}
-            parts = {name: self.absorb(old.get(name), item) for name, item in new.items()}
+            parts = {name: self.absorb(old.get(name), item, is_exact) for name, item in new.items()}
             return self.refill_dict(old, parts)
         if kind is Kind.SEQUENCE and isinstance(new, list if isinstance(old, list) else tuple):
             pairs = zip([*old, *[None] * len(new)], new, strict=False)
-            return self.refill_sequence(old, [self.absorb(a, b) for a, b in pairs])
+            return self.refill_sequence(old, [self.absorb(a, b, is_exact) for a, b in pairs])
         if type(old) is type(new) is set:
             old = self._claim(old, new)
             old.clear()

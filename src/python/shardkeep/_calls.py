@@ -7,13 +7,15 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardkeep import _core, _saving
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, as_error
 from shardkeep._flatten import Flattened
 from shardkeep._options import LoadOptions, SaveOptions
+from shardkeep._paths import Step
+from shardkeep._preview import Preview
 from shardkeep._requests import Finish, Requests
 from shardkeep._saving import Saving
 from shardkeep._stored import Node, tree_of
@@ -21,8 +23,18 @@ from shardkeep._stored import Node, tree_of
 PathLike = str | os.PathLike[str]
 _Result = TypeVar("_Result")
 
-# Says what a load needs of the stored keys.
-Planner = Callable[[Node, Requests], Finish]
+
+class Planner(NamedTuple):
+    """Says what a load needs of the stored keys."""
+
+    plan: Callable[[Node, Requests], Finish]
+    # The top-level keys that may go to an optimizer, or to a tensor that follows its stored shape.
+    wants: Callable[[Step], bool] = lambda step: False
+
+
+class Limits(NamedTuple):
+    staging_bytes: int
+    timeout_ms: int
 
 
 _has_paused_collections = False
@@ -59,8 +71,11 @@ def _without_collections() -> Iterator[None]:
 class Calls:
     """One engine, used by one call at a time."""
 
-    def __init__(self, session: _core.Session) -> None:
+    def __init__(self, session: _core.Session, ranks: int, limits: Limits) -> None:
         self.session = session
+        self.wanted_limits = limits  # For the next call.
+        self._limits = limits
+        self._ranks = ranks
         self._lock = threading.RLock()
         self._is_busy = False
         self._saving: Saving | None = None
@@ -78,6 +93,9 @@ class Calls:
             try:
                 if waits:
                     self.finish_saving()
+                if waits and (limits := self.wanted_limits) != self._limits:
+                    self.session.set_limits(*limits)
+                    self._limits = limits
                 yield
             finally:
                 self._is_busy = False
@@ -111,10 +129,13 @@ class Calls:
         self, state: object, path: PathLike, options: SaveOptions
     ) -> tuple[_core.State, _core.SaveOptions]:
         action = describe("save", path)
-        return self.agreed(action, lambda: (Flattened(state).state, options.for_core()))
+        late_tensors = options.late_tensors if options.lazy else None
+        return self.agreed(
+            action, lambda: (Flattened(state, self._ranks, late_tensors).state, options.for_core())
+        )
 
     def follow(self, pending: _core.PendingSave, options: SaveOptions) -> Saving:
-        self._saving = Saving(pending, options.lazy, self._lock)
+        self._saving = Saving(pending, options, self._lock)
         return self._saving
 
     @_without_collections()
@@ -124,10 +145,18 @@ class Calls:
         action = describe("load", path)
         version, entries = self.session.take_inventory(path)
 
+        stored = tree_of(entries)
+        preview = Preview(stored, planner.wants, options.per_rank, self._ranks)
+        if preview.is_needed:
+            quiet = LoadOptions(strict=False, per_rank="first").for_core()
+            self.session.load(preview.state, path, quiet, version)
+
         def plan() -> tuple[Requests, Finish, _core.LoadOptions]:
-            stored = tree_of(entries)
-            requests = Requests(stored, all_ranks=options.per_rank == "all")
-            return requests, planner(stored, requests), options.for_core()
+            preview.apply()
+            requests = Requests(stored, options.per_rank, self._ranks)
+            finish = planner.plan(stored, requests)
+            requests.settle()
+            return requests, finish, options.for_core(requests.complete)
 
         requests, finish, core_options = self.agreed(action, plan)
         report = self.session.load(requests.state, path, core_options, version)

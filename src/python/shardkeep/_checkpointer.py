@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import datetime
 import enum
 import math
 import operator
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from shardkeep import _core, _gather
-from shardkeep._calls import Calls, PathLike, Planner
+from shardkeep._calls import Calls, Limits, PathLike, Planner
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
 from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode, SaveOptions
@@ -53,8 +55,18 @@ def _seconds(timeout: Timeout) -> float:
     return 600 if seconds is None else min(seconds, 1e9)
 
 
+def _limits(staging_bytes: int | None, timeout: Timeout) -> Limits:
+    if staging_bytes and operator.index(staging_bytes) < 4 << 20:
+        reason = f"staging_bytes is {staging_bytes}, and must be at least 4 MiB"
+        raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+    return Limits(staging_bytes or 0, math.ceil(_seconds(timeout) * 1000))
+
+
 def planner_for(state: object) -> Planner:
-    return lambda stored, requests: Unflattener(requests).plan(state, stored)
+    return Planner(
+        lambda stored, requests: Unflattener(requests).plan(state, stored),
+        lambda step: not isinstance(state, Mapping) or step in state,
+    )
 
 
 class Checkpointer:
@@ -81,18 +93,23 @@ class Checkpointer:
         timeout: Timeout = None,
         threads: int | None = None,
     ) -> None:
-        members, seconds = resolve(group), _seconds(timeout)
-        if staging_bytes and operator.index(staging_bytes) < 4 << 20:
-            reason = f"staging_bytes is {staging_bytes}, and must be at least 4 MiB"
-            raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+        members, self._limits = resolve(group), _limits(staging_bytes, timeout)
         line = None
         if members is not SINGLE_PROCESS and members.size() > 1:
             from shardkeep._gloo import Line
 
-            line = Line.beside(members, seconds)
+            line = Line.beside(members, _seconds(timeout))
         self._came_before_the_ranks = group is None and members is SINGLE_PROCESS
-        session = _core.Session(line, staging_bytes or 0, threads or 0, math.ceil(seconds * 1000))
-        self._own_calls = Calls(session)
+        session = _core.Session(
+            line, self._limits.staging_bytes, threads or 0, self._limits.timeout_ms
+        )
+        self._own_calls = Calls(session, line.size if line else 1, self._limits)
+
+    def _with_limits(self, staging_bytes: int | None, timeout: Timeout) -> Checkpointer:
+        """One that takes turns with this on the same engine and connections."""
+        other = copy.copy(self)
+        other._limits = _limits(staging_bytes, timeout)
+        return other
 
     @property
     def _calls(self) -> Calls:
@@ -103,6 +120,7 @@ class Checkpointer:
                 "this Checkpointer or Manager was made before init_process_group, so it knows "
                 "nothing of the other ranks; make it afterwards",
             )
+        self._own_calls.wanted_limits = self._limits
         return self._own_calls
 
     def save(
@@ -121,7 +139,9 @@ class Checkpointer:
             overwrite: Replace a checkpoint at `path`. It stays whole until the new one is.
             compress: Compress tensors without loss, bfloat16 weights to about two thirds. A load
                 needs no option.
-            check_replicas: Fail unless what several ranks hold is equal on all of them.
+            check_replicas: Compare in full what several ranks hold, and fail unless it is equal,
+                a module's buffers apart. Without it, large tensors are compared by a sample, and
+                each rank's copy of a value or a small tensor is kept if they differ.
             progress: Called about ten times a second, on another thread.
         """
         calls = self._calls
@@ -145,7 +165,8 @@ class Checkpointer:
 
         Args:
             lazy: Return before large tensors are captured. They must then stay as they are until
-                `Saving.wait_staged`, which the next step of any PyTorch optimizer calls.
+                `Saving.wait_staged`, which the next step of any PyTorch optimizer calls. If one
+                changes too soon, the save fails.
         """
         calls = self._calls
         with calls.turn():
@@ -168,10 +189,13 @@ class Checkpointer:
         """Fills `state` in place from a checkpoint of any layout, or of another format.
 
         Args:
-            strict: Whether a key that is not stored is an error. If not, it is left as it is.
+            strict: Whether it is an error if a key is not stored, or if no rank asks for one that
+                is stored below a top-level key of `state`. If not, the report lists them.
             cast: Whether float16, bfloat16, float32 and float64 may be loaded as one another.
-            per_rank: With "own", a PerRank from another number of ranks is an error, and with
-                "own_or_skip" it counts as missing. With "all", it gets every saving rank's, listed.
+            per_rank: For a PerRank, or what differed between the ranks, from another number of
+                ranks. With "own" that is an error, with "own_or_skip" it counts as missing, and
+                with "first" every rank gets the first one's. With "all", a PerRank gets a list of
+                every saving rank's, whatever their number.
             replicas: Whether ranks that want the same bytes "read_each" or "read_once" and pass
                 them on. "auto" is the second if they are on several hosts.
         """

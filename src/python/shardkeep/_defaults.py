@@ -7,15 +7,15 @@ import threading
 import weakref
 from typing import Any
 
-from shardkeep._calls import PathLike
+from shardkeep._calls import PathLike, Planner
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer, Group, Timeout, resolve
 from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode
 from shardkeep._reports import LoadReport, OnProgress, Report
 from shardkeep._saving import Saving
 
-# For each group, by their options, with the one that was used last at the end. They must not keep
-# a destroyed group alive, since its store would stay on its port.
-_checkpointers: weakref.WeakKeyDictionary[Any, dict[object, Checkpointer]]
+# For each group. They must not keep a destroyed group alive, since its store would stay on its
+# port. One that is alone only for now must notice when the ranks come, so it is kept apart.
+_checkpointers: weakref.WeakKeyDictionary[Any, dict[bool, Checkpointer]]
 _lock: threading.RLock
 
 
@@ -29,17 +29,14 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def default_for(group: Group, staging_bytes: int | None, timeout: Timeout) -> Checkpointer:
-    members = resolve(group)
-    # One that is alone only for now must notice when the ranks come, so it is kept apart.
-    options = (staging_bytes, timeout, group is SINGLE_PROCESS)
+    members, is_alone = resolve(group), group is SINGLE_PROCESS
     with _lock:
         known = _checkpointers.setdefault(members, {})
-        if known and (last := next(reversed(known))) != options:
-            known[last].release()  # So its save has ended, and there is only ever one pool.
-        if options not in known:
-            known[options] = Checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
-        known[options] = known.pop(options)
-        return known[options]
+        if other := known.get(not is_alone):
+            other.release()  # So its save has ended, and there is only ever one pool.
+        if is_alone not in known:
+            known[is_alone] = Checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+        return known[is_alone]._with_limits(staging_bytes, timeout)
 
 
 def save(
@@ -130,8 +127,9 @@ def gather(
 def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
     """The whole nested state at `path`, in host memory. It is not collective.
 
-    `path` is a checkpoint of ours, of DCP, of safetensors or torch.save. A PerRank comes back with
-    a list of every rank's value.
+    `path` is a checkpoint of ours, of DCP, of safetensors or torch.save. What was saved as a
+    PerRank, or differed between the ranks, comes back as a PerRank with a list of every rank's
+    value. A module's buffers and extra state are the first rank's.
     """
     with _lock:
         others = [other for known in _checkpointers.values() for other in known.values()]
@@ -140,6 +138,5 @@ def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
     calls = Checkpointer(SINGLE_PROCESS)._calls
     options = LoadOptions(per_rank="all", progress=progress)
     with calls.turn():
-        return calls.load(
-            lambda root, asks: asks.whole(root) if root.exists else dict, path, options
-        )[1]
+        planner = Planner(lambda root, asks: asks.whole(root) if root.exists else dict)
+        return calls.load(planner, path, options)[1]

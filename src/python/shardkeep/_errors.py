@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from shardkeep._core import ErrorCode
+from shardkeep._paths import Key, quoted
 
 
 class Error(RuntimeError):
@@ -41,6 +45,16 @@ def as_error(cause: BaseException, subject: str = "") -> Error:
     else:
         code, reason = ErrorCode.INTERRUPTED, "interrupted"
     return Error(code, f"{subject}: {reason}" if subject else reason)
+
+
+def naming(key: Key, work: Callable[[], Any]) -> Any:
+    """Does `work`, and makes whatever it raises an Error about `key`."""
+    try:
+        return work()
+    except Error:
+        raise
+    except Exception as cause:
+        raise as_error(cause, quoted(key)) from cause
 
 
 def name_of(kind: type) -> str:

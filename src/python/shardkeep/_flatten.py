@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import collections
+import enum
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from shardkeep import _notes, _optimizers, _values
+from shardkeep import _notes, _object_states, _optimizers, _values
 from shardkeep._core import ErrorCode
-from shardkeep._errors import Error, UnfitError, as_error, name_of
-from shardkeep._kinds import Kind, is_generator, is_plain, kind_of, state_of
-from shardkeep._names import Unwrapper
-from shardkeep._paths import LIST, Key, in_order, index_step, is_step, quoted
-from shardkeep._tensors import Views
+from shardkeep._errors import Error, UnfitError, as_error, name_of, naming
+from shardkeep._kinds import Kind, is_dtensor, is_generator, is_plain, kind_of, may_grow, state_of
+from shardkeep._lazy import LateTensors
+from shardkeep._names import Unwrapper, is_extra_state
+from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step, quoted
+from shardkeep._tensors import Views, check_gathered
 from shardkeep._wrappers import Shard
 
 # A dict of more plain items than this is data, and is stored as one value.
 _MOST_KEYS = 256
+# A load takes several of Python's thousand frames for each.
+_MOST_STEPS = 100
+
+
+class _Role(enum.Enum):
+    ORDINARY = enum.auto()
+    CHANGES_EARLY = enum.auto()  # Before the optimizer's step, so a lazy save captures it at once.
+    BUFFER = enum.auto()  # As that, and any rank's copy will do for another.
 
 
 def check_root(state: object) -> None:
@@ -47,12 +58,13 @@ def _is_one_value(item: Any, in_object: bool) -> bool:
 
 
 class Flattened:
-    """All of `root`, as `state`."""
+    """All of `root`, as `state`, for a job of `ranks`. `late_tensors` is for a lazy save."""
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, ranks: int, late_tensors: LateTensors | None) -> None:
         check_root(root)
-        self._views = Views(writable=False)
+        self._views = Views(writable=False, late_tensors=late_tensors)
         self._notes = _notes.Notes()
+        self._own_steps: dict[Key, list[Step]] = {}
         self._names = _optimizers.ParameterNames()
         self._optimizers: list[tuple[Key, Any]] = []
         self.state = self._views.state
@@ -63,58 +75,100 @@ class Flattened:
             except Exception as cause:
                 raise as_error(cause, quoted(key)) from cause
         self._notes.store(self.state)
+        if ranks > 1 and self._own_steps:
+            self.state.set(_notes.OWN_STEPS, self._own_steps, False)
+            self.state.mark_as_buffer(_notes.OWN_STEPS)
 
-    def _add(self, key: Key, item: Any, in_object: bool, early: bool = False) -> None:
+    def _add(self, key: Key, item: Any, in_object: bool, role: _Role = _Role.ORDINARY) -> None:
         try:
             kind = kind_of(item)
+            if len(key) > _MOST_STEPS:
+                reason = f"it contains itself, or is nested over {_MOST_STEPS} deep"
+                raise UnfitError(reason, ErrorCode.INVALID_ARGUMENT)
             if kind is Kind.TENSOR:
-                self._add_tensor(key, item, early)
+                self._add_tensor(key, item, role)
             elif kind is Kind.PER_RANK:
-                self.state.set(key, _values.encode(item.value, key), True)
+                self._add_per_rank(key, item.value)
             elif kind is Kind.MODULE:
                 self._add_module(key, item)
             elif kind is Kind.OPTIMIZER:
                 self._optimizers.append((key, item))
-            elif is_generator(type(item)):  # As a value, it gets a warning if the ranks differ.
-                self.state.set(key, _values.encode(item, key), False)
+            elif is_generator(type(item)):
+                self._add_value(key, item, role)
             elif kind is Kind.STATEFUL:
-                self._add(key, state_of(item), in_object=True)
+                self._add_object(key, item, role)
             elif kind is Kind.VALUE or (key and _is_one_value(item, in_object)):
-                self.state.set(key, _values.encode(item, key), False)
+                self._add_value(key, item, role)
             elif kind is Kind.DICT:
-                self._add_dict(key, item, in_object, early)
+                self._add_dict(key, item, in_object, role)
             else:
-                for index, part in enumerate(item):
-                    self._add((*key, index_step(item, index)), part, in_object, early)
+                self._add_sequence(key, item, in_object, role)
         except Error:
             raise
         except Exception as cause:
             raise as_error(cause, quoted(key)) from cause
 
-    def _add_tensor(self, key: Key, item: Any, early: bool) -> None:
-        self._views.add(key, item, early)
+    def _add_value(self, key: Key, item: Any, role: _Role) -> None:
+        self.state.set(key, _values.encode(item, key), False)
+        if role is _Role.BUFFER:
+            self.state.mark_as_buffer(key)
+        if item is None or kind_of(item) in (Kind.DICT, Kind.SEQUENCE):
+            self._own_steps[key] = []
+
+    def _add_per_rank(self, key: Key, item: Any) -> None:
+        expanded, is_exact = _object_states.with_states(item)
+        self.state.set(key, _values.encode(expanded, key), True)
+        if not is_plain(item) and kind_of(item) is not Kind.TENSOR:
+            self._notes.is_exact[key] = is_exact
+
+    def _add_object(self, key: Key, item: Any, role: _Role) -> None:
+        state = state_of(item)
+        if key and _object_states.is_one_value(item, state):
+            self._add_value(key, state, role)
+            self._notes.is_exact[key] = _object_states.is_exact(state)
+        else:
+            self._add(key, state, True, role)
+
+    def _add_tensor(self, key: Key, item: Any, role: _Role) -> None:
+        self._views.add(key, item, role is not _Role.ORDINARY)
+        if role is _Role.BUFFER:
+            self.state.mark_as_buffer(key)
         if isinstance(item.tensor if isinstance(item, Shard) else item, np.ndarray):
             self._notes.arrays.add(key)
-        elif getattr(item, "requires_grad", False):
-            self._names.add(item, key)
+        else:
+            self._names.add_tensor(item, key)
 
-    def _add_dict(self, key: Key, item: Mapping[Any, Any], in_object: bool, early: bool) -> None:
+    def _add_dict(self, key: Key, item: Mapping[Any, Any], in_object: bool, role: _Role) -> None:
         check_steps(item)
-        if key and not in_object and is_plain(item) and list(item) != in_order(item):
+        has_only_values = bool(key) and not in_object and is_plain(item)
+        if has_only_values and list(item) != in_order(item):
             self._notes.orders[key] = list(item)
+        if has_only_values or (in_object and may_grow(item)):
+            self._own_steps[key] = in_order(item)
         for name, part in item.items():
-            self._add((*key, name), part, in_object, early)
+            self._add((*key, name), part, in_object, role)
+
+    def _add_sequence(self, key: Key, item: Any, in_object: bool, role: _Role) -> None:
+        steps = [index_step(item, index) for index in range(len(item))]
+        if may_grow(item):
+            self._own_steps[key] = steps
+        for step, part in zip(steps, item, strict=True):
+            self._add((*key, step), part, in_object, role)
 
     def _add_module(self, key: Key, module: Any) -> None:
         tensors = module.state_dict()  # First, since FSDP2 then puts its shards back.
         unwrapped = Unwrapper(module)
-        parameters = set()
+        roles = {
+            unwrapped(name): _Role.BUFFER
+            for name, _ in module.named_buffers(remove_duplicate=False)
+        }
         for name, parameter in module.named_parameters(remove_duplicate=False):
-            parameters.add(unwrapped(name))
+            naming((*key, unwrapped(name)), functools.partial(check_gathered, parameter))
+            roles[unwrapped(name)] = _Role.ORDINARY
             self._names.add(parameter, (*key, unwrapped(name)))
         for name, wrapped in unwrapped.rename(tensors).items():
-            # Only parameters are sure to stay as they are until the optimizer's step.
-            self._add((*key, name), tensors[wrapped], in_object=True, early=name not in parameters)
+            role = _Role.BUFFER if is_extra_state(name) else roles.get(name, _Role.CHANGES_EARLY)
+            self._add((*key, name), tensors[wrapped], True, role)
 
     def _add_optimizer(self, key: Key, optimizer: Any) -> None:
         packed = optimizer.state_dict()
@@ -124,10 +178,20 @@ class Flattened:
             return
         for slot in slots:
             self.state.set((*key, "members", slot.group, slot.name), None, False)
-            if packed["state"].get(slot.position):
-                self._add((*key, "state", slot.name), packed["state"][slot.position], True)
+            if state := packed["state"].get(slot.position):
+                self._add_parameter_state((*key, "state", slot.name), state, slot)
         for index, group in enumerate(packed["param_groups"]):
             settings = _optimizers.settings_of(group)
-            self._add((*key, "param_groups", (LIST, index)), settings, True, early=True)
+            self._add((*key, "param_groups", (LIST, index)), settings, True, _Role.CHANGES_EARLY)
         for name in packed.keys() - {"state", "param_groups"}:
             self._add((*key, name), packed[name], in_object=True)
+
+    def _add_parameter_state(self, key: Key, state: Any, slot: _optimizers.Slot) -> None:
+        if not isinstance(state, Mapping) or is_plain(state):
+            self._add(key, state, in_object=True)
+            return
+        check_steps(state)
+        for name, item in state.items():
+            if is_dtensor(slot.parameter) and _optimizers.is_plain_tensor(item) and item.ndim:
+                self._notes.local.add((*key, name))
+            self._add((*key, name), slot.placed(item), in_object=True)

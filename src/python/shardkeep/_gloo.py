@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import hashlib
 import pathlib
 import socket
 import struct
@@ -45,6 +46,11 @@ def _over(buffer: bytearray | memoryview) -> Any:
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
+def _outlasting(timeout: float) -> datetime.timedelta:
+    """For gloo. The engine's own deadlines come first, and are at most four seconds longer."""
+    return datetime.timedelta(seconds=min(timeout, 1e8) + 60)
+
+
 class Line:
     """The engine's Communicator; src/comm/communicator.h has the contracts."""
 
@@ -58,15 +64,16 @@ class Line:
         self._made_from = (store, rank, size, timeout)
         store = self._meet(dist.PrefixStore("shardkeep", store), timeout)
         self.ranks_on_host = int(store.add(_host_name(), 0))
-        # The engine's own deadlines come first, and are at most four seconds longer.
-        limit = datetime.timedelta(seconds=min(timeout, 1e8) + 60)
-        self._group = dist.ProcessGroupGloo(store, rank, self.size, timeout=limit)
+        self._group = dist.ProcessGroupGloo(store, rank, self.size, timeout=_outlasting(timeout))
         # Or a rank that dropped its group at once would cut off one that is still connecting.
         self.sum(0, timeout)
 
     @classmethod
     def beside(cls, group: Any, timeout: float) -> Line:
+        # Groups that were split from one parent may have one name, and so one part of the store.
+        members = hashlib.blake2b(repr(dist.get_process_group_ranks(group)).encode(), digest_size=8)
         store = dist.distributed_c10d._get_process_group_store(group)
+        store = dist.PrefixStore(members.hexdigest(), store)
         try:
             return cls(store, dist.get_rank(group), group.size(), timeout)
         except (RuntimeError, TimeoutError) as cause:
@@ -88,7 +95,7 @@ class Line:
     def broadcast(self, data: bytearray, root: int, timeout: float) -> bytearray:
         """Most messages are short, and travel with their length."""
         options = dist.BroadcastOptions()
-        options.rootRank = root
+        options.rootRank, options.timeout = root, _outlasting(timeout)
         head = bytearray(_HEAD.pack(len(data), bytes(data[:_SHORT])))
         self._await(self._group.broadcast([_over(head)], options), timeout)
         length, start = _HEAD.unpack(head)
@@ -169,7 +176,9 @@ class Line:
         sent = np.array(rows, dtype=np.uint64)
         received = np.empty_like(sent)
         output, source = (torch.from_numpy(each.view(np.int64)) for each in (received, sent))
-        self._await(self._group.alltoall_base(output, source, [], []), timeout)
+        options = dist.AllToAllOptions()
+        options.timeout = _outlasting(timeout)
+        self._await(self._group.alltoall_base(output, source, [], [], options), timeout)
         return received
 
     def _await(self, collective: Any, timeout: float) -> None:

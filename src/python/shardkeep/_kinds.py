@@ -99,6 +99,18 @@ def is_plain(item: object) -> bool:
     return kind is Kind.VALUE
 
 
+def may_grow(item: Any) -> bool:
+    """Beside shards or models, what else is stored is another rank's, or is far too large."""
+    if is_sharded(item) or kind_of(item) in (Kind.MODULE, Kind.OPTIMIZER):
+        return False
+    return all(may_grow(part) for part in parts_of(item))
+
+
+def is_loader(item: object) -> bool:
+    """Whether an object's state is a position in its data. To ask for that may start it running."""
+    return kind_of(item) is Kind.STATEFUL and isinstance(item, Iterable)
+
+
 def is_generator(kind: type) -> bool:
     known = random.Random | np.random.Generator | np.random.RandomState
     return issubclass(kind, known) or _derives(kind, "torch", "Generator")

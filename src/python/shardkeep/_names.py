@@ -12,6 +12,10 @@ from shardkeep._paths import Step
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
+def is_extra_state(step: Step) -> bool:
+    return isinstance(step, str) and step.rpartition(".")[2] == "_extra_state"
+
+
 def _replicators(module: Any) -> list[str]:
     """The prefixes that end in the "module" of a DDP, the longest first. Others may be real."""
     import torch

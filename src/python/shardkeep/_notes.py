@@ -1,4 +1,4 @@
-"""What keys and values alone do not say: which tensors were NumPy arrays, and the order of dicts.
+"""What keys and values alone do not say of a state.
 
 A rank's notes are one value, under a key made from their contents. Ranks with the same notes share
 it, and a state with nothing to note has none.
@@ -15,15 +15,29 @@ from shardkeep._paths import Key, Step
 
 ROOT = "__python__"
 
+# A job of several ranks stores the keys of all its containers together. This value says which were
+# a rank's own: it has the steps below each container that a load may add to, and none for a value
+# that stands where another rank may have had a container.
+OWN_STEPS = (ROOT, "steps")
+
 
 @dataclass
 class Notes:
-    arrays: set[Key] = field(default_factory=set)
-    orders: dict[Key, list[Step]] = field(default_factory=dict)
+    arrays: set[Key] = field(default_factory=set)  # The tensors that were NumPy arrays.
+    orders: dict[Key, list[Step]] = field(default_factory=dict)  # Of dicts that were not sorted.
+    # For objects that are stored as one value: whether it is decoded just as they gave it.
+    is_exact: dict[Key, bool] = field(default_factory=dict)
+    # The state that an optimizer kept as plain tensors, though its parameter was a DTensor.
+    local: set[Key] = field(default_factory=set)
 
     def store(self, state: _core.State) -> None:
-        if self.arrays or self.orders:
-            value = {"arrays": sorted(self.arrays, key=repr), "orders": self.orders}
+        value = {
+            "arrays": sorted(self.arrays, key=repr),
+            "orders": self.orders,
+            "is_exact": self.is_exact,
+            "local": sorted(self.local, key=repr),
+        }
+        if any(value.values()):
             name = hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
             state.set((ROOT, name), value, False)
 
@@ -31,3 +45,6 @@ class Notes:
         self.arrays.update(value["arrays"])
         for key, order in value["orders"].items():
             self.orders.setdefault(key, []).extend(order)
+        for key, is_exact in value.get("is_exact", {}).items():
+            self.is_exact[key] = is_exact and self.is_exact.get(key, True)
+        self.local.update(value.get("local", ()))

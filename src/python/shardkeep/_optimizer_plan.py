@@ -11,15 +11,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardkeep import _optimizers
+from shardkeep import _dtensor, _optimizers
 from shardkeep._absorb import copy_containers
 from shardkeep._core import ErrorCode
 from shardkeep._errors import UnfitError
-from shardkeep._kinds import is_torch_tensor
+from shardkeep._kinds import is_dtensor, is_torch_tensor
 from shardkeep._optimizers import Slot
 from shardkeep._paths import LIST, Step, in_order
 from shardkeep._requests import Finish, Requests
 from shardkeep._stored import Entry, Node
+from shardkeep._wrappers import Shard
 
 
 def _mismatch(reason: str) -> UnfitError:
@@ -40,7 +41,7 @@ class OptimizerPlan:
     ) -> None:
         self._node, self._optimizer, self._packed, self._slots = node, optimizer, packed, slots
         self._requests, self._plan = requests, plan
-        self._names_in_model: dict[int, str] = {}
+        self._names_in_model: dict[int, list[str]] = {}
         if any(str(step).startswith("param_groups.") for step in node.children):
             raise UnfitError(
                 "it was saved with DCP's flatten_optimizer_state_dict, which is not read into an "
@@ -48,6 +49,7 @@ class OptimizerPlan:
                 ErrorCode.UNSUPPORTED,
             )
         self._states = self._by_members() if node["members"].exists else self._by_position()
+        self._check_groups(node["param_groups"])
         self._groups = self._plan_groups(node["param_groups"])
         others = in_order(node.children.keys() - {"state", "param_groups", "members"})
         self._others = {
@@ -58,7 +60,10 @@ class OptimizerPlan:
         states = {position: state() for position, state in self._states.items()}
         whole = {name: part() for name, part in self._others.items()}
         whole["state"] = {position: state for position, state in states.items() if state}
-        whole["param_groups"] = self._with_members(self._groups())
+        whole["param_groups"] = [
+            _optimizers.settings_of(group) | {"params": live["params"]}
+            for group, live in zip(self._groups(), self._packed["param_groups"], strict=True)
+        ]
         _optimizers.install(self._optimizer, whole, self._slots)
         return self._optimizer
 
@@ -77,7 +82,9 @@ class OptimizerPlan:
             raise _mismatch(f"it has {len(self._slots)} parameters, but {len(stored)} are stored")
         states = {}
         for slot in self._slots:
-            name = slot.name if names else slot.position
+            name: Step = slot.position
+            if names:
+                name = next((alias for alias in slot.aliases if alias in stored), slot.name)
             if stored.get(name, slot.group) != slot.group:
                 raise _mismatch(
                     f"the parameter {name!r} is in group {slot.group}, but was in {stored[name]}"
@@ -114,9 +121,12 @@ class OptimizerPlan:
 
     def _by_names_in_model(self, node: Node) -> dict[int, Finish]:
         """The slots' names begin with the model's key in the state, which these lack."""
-        names = [str(slot.name) for slot in self._slots] or [""]
-        starts = [0] + [i + 1 for i, letter in enumerate(names[0]) if letter == "."]
-        found = {start: sum(name[start:] in node.children for name in names) for start in starts}
+        aliases = [slot.aliases or [str(slot.name)] for slot in self._slots] or [[""]]
+        starts = [0] + [i + 1 for i, letter in enumerate(aliases[0][0]) if letter == "."]
+        found = {
+            start: sum(name[start:] in node.children for names in aliases for name in names)
+            for start in starts
+        }
         start = max(starts, key=found.__getitem__)
         if not found[start]:
             raise _mismatch(
@@ -124,28 +134,42 @@ class OptimizerPlan:
                 " put the model in the same state"
             )
         states = {}
-        for slot, name in zip(self._slots, names, strict=True):
-            self._names_in_model[slot.position] = name[start:]
-            states[slot.position] = self._plan_state(node[name[start:]], slot)
+        for slot, names in zip(self._slots, aliases, strict=True):
+            within = self._names_in_model[slot.position] = [name[start:] for name in names]
+            name = next((name for name in within if name in node.children), within[0])
+            states[slot.position] = self._plan_state(node[name], slot)
         return states
 
     def _plan_state(self, node: Node, slot: Slot) -> Finish:
         live = self._packed["state"].get(slot.position, {})
         if not node.exists:
             return dict
+        if node.has_differences and self._requests.skips:  # A part of it would be of no use.
+            self._requests.pass_over(node)
+            return lambda: live
         if not node.children or not isinstance(live, Mapping):
             return self._requests.whole(node)
         room: dict[Step, Any] = dict.fromkeys(in_order(node.children))
+        made = []
         for name, child in node.children.items():
             if child.entry is not Entry.TENSOR:
                 continue
-            if is_torch_tensor(live.get(name)):
-                room[name] = live[name]
-            else:
-                room[name] = _optimizers.make_room(
-                    self._optimizer, slot.parameter, name, child.code, child.shape
-                )
-        return self._plan(node, room)
+            tensor = live.get(name)
+            if not is_torch_tensor(tensor):
+                tensor = _optimizers.make_room(self._optimizer, slot, name, child.code, child.shape)
+                made.append(name)
+            room[name] = slot.placed(tensor) if slot.is_like(child.shape) else tensor
+        filled = self._plan(node, room)
+        self._requests.ask_for_notes()
+
+        def finish() -> dict[Step, Any]:
+            state = {n: x.tensor if isinstance(x, Shard) else x for n, x in filled().items()}
+            for name in made:
+                if is_dtensor(state[name]) and node[name].key in self._requests.notes.local:
+                    state[name] = _dtensor.local_of(state[name])
+            return state
+
+        return finish
 
     def _plan_groups(self, node: Node) -> Finish:
         settings = [
@@ -156,17 +180,21 @@ class OptimizerPlan:
         parts = [self._plan(node[LIST, index], group) for index, group in enumerate(settings)]
         return lambda: [part() for part in parts]
 
-    def _with_members(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        live = [group["params"] for group in self._packed["param_groups"]]
-        sizes = [len(members) for members in live]
-        stored = [len(group["params"]) for group in groups if "params" in group]
-        if len(groups) != len(live) or (stored and stored != sizes):
-            raise _mismatch(f"its groups have {sizes} parameters, but those stored have {stored}")
+    def _check_groups(self, node: Node) -> None:
+        """For a `state_dict` that the caller or DCP stored, whose groups list their members."""
+        if node.preview is not None:
+            stored = [group.get("params") for group in node.preview]
+        else:
+            stored = [node[step]["params"].preview for step in in_order(node.children)]
+        if not stored or None in stored:
+            return
+        sizes = [len(group["params"]) for group in self._packed["param_groups"]]
+        if (stored_sizes := list(map(len, stored))) != sizes:
+            raise _mismatch(
+                f"its groups have {sizes} parameters, but those stored have {stored_sizes}"
+            )
+        members = list(map(set, stored))
         for slot in self._slots if self._names_in_model else ():
-            name = self._names_in_model[slot.position]
-            if name not in groups[slot.group].get("params", [name]):
-                raise _mismatch(f"the parameter {name!r} is in group {slot.group}, but was not")
-        return [
-            _optimizers.settings_of(group) | {"params": members}
-            for group, members in zip(groups, live, strict=True)
-        ]
+            names = self._names_in_model[slot.position]
+            if members[slot.group].isdisjoint(names):
+                raise _mismatch(f"the parameter {names[0]!r} is in group {slot.group}, but was not")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
+from shardkeep._lazy import LateTensors
 from shardkeep._reports import OnProgress, observer
 
-PerRankMode = Literal["own", "own_or_skip", "all"]
+PerRankMode = Literal["own", "own_or_skip", "all", "first"]
 ReplicaMode = Literal["auto", "read_each", "read_once"]
 
 
@@ -29,6 +30,7 @@ class SaveOptions:
     progress: OnProgress | None
     is_async: bool = False
     lazy: bool = False
+    late_tensors: LateTensors = field(default_factory=LateTensors)
 
     def for_core(self) -> _core.SaveOptions:
         watcher = observer(self.progress, logs_errors=self.is_async)
@@ -38,6 +40,7 @@ class SaveOptions:
             bool(self.lazy),
             bool(self.check_replicas),
             watcher,
+            self.late_tensors.confirm_unchanged,
         )
 
 
@@ -49,11 +52,12 @@ class LoadOptions:
     replicas: ReplicaMode = "auto"
     progress: OnProgress | None = None
 
-    def for_core(self) -> _core.LoadOptions:
+    def for_core(self, complete: bool = False) -> _core.LoadOptions:
         return _core.LoadOptions(
             bool(self.strict),
             bool(self.cast),
             _number_of("per_rank", self.per_rank, PerRankMode),
             _number_of("replicas", self.replicas, ReplicaMode),
             observer(self.progress),
+            complete,
         )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from shardkeep._paths import Key, Step
 
@@ -14,10 +16,27 @@ class Entry(enum.IntEnum):
     PER_RANK = 2
 
 
+class Copies(NamedTuple):
+    """Where each rank's copy of a key is, if they differed. The key itself has the first rank's."""
+
+    key: Key
+    entry: Entry
+    ranks: int
+    is_buffer: bool  # Whether the first rank's will do for any other.
+
+
+# By the last step of their key, as src/plan/reserved_keys.cc makes it.
+_IS_BUFFER: dict[Step, bool] = {"__per_rank__": False, "__per_rank_buffer__": True}
+
+
 class Node:
     """One key. Most have an entry or children, and one that is not stored has neither."""
 
-    __slots__ = ("children", "code", "entry", "is_plain", "key", "shape")
+    # Few nodes have these.
+    copies: Copies | None = None
+    has_differences = False  # Whether it or a key below it has copies, and is no buffer.
+    own_steps: list[Step] | None = None  # See _notes.OWN_STEPS.
+    preview: Any = None  # Its value, if planning needs that.
 
     def __init__(self, key: Key) -> None:
         self.key = key
@@ -33,17 +52,54 @@ class Node:
 
     @property
     def is_value(self) -> bool:
-        """An empty container on one rank gives way to the items that another rank had in it."""
-        return self.entry is Entry.VALUE and not self.children
+        """Whether it is one value. It may have been one on this rank, and had keys on others."""
+        return self.entry is Entry.VALUE and (not self.children or self.own_steps == [])
+
+    @property
+    def differs(self) -> bool:
+        return self.copies is not None and not self.copies.is_buffer
+
+    @property
+    def has_others_steps(self) -> bool:
+        return self.own_steps is not None and not self.children.keys() <= set(self.own_steps)
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def find(self, key: Key) -> Node:
+        return functools.reduce(Node.__getitem__, key, self)
 
     def __getitem__(self, step: Step) -> Node:
         return self.children.get(step) or Node((*self.key, step))
 
 
-def tree_of(entries: Iterable[tuple[Key, int, str, list[int]]]) -> Node:
-    root, kinds = Node(()), list(Entry)
+class Tree(Node):
+    """The root."""
+
+    def __init__(self) -> None:
+        super().__init__(())
+        self.copied: list[Node] = []  # The nodes that have copies.
+        self.optimizers: set[Key] = set()  # The keys that have "param_groups" below them.
+
+    @property
+    def saved_ranks(self) -> int | None:
+        """It is known only if something differed between them."""
+        return next((node.copies.ranks for node in self.copied if node.copies), None)
+
+
+def tree_of(entries: Iterable[tuple[Key, int, str, list[int]]]) -> Tree:
+    root, kinds = Tree(), list(Entry)
+    copies = []
+    node: Node
     for key, kind, code, shape in entries:
         node, entry = root, kinds[kind]
+        if key[-1] in _IS_BUFFER and len(key) > 1 and shape:
+            copies.append(Copies(key, entry, shape[0], _IS_BUFFER[key[-1]]))
+            continue
+        if "param_groups" in key:
+            root.optimizers.add(key[: key.index("param_groups")])
         is_plain = entry is Entry.VALUE
         for step in key:
             node.is_plain &= is_plain
@@ -51,4 +107,12 @@ def tree_of(entries: Iterable[tuple[Key, int, str, list[int]]]) -> Node:
             node = child
         node.is_plain &= is_plain
         node.entry, node.code, node.shape = entry, code, shape
+    for each in copies:
+        node = root
+        for step in each.key[:-1]:
+            node.has_differences |= not each.is_buffer
+            node = node[step]
+        node.has_differences |= not each.is_buffer
+        node.copies = each
+        root.copied.append(node)
     return root

@@ -12,8 +12,12 @@ import numpy as np
 from shardkeep import _core, _dtensor, _dtypes
 from shardkeep._errors import UnfitError, name_of
 from shardkeep._kinds import is_dtensor, is_torch_tensor
+from shardkeep._lazy import LateTensors
 from shardkeep._paths import Key
-from shardkeep._wrappers import Shard
+from shardkeep._wrappers import LocalShard, Shard
+
+# As in the engine, which captures so little at once, even in a lazy save.
+_SMALL_BYTES = 64 << 10
 
 
 @functools.cache
@@ -30,6 +34,32 @@ def stream_of(device: Any) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
 
 
+def check_gathered(parameter: Any) -> None:
+    """DeepSpeed's ZeRO-3 leaves an empty tensor in place of each parameter that it partitions."""
+    if getattr(parameter, "ds_numel", 0) > parameter.numel():
+        raise UnfitError(
+            "it is only a placeholder for a parameter that ZeRO-3 has partitioned; make the call "
+            "inside deepspeed.zero.GatheredParameters, or give each rank's part as a Shard"
+        )
+
+
+def _check_storage(tensor: Any) -> None:
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    if (
+        span
+        and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes()
+    ):
+        raise UnfitError(
+            "its storage has been freed or cut short, as offloading does; bring it back first",
+            _core.ErrorCode.INVALID_ARGUMENT,
+        )
+
+
 def check_dense(tensor: Any) -> None:
     """Refuses the tensors whose elements are not simply those in their storage."""
     import torch
@@ -40,10 +70,16 @@ def check_dense(tensor: Any) -> None:
         if any("__torch_dispatch__" in vars(base) for base in type(tensor).__mro__[:-3]):
             kind = name_of(type(tensor))
             raise UnfitError(f"a {kind} cannot be stored; use a DTensor or a Shard")
+        check_gathered(tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
     if tensor.is_meta:
-        raise UnfitError("it is on the meta device and has no memory; call to_empty first")
+        raise UnfitError(
+            "it is on the meta device and has no memory; call to_empty first, and then compute "
+            "again any buffer that is not persistent, such as a rotary embedding's inv_freq, since "
+            "no checkpoint has those"
+        )
+    _check_storage(tensor)
 
 
 def check_array(array: Any) -> None:
@@ -72,12 +108,33 @@ def _copy_rows(
             own.copy_(staged)
 
 
-class Views:
-    """Adds tensors to `state`, for the engine to read or, if `writable`, to fill."""
+def _watch(late_tensors: LateTensors, key: Key, item: Any) -> bool:
+    """False if nothing counts the changes to `item`, so that it cannot be left for later."""
+    tensor = item.tensor if isinstance(item, Shard) else item
+    local = _dtensor.local_of(tensor) if is_dtensor(tensor) else tensor
+    if not is_torch_tensor(local) or local.is_inference() or tensor.is_inference():
+        return False
+    if local.numel() * local.itemsize > _SMALL_BYTES:
+        check_dense(local)
+        late_tensors.watch(key, local)
+        if tensor is not local:
+            late_tensors.watch(key, tensor)
+        late_tensors.watch_memory(key, local.untyped_storage())
+    return True
 
-    def __init__(self, writable: bool) -> None:
+
+class Views:
+    """Adds tensors to `state`, for the engine to read or, if `writable`, to fill.
+
+    `late_tensors` is for a lazy save.
+    """
+
+    def __init__(self, writable: bool, late_tensors: LateTensors | None = None) -> None:
         self.state = _core.State()
         self._writable = writable
+        self._late_tensors = late_tensors
+        if late_tensors is not None:
+            late_tensors.state = self.state
         self._regions: dict[int, _core.Region] = {}
         self._waited_for: set[object] = set()
         # These are slow to find out, and many tensors have the same.
@@ -85,29 +142,37 @@ class Views:
         self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
 
     def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
-        if isinstance(item, Shard):
+        early = changes_early or (isinstance(item, Shard) and item.changes_early)
+        if self._late_tensors is not None and not early:
+            early = not _watch(self._late_tensors, key, item)
+        if isinstance(item, LocalShard):
+            self._add_dtensor(key, item.like, item.tensor, early)
+        elif isinstance(item, Shard):
             shape = [operator.index(length) for length in item.global_shape]
             offset = [operator.index(index) for index in item.offset]
-            early = changes_early or item.changes_early
             self._add_local(key, item.tensor, _core.Placement(shape, offset, item.padded, early))
         elif is_dtensor(item):
-            self._add_dtensor(key, item, changes_early)
+            self._add_dtensor(key, item, _dtensor.local_of(item), early)
         else:
-            self._add_local(key, item, _core.Placement((), (), False, changes_early))
+            self._add_local(key, item, _core.Placement((), (), False, early))
 
     def add_blank(self, key: Key, code: str, shape: Sequence[int]) -> Any:
         memory = _dtypes.blank(code, shape)
         self.state.add(key, memory, 0, code, _core.Placement((), (), False, False))
         return memory
 
-    def _add_dtensor(self, key: Key, tensor: Any, early: bool) -> None:
+    def add_nothing(self, key: Key, code: str, shape: Sequence[int]) -> None:
+        """None of the elements of a tensor, unless it is a scalar."""
+        at = _core.Placement(_dtypes.counted_shape(code, shape), (), False, False)
+        self.state.add(key, _dtypes.blank(code, [0] * bool(shape)), 0, code, at)
+
+    def _add_dtensor(self, key: Key, tensor: Any, local: Any, early: bool) -> None:
         cut = (_dtensor.cut_of(tensor), early)
         if (boxes := self._boxes.get(cut)) is None:
             boxes = self._boxes[cut] = [
                 (view, _core.Placement(tensor.shape, offset, False, early))
                 for view, offset in _dtensor.boxes_of(tensor)
             ]
-        local = _dtensor.local_of(tensor)
         for view, placement in boxes:
             self._add_tensor(key, view(local), placement)
 

@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, cast
 
 from shardkeep import _dtypes, _optimizers, _values
 from shardkeep._absorb import copy_containers
-from shardkeep._errors import UnfitError
+from shardkeep._errors import UnfitError, naming
 from shardkeep._flatten import check_root, check_steps
 from shardkeep._kinds import (
     Kind,
+    is_loader,
     is_plain,
     is_sharded,
     is_torch_tensor,
     kind_of,
-    parts_of,
+    may_grow,
     set_state,
     state_of,
 )
-from shardkeep._names import Unwrapper, find_renamed
+from shardkeep._names import Unwrapper, find_renamed, is_extra_state
 from shardkeep._optimizer_plan import OptimizerPlan
 from shardkeep._paths import Step, index_step, integers_as_text, is_step
-from shardkeep._requests import Finish, Requests, naming
+from shardkeep._requests import Finish, Requests
 from shardkeep._stored import Entry, Node
-
-
-def _may_grow(item: Any) -> bool:
-    """Beside shards or models, what else is stored is another rank's, or is far too large."""
-    if is_sharded(item) or kind_of(item) in (Kind.MODULE, Kind.OPTIMIZER):
-        return False
-    return all(_may_grow(part) for part in parts_of(item))
+from shardkeep._tensors import check_gathered
 
 
 def _mode_to_change(tensors: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
@@ -44,17 +40,37 @@ def _mode_to_change(tensors: Iterable[Any]) -> contextlib.AbstractContextManager
     return contextlib.nullcontext()
 
 
+def _has_shape_of(item: Any, node: Node) -> bool:
+    is_tensor = node.entry is Entry.TENSOR
+    return is_tensor and _dtypes.counted_shape(node.code, node.shape) == list(item.shape)
+
+
 def _is_outgrown(item: Any, node: Node) -> bool:
     """Whether an object's tensor does not fit, and is of a kind that changes with use."""
     if is_sharded(item) or not node.exists:
         return False
     code = _dtypes.code_of(item.dtype)
     is_float = code in _dtypes.CAST
-    if node.entry is Entry.TENSOR and _dtypes.counted_shape(node.code, node.shape) == list(
-        item.shape
-    ):
+    if _has_shape_of(item, node):
         return node.code != code and not (is_float and node.code in _dtypes.CAST)
-    return math.prod(item.shape) <= 1 or not is_float
+    return math.prod(item.shape) <= 1 or not is_float or any(map(is_extra_state, node.key))
+
+
+def _may_resize(module: Any, name: str) -> bool:
+    """Whether `load_state_dict` may resize the buffer `name`. PyTorch's own does not."""
+    import torch
+
+    path = name.split(".")[:-1]
+    for owner in itertools.accumulate(
+        path, lambda outer, step: getattr(outer, step, None), initial=module
+    ):
+        if not isinstance(owner, torch.nn.Module) or owner._load_state_dict_pre_hooks:
+            return True
+        for method in ("load_state_dict", "_load_from_state_dict"):
+            loads = getattr(type(owner), method)
+            if not loads.__module__.startswith(("torch.nn.modules.", "torch._dynamo.")):
+                return True
+    return False
 
 
 class Unflattener:
@@ -66,6 +82,7 @@ class Unflattener:
     def plan(self, root: object, stored: Node) -> Finish:
         """Asks for what `root` needs. The result then puts that in place, and returns it."""
         check_root(root)
+        self._requests.complete = kind_of(root) not in (Kind.DICT, Kind.SEQUENCE)
         finish = self._plan(stored, root, in_object=False)
         for node, optimizer, planned in self._optimizers:  # When all parameters have their names.
             planned.append(naming(node.key, functools.partial(self._optimizer, node, optimizer)))
@@ -81,13 +98,14 @@ class Unflattener:
     def _plan_by_kind(self, node: Node, item: Any, in_object: bool) -> Finish:
         kind = kind_of(item)
         if kind is Kind.TENSOR:
-            if getattr(item, "requires_grad", False):
-                self._names.add(item, node.key)
-            elif in_object and _is_outgrown(item, node):
+            self._names.add_tensor(item, node.key)
+            if in_object and not getattr(item, "requires_grad", False) and _is_outgrown(item, node):
                 return self._requests.whole(node, item)
             return self._requests.tensor(node, item)
         if kind is Kind.PER_RANK:
             return self._requests.per_rank(node, item)
+        if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
+            self._requests.check_object(node)
         if kind is Kind.MODULE:
             return self._module(node, item)
         if kind is Kind.OPTIMIZER:
@@ -99,9 +117,10 @@ class Unflattener:
         if kind is Kind.VALUE:
             if not in_object:  # What could not be saved is not silently replaced.
                 _values.encode(item, node.key)
-        elif in_object and node.is_value and _may_grow(item):
-            return self._requests.value(node, item)
+        elif in_object and node.is_value and may_grow(item):
+            return self._requests.whole(node, item)
         elif not node.key or not is_plain(item) or self._asks_by_key(node, item, in_object):
+            self._requests.pass_over_value(node)
             return (self._dict if kind is Kind.DICT else self._sequence)(node, item, in_object)
         return self._requests.whole(node, item)
 
@@ -110,7 +129,7 @@ class Unflattener:
         """Whether a plain container says which keys it wants, and is not just a placeholder."""
         if in_object or not isinstance(item, Mapping) or not item:
             return False
-        return bool(node.children) and all(map(is_step, item))
+        return bool(node.children) and not node.is_value and all(map(is_step, item))
 
     def _dict(self, node: Node, item: Mapping[Any, Any], in_object: bool) -> Finish:
         check_steps(item)
@@ -140,34 +159,36 @@ class Unflattener:
 
         return finish
 
-    @staticmethod
-    def _further_keys(node: Node, item: Mapping[Any, Any], in_object: bool) -> set[Step]:
-        """The stored keys that `item` lacks and takes. The rest are reported as unused."""
-        further = {step for step in node.children if step not in item and is_step(step)}
-        if not further or (in_object and _may_grow(item)):
+    def _further_keys(self, node: Node, item: Mapping[Any, Any], in_object: bool) -> set[Step]:
+        """The stored keys that `item` lacks and takes. Another rank must ask for the rest."""
+        if not (in_object or (node.key and is_plain(item))) or node.children.keys() <= item.keys():
+            return set()
+        further = {
+            step for step in self._requests.steps_to_take(node) - item.keys() if is_step(step)
+        }
+        if in_object and may_grow(item):
             return further
-        if in_object or (node.key and is_plain(item)):
-            return {step for step in further if node[step].is_plain}
-        return set()
+        return {step for step in further if node[step].is_plain}
 
     def _sequence(self, node: Node, item: Any, in_object: bool) -> Finish:
         is_fixed = not node.key and isinstance(item, tuple) and not in_object
         if is_fixed and any(kind_of(p) is Kind.VALUE or isinstance(p, tuple) for p in item):
             raise UnfitError("the values in a tuple cannot be replaced; use a list or a dict")
-        grows = (node.key or in_object) and _may_grow(item)
+        grows = (node.key or in_object) and may_grow(item)
         nodes = [node[index_step(item, index)] for index in range(len(item))]
-        while grows and in_object and node.exists and nodes and not nodes[-1].exists:
+        steps = self._requests.steps_to_take(node) if grows else set()
+        while grows and in_object and steps and nodes and nodes[-1].key[-1] not in steps:
             nodes.pop()
         parts = [
             self._plan(child, part, in_object) for child, part in zip(nodes, item, strict=False)
         ]
-        while grows and (child := node[index_step(item, len(parts))]).exists:
-            parts.append(self._requests.whole(child))
+        while (step := index_step(item, len(parts))) in steps:
+            parts.append(self._requests.whole(node[step]))
         return lambda: self._requests.absorber.refill_sequence(item, [part() for part in parts])
 
     def _stateful(self, node: Node, item: Any) -> Finish:
-        if not node.exists:
-            return self._requests.value(node, item)
+        if not node.exists or node.is_value or (node.key and is_loader(item) and node.is_plain):
+            return self._requests.whole(node, item)
         state = self._plan(node, copy_containers(state_of(item)), True)
 
         def finish() -> Any:
@@ -184,6 +205,7 @@ class Unflattener:
         nodes = {name: node[renamed.get(name, name)] for name in names}
         aliases: dict[int, list[str]] = {}
         for name, parameter in module.named_parameters(remove_duplicate=False):
+            naming((*node.key, unwrapped(name)), functools.partial(check_gathered, parameter))
             self._names.add(parameter, (*node.key, unwrapped(name)))
             aliases.setdefault(id(parameter), []).append(unwrapped(name))
         for twins in aliases.values():  # Hugging Face stores tied weights under one name.
@@ -192,10 +214,16 @@ class Unflattener:
                 for name in absent:
                     del nodes[name]
         parameters = {name for twins in aliases.values() for name in twins}
-        parts = {
-            names[n]: self._plan(child, copy_containers(tensors[names[n]]), n not in parameters)
-            for n, child in nodes.items()
-        }
+        parts = {}
+        for name, child in nodes.items():
+            item = copy_containers(tensors[names[name]])
+            may_be_replaced = name not in parameters and (
+                is_extra_state(name)
+                or not is_torch_tensor(item)
+                or _has_shape_of(item, child)
+                or _may_resize(module, names[name])
+            )
+            parts[names[name]] = self._plan(child, item, may_be_replaced)
 
         # The tensors are loaded by then. This is for hooks, extra state, and those that are copies.
         def finish() -> Any:

@@ -7,6 +7,7 @@ types in this file are ever made from what is stored.
 from __future__ import annotations
 
 import collections
+import io
 import pathlib
 import sys
 from collections.abc import Callable, Mapping
@@ -53,7 +54,8 @@ def _encode_tensor(item: Any) -> object:
 def _encode_leaf(item: Any, key: Key) -> object:
     kind = type(item)
     if kind is str:
-        item.encode(errors="surrogateescape")
+        if not item.isascii():
+            item.encode(errors="surrogateescape")
         return item
     if kind in (set, frozenset):
         # Sorted, so that equal sets on two ranks are equal values.
@@ -66,6 +68,9 @@ def _encode_leaf(item: Any, key: Key) -> object:
         return _tagged("complex", item.real, item.imag)
     if kind is bytearray:
         return _tagged("bytearray", bytes(item))
+    if kind is io.BytesIO:  # As pickle describes it, so that it crosses to and from DCP.
+        state = (item.getvalue(), item.tell(), None)
+        return _tagged("object", _tagged("global", "_io", "BytesIO"), (), True, state, (), ())
     if isinstance(item, pathlib.Path):
         return _tagged("path", str(item))
     if isinstance(item, np.number | np.bool_):
@@ -123,6 +128,12 @@ def _device(name: str) -> Any:
     return torch.device(name)
 
 
+def _bytes_io(data: bytes, position: int, attributes: object) -> io.BytesIO:
+    stream = io.BytesIO(data)
+    stream.seek(position)
+    return stream
+
+
 _MAKERS: dict[bytes, Callable[..., Any]] = {
     b"Counter": collections.Counter,
     b"OrderedDict": collections.OrderedDict,
@@ -163,6 +174,17 @@ def fields_of(opaque: Opaque) -> tuple[Any, ...]:
     return tuple(map(decode, stored[1:])) if stored[0] == _TAG + b"object" else ()
 
 
+def describe_tensor(value: Any) -> tuple[str, list[int]] | None:
+    """The dtype and the shape, if `value` is an encoded tensor."""
+    is_tensor = type(value) is tuple and value[:1] == _tagged("tensor")
+    return (value[1], list(value[2])) if is_tensor else None
+
+
+def is_absent(value: Any) -> bool:
+    """Whether it stands for the copy of a rank that did not have the key."""
+    return bool(value == _tagged("absent"))
+
+
 def decode(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
@@ -175,6 +197,8 @@ def decode(value: Any) -> Any:
     if not _has_tag(value):
         return parts
     name = value[0].removeprefix(_TAG)
+    if name == b"object" and getattr(parts[1], "name", None) == "_io.BytesIO":
+        return _bytes_io(*parts[4])
     if name in (b"object", b"global", b"cycle"):
         return _opaque(name, parts[1:], value)
     if name not in _MAKERS:

@@ -24,6 +24,13 @@ class Shard:
     changes_early: bool = False
 
 
+@dataclass(eq=False)
+class LocalShard(Shard):
+    """A plain tensor that holds the same part of its whole as the DTensor `like` does."""
+
+    like: Any = None
+
+
 @dataclass
 class PerRank:
     """State that each rank has its own of, such as a generator or a data loader.

@@ -44,6 +44,14 @@ def as_megatron_errors() -> Iterator[None]:
         raise MegatronError(error.code, str(error)).with_traceback(error.__traceback__) from None
 
 
+@contextlib.contextmanager
+def _as_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TimeoutError) as cause:
+        raise Error(ErrorCode.COMMUNICATION, f"cannot reach the others: {cause}") from cause
+
+
 def check_local(path: PathLike) -> None:
     if "://" in os.fspath(path):
         raise Error(ErrorCode.UNSUPPORTED, f"{path!r} is not a path of a file system")
@@ -66,9 +74,9 @@ class Job:
     def sum(self, number: int) -> int:
         """Over all ranks, modulo 2**64."""
         number %= 1 << 64
-        if self._line is None:
-            return number
-        try:
-            return self._line.sum(number, timeout)
-        except (RuntimeError, TimeoutError) as cause:
-            raise Error(ErrorCode.COMMUNICATION, f"cannot reach the others: {cause}") from cause
+        with _as_lost_contact():
+            return self._line.sum(number, timeout) if self._line else number
+
+    def from_first_rank(self, data: bytes) -> bytes:
+        with _as_lost_contact():
+            return bytes(self._line.broadcast(bytearray(data), 0, timeout)) if self._line else data

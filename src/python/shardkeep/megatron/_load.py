@@ -15,11 +15,11 @@ from megatron.core.dist_checkpointing import (
     validation,
 )
 
-from shardkeep._calls import PathLike
+from shardkeep._calls import PathLike, Planner
 from shardkeep._core import ErrorCode
-from shardkeep._errors import Error
+from shardkeep._errors import Error, naming
 from shardkeep._options import LoadOptions
-from shardkeep._requests import Finish, Requests, naming
+from shardkeep._requests import Finish, Requests
 from shardkeep._stored import Node
 from shardkeep._wrappers import Shard
 from shardkeep.megatron._job import Job, as_megatron_errors, check_local, logger
@@ -155,7 +155,8 @@ def load(
         check_local(checkpoint_dir)
         job = Job(process_group)
         with job.calls.turn():
-            report, (plan, state) = job.calls.load(planner, checkpoint_dir, LoadOptions())
+            options = LoadOptions(per_rank="first")
+            report, (plan, state) = job.calls.load(Planner(planner), checkpoint_dir, options)
         missing: set[str] = set()
         if mode in ("log_all", "raise_all", "return_all"):
             unused = {key[0] for key in report.fields()["unused"]}

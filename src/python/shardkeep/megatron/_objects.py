@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import copyreg
+import io
 import pathlib
 import types
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from shardkeep._errors import UnfitError, name_of
 from shardkeep._wrappers import Opaque
 from shardkeep.megatron._job import logger
 
-_LEAVES = {type(None), bool, int, float, complex, str, bytes, bytearray}
+_LEAVES = {type(None), bool, int, float, complex, str, bytes, bytearray, io.BytesIO}
 _LEAF_CLASSES = (
     *(torch.Tensor, torch.dtype, torch.device),
     *(np.ndarray, np.number, np.bool_),

@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core.dist_checkpointing import core, mapping
 
 from shardkeep import _dtypes
-from shardkeep._calls import PathLike
+from shardkeep._calls import PathLike, Planner
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer
 from shardkeep._options import LoadOptions
 from shardkeep._requests import Finish, Requests
@@ -25,7 +25,7 @@ def _ask(folder: PathLike, question: Callable[[Stored], Finish]) -> Any:
     calls = Checkpointer(SINGLE_PROCESS)._calls
     with as_megatron_errors(), calls.turn():
         check_local(folder)
-        return calls.load(planner, folder, LoadOptions())[1]
+        return calls.load(Planner(planner), folder, LoadOptions(per_rank="first"))[1]
 
 
 def _leaves_of(folder: PathLike) -> dict[str, Node]:

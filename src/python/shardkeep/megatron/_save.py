@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,8 @@ from megatron.core.dist_checkpointing.strategies import fully_parallel
 
 from shardkeep import _core, _values
 from shardkeep._calls import PathLike, describe
-from shardkeep._errors import UnfitError
+from shardkeep._errors import UnfitError, naming
 from shardkeep._options import SaveOptions
-from shardkeep._requests import naming
 from shardkeep._tensors import Views
 from shardkeep._wrappers import Shard
 from shardkeep.megatron import _job, _objects, _queue
@@ -39,6 +39,29 @@ def _imbalance(main_tensors: list[Any]) -> int:
     return total
 
 
+def _digests(common: dict[Any, Any]) -> dict[str, str]:
+    """Of each item of the common state."""
+    encoded = {
+        str(name): _values.encode(_objects.describe(item), (COMMON_KEY, str(name)))
+        for name, item in common.items()
+    }
+    return {
+        name: hashlib.blake2b(ascii(item).encode(), digest_size=8).hexdigest()
+        for name, item in encoded.items()
+    }
+
+
+def _warn_if_not_common(job: Job, own: dict[str, str]) -> None:
+    """Megatron defines the common state as rank 0's, and warns of a rank that has another."""
+    first = json.loads(job.from_first_rank(json.dumps(own).encode()))
+    if names := sorted({name for name, _ in own.items() ^ first.items()}):
+        _job.logger.warning(
+            "rank %d's common state differs from rank 0's, which is the one that is stored, in %s",
+            job.rank,
+            ", ".join(map(repr, names)),
+        )
+
+
 class _Contents:
     """What one rank has to save."""
 
@@ -46,6 +69,7 @@ class _Contents:
         state = dict_utils.dict_list_map_outplace(lambda item: item, state)
         utils.force_all_tensors_to_non_fp8(state)
         sharded, common = state_dict_utils.save_preprocess(state, validate_access_integrity=False)
+        self.common = dict(common)
         if content_metadata is not None:
             common[CONTENT_KEY] = utils._clean_metadata_for_serialization(content_metadata)
         self.objects = {COMMON_KEY: common} if has_common else {}
@@ -111,6 +135,10 @@ def save(
         calls = job.calls
         with calls.turn():
             contents = calls.agreed(action, gather)
+            if validate_access_integrity:
+                compared = preprocess_common_before_consistancy_check or dict
+                digests = calls.agreed(action, lambda: _digests(compared(contents.common)))
+                _warn_if_not_common(job, digests)
             # Copies would hide a gap among the main replicas. Without them the engine names it,
             # and compares what two ranks both claim.
             shares = isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper)

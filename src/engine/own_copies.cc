@@ -1,0 +1,169 @@
+#include "engine/own_copies.h"
+
+#include "formats/batch.h"
+#include "plan/reserved_keys.h"
+#include "tensor/errors.h"
+#include "tensor/grid.h"
+
+namespace shardkeep {
+namespace {
+
+using PerRank = LoadOptions::PerRank;
+
+/// Whether they are the rows of one tensor, and not a value for each rank.
+bool is_stacked(const Entry& copies) { return copies.kind == EntryKind::kTensor; }
+
+bool has_tag(const Value& value, std::string_view name) {
+  const auto tag = as_tagged(value);
+  return tag && tag->name == name;
+}
+
+}  // namespace
+
+OwnCopies::OwnCopies(const std::vector<Entry>& stored, const Layout& layout, LoadOptions options,
+                     int rank, int ranks)
+    : options_(std::move(options)), rank_(rank) {
+  for (const Entry& copies : stored) {
+    const Holding* holding = layout.find(RankCopiesKey::parse(copies.key)->original);
+    if (holding == nullptr ||
+        (holding->kind == EntryKind::kTensor && holding->boxes.empty() && !holding->is_whole())) {
+      continue;
+    }
+    Wanted& wanted = wanted_[holding->key] = {copies, *holding, {}};
+    for (std::size_t shard = 0; shard < layout.views(*holding).size(); ++shard) {
+      wanted.windows.push_back(layout.window(*holding, shard));
+    }
+    if (holding->kind == EntryKind::kPerRankValue && options_.per_rank == PerRank::kAll) {
+      wanted.choice = Choice::kAll;
+    } else if (copies.shape[0] != ranks) {
+      wanted.choice = choose_other(
+          wanted, fmt::format("each of {} ranks, but this job has {}", copies.shape[0], ranks));
+    }
+    if (wanted.choice == Choice::kAll) all.set_per_rank(copies.key, nullptr);
+    if (wanted.choice == Choice::kOwn && !is_stacked(copies)) own.set_per_rank(copies.key, nullptr);
+  }
+}
+
+OwnCopies::Choice OwnCopies::choose_other(const Wanted& wanted, const std::string& why_none) const {
+  if (RankCopiesKey::parse(wanted.copies.key)->is_buffer) return Choice::kFirst;
+  if (options_.per_rank == PerRank::kFirst) return Choice::kFirst;
+  if (options_.per_rank == PerRank::kOwnOrSkip) return Choice::kNothing;
+  const bool takes_list = wanted.holding.kind != EntryKind::kTensor;
+  if (options_.per_rank == PerRank::kAll && takes_list &&
+      !own.values().contains(wanted.copies.key)) {
+    return Choice::kAll;
+  }
+  fail(ErrorCode::kMismatch,
+       "{} differed between the ranks, and was saved for {}; the per_rank option can skip it or "
+       "take the first, or load them all into a value",
+       quote(wanted.holding.key), why_none);
+}
+
+std::vector<Key> OwnCopies::keys() const {
+  std::vector<Key> keys;
+  keys.reserve(wanted_.size());
+  for (const auto& [key, wanted] : wanted_) keys.push_back(key);
+  return keys;
+}
+
+void OwnCopies::check_fit(const Holding& holding, DType dtype, const Dims& shape) {
+  const std::string obstacle =
+      shape == holding.shape ? tensor_obstacle({.dtype = dtype, .shape = shape}, holding, options_)
+                             : "the shapes differ";
+  if (!obstacle.empty()) {
+    fail(ErrorCode::kMismatch, "{} is stored as {} for this rank, which asks for {}: {}",
+         quote(holding.key), describe(EntryKind::kTensor, dtype, shape),
+         describe(holding.kind, holding.dtype, holding.shape), obstacle);
+  }
+  if (dtype != holding.dtype) findings_.cast.push_back(holding.key);
+}
+
+void OwnCopies::take_own(const Wanted& wanted) {
+  const Holding& holding = wanted.holding;
+  const Value& value = own.value(wanted.copies.key);
+  if (holding.kind != EntryKind::kTensor) {
+    values_[holding.key] = value;
+    return;
+  }
+  if (!has_tag(value, "tensor")) {
+    fail(ErrorCode::kMismatch, "{} is stored as a value for this rank, which asks for {}",
+         quote(holding.key), describe(holding.kind, holding.dtype, holding.shape));
+  }
+  const InlineArray array = array_in(*as_tagged(value));
+  check_fit(holding, array.dtype, array.shape);
+  tensors_.emplace_back(&wanted, array);
+}
+
+State OwnCopies::remainder(const State& state) {
+  State rest;
+  for (auto& [key, wanted] : wanted_) {
+    const Entry& copies = wanted.copies;
+    if (own.values().contains(copies.key) && has_tag(own.value(copies.key), "absent")) {
+      wanted.choice = choose_other(wanted, "each rank that had it, which this one did not");
+    }
+    if (wanted.choice == Choice::kNothing) findings_.missing.push_back(key);
+    if (wanted.choice == Choice::kAll) {
+      Value::List list = all.get<Value::List>(copies.key);
+      std::ranges::replace_if(
+          list, [](const Value& one) { return has_tag(one, "absent"); }, nullptr);
+      values_[key] = std::move(list);
+    }
+    if (wanted.choice != Choice::kOwn) continue;
+    if (!is_stacked(copies)) {
+      take_own(wanted);
+      continue;
+    }
+    if (wanted.holding.kind != EntryKind::kTensor) {
+      fail(ErrorCode::kMismatch, "{} is stored as a tensor, but is asked for as a value",
+           quote(key));
+    }
+    check_fit(wanted.holding, copies.dtype, {copies.shape.begin() + 1, copies.shape.end()});
+    for (const auto& [box, view] : wanted.windows) {
+      Placement row = {copies.shape, box.offset};
+      row.offset.insert(row.offset.begin(), rank_);
+      rest.add(copies.key, view, row);
+    }
+  }
+  const auto stays = [&](const Key& key) {
+    return !wanted_.contains(key) || wanted_.at(key).choice == Choice::kFirst;
+  };
+  for (const auto& [key, view, placement] : state.shards()) {
+    if (stays(key)) rest.add(key, view, placement);
+  }
+  for (const auto& [key, item] : state.values()) {
+    if (!stays(key)) continue;
+    item.per_rank && !wanted_.contains(key) ? rest.set_per_rank(key, nullptr)
+                                            : rest.set(key, nullptr);
+  }
+  return rest;
+}
+
+void OwnCopies::fill_tensors(Transfer& transfer, std::span<std::byte> buffer) const {
+  for (const auto& [wanted, array] : tensors_) {
+    const View whole =
+        dense_view(const_cast<std::byte*>(array.bytes.data()), array.dtype, array.shape);
+    for (const Window& window : wanted->windows) {
+      const Grid grid = slabs(array.dtype, window.box, std::ssize(buffer));
+      for (std::int64_t n = 0; n < grid.size(); ++n) {
+        const Box slab = grid.cell(n);
+        const View staged = dense_view(buffer.data(), array.dtype, slab.extent);
+        copy_elements(staged, subview(whole, slab));
+        about([&key = wanted->holding.key] { return quote(key); },
+              [&] { transfer.deliver(window.view_of(slab), staged); });
+        Fences fences = transfer.finish();
+        wait_for(fences);
+      }
+    }
+  }
+}
+
+void OwnCopies::set_values(State& state) {
+  for (auto& [key, value] : values_) replace_value(state, key, std::move(value));
+}
+
+void replace_value(State& state, const Key& key, Value value) {
+  state.values().at(key).per_rank ? state.set_per_rank(key, std::move(value))
+                                  : state.set(key, std::move(value));
+}
+
+}  // namespace shardkeep
