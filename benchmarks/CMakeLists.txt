@@ -1,7 +1,7 @@
 if(TARGET shardkeep::mpi)
   add_library(bench_support STATIC race.cc workload.cc)
   target_link_libraries(bench_support PUBLIC shardkeep::mpi shardkeep_internal)
-  foreach(name async memory ranks replicas)
+  foreach(name async check memory ranks replicas)
     add_executable(bench-${name} ${name}.cc)
     target_link_libraries(bench-${name} PRIVATE bench_support)
   endforeach()

@@ -1,27 +1,42 @@
-"""Each rank loads a PEFT LoRA adapter straight onto its own device, and touches no other.
+"""Loads a PEFT LoRA adapter into a model that FSDP2 has sharded, and saves it again.
 
-torchrun --nproc-per-node 2 lora.py MODEL_FOLDER ADAPTER_FOLDER
+torchrun --nproc-per-node 2 lora.py MODEL_FOLDER ADAPTER_FOLDER CHECKPOINT
+ckpt-convert CHECKPOINT NEW_ADAPTER --to safetensors --config ADAPTER_FOLDER/adapter_config.json
 """
 
 import os
 import sys
 
 import torch
-import torch.distributed as dist
-from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
+from peft import PeftConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 import shardkeep
 
 
-def main(model_folder: str, adapter_folder: str) -> None:
-    device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
-    dist.init_process_group()
-    base = AutoModelForCausalLM.from_pretrained(model_folder)
-    model = get_peft_model(base, PeftConfig.from_pretrained(adapter_folder)).to(device).eval()
+def adapter_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The model's own shards, under the names that an adapter's file has.
 
-    # These are the model's own tensors, under the names that the adapter's file has.
-    report = shardkeep.load(get_peft_model_state_dict(model), adapter_folder)
+    `get_peft_model_state_dict` will not do: under FSDP2 it returns gathered copies, and to load
+    into those leaves the model as it was.
+    """
+    return {
+        name.replace(".modules_to_save", "").replace(".default", ""): tensor
+        for name, tensor in model.state_dict().items()
+        if "default" in name.split(".")
+    }
+
+
+def main(model_folder: str, adapter_folder: str, checkpoint: str) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    model = get_peft_model(base, PeftConfig.from_pretrained(adapter_folder)).eval()
+    fully_shard(model, mesh=mesh)
+
+    report = shardkeep.load(adapter_of(model), adapter_folder)  # Each rank reads just its shards.
     if report.unused:
         sys.exit(f"the adapter has tensors that the model lacks: {report.unused}")
 
@@ -30,8 +45,10 @@ def main(model_folder: str, adapter_folder: str) -> None:
     sums = shardkeep.gather(logits.double().sum())
     if sums is not None:
         print("sum of the logits on each rank:", *sums.tolist())
-    dist.destroy_process_group()
+
+    shardkeep.save(adapter_of(model), checkpoint)
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2])
+    main(*sys.argv[1:])

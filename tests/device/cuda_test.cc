@@ -87,6 +87,28 @@ TEST_F(Cuda, AnAsyncSaveHoldsWhatTheStreamHadBeforeItAndNothingLater) {
   }
 }
 
+TEST_F(Cuda, OnceALazySaveIsStagedAnyStreamMayWrite) {
+  Gpu side(Gpu::last_ordinal());
+  const View large = gpu_.upload(Bytes(1 << 20));
+  const View small = gpu_.upload(Bytes(8));
+  const auto write_from_the_side = [&](View view) {
+    view.location.stream = side.stream();
+    side.set_later(view, 9);
+    side.use([&] { CUDA(cuStreamSynchronize, side.stream()); });
+  };
+  State state = state_of(large);
+  state.add("small", small);
+  for (const View& view : {large, small}) gpu_.set_later(view, 7);
+  Saving saving = checkpointer_.save_async(state, path_, {.lazy = true});
+  write_from_the_side(small);
+  saving.wait_staged();
+  write_from_the_side(large);
+  saving.wait();
+  checkpointer_.load(state, path_);
+  EXPECT_TRUE(gpu_.download(large) == Bytes(1 << 20, std::byte{7}) &&
+              gpu_.download(small) == Bytes(8, std::byte{7}));
+}
+
 TEST_F(Cuda, AGatherBringsDeviceShardsToTheHost) {
   const Tensor tensor = {"w", DType::kF32, {1500, 1000}};
   const State state =

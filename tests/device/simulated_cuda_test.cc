@@ -171,29 +171,6 @@ TEST_F(SimulatedCuda, ADeviceThatWakesAfterItsTimeoutSpoilsNoLaterSave) {
   EXPECT_EQ(simulator()->forget_pins(), 1) << "the first pool was given up";
 }
 
-TEST_F(SimulatedCuda, ALazyFenceWaitsForNoCopyAndEachOfItsStreamWaitsIsNeeded) {
-  // The save first follows the trainer's stream. That then waits for the early copies, and for all.
-  for (const int left_out : {-1, 0, 2}) {
-    Gpu gpu(0);
-    const View view = gpu.upload(Bytes(1 << 20));
-    State state;
-    state.add("w", view);
-    Checkpointer checkpointer;
-    simulator()->inject("cuStreamWaitEvent", left_out, CUDA_SUCCESS);
-    simulator()->hang(left_out != 0);
-    gpu.set_later(view, 7);
-    Saving saving = checkpointer.save_async(state, path_, {.overwrite = true, .lazy = true});
-    saving.wait_staged();
-    if (left_out == 0) saving.wait();
-    gpu.set_later(view, 9);
-    gpu.download(view);
-    simulator()->hang(false);
-    saving.wait();
-    checkpointer.load(state, path_);
-    EXPECT_EQ(gpu.download(view) == Bytes(1 << 20, std::byte{7}), left_out == -1) << left_out;
-  }
-}
-
 TEST_F(SimulatedCuda, TheFreeMemoryOfADeviceIsAskedOfThatDeviceAlone) {
   Gpu gpu(2);
   gpu.upload(Bytes(1000));

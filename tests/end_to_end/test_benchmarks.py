@@ -10,6 +10,7 @@ from tools import BIN, DATA, ROOT, mpirun, run
 def test_the_benchmarks_on_mpi_run(tmp_path):
     assert "extra resident memory" in mpirun(2, BIN / "bench-memory", tmp_path, "0.01").stdout
     assert "of a core" in mpirun(2, BIN / "bench-async", tmp_path, "0.01").stdout
+    assert "check alone" in mpirun(2, BIN / "bench-check", tmp_path, "0.01").stdout
     assert "read once" in mpirun(2, BIN / "bench-replicas", tmp_path, "0.01").stdout
 
 

@@ -77,6 +77,9 @@ def test_the_trainers_cuda_form_saves_and_resumes_as_its_host_form_does(tmp_path
 def test_the_gpu_script_runs_from_a_packed_folder(tmp_path):
     run(ROOT / "scripts/test-gpu", "--pack", tmp_path, env=os.environ | {"SHARDKEEP_BIN": str(BIN)})
     simulated = {"LD_LIBRARY_PATH": str(BUILD / "tests/simulator"), "SHARDKEEP_GPU_GIB": "0.03"}
+    simulated["SHARDKEEP_TORCH_DEVICE"] = "cpu"  # PyTorch cannot use the simulated driver.
     shown = run(tmp_path / "test-gpu", env=os.environ | simulated, cwd="/").stdout
     assert "PASSED" in shown
     assert "+0 at its least during, +0 after" in shown
+    assert "strided views: exact" in shown
+    assert "stall: " in shown

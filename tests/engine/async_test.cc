@@ -1,6 +1,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <thread>
 
 #include "engine/engine.h"
@@ -114,17 +115,40 @@ TEST_F(Async, ADroppedHandleStillCommitsAndItsFailureIsNotSilent) {
   }
   EXPECT_TRUE(is_stored(path_));
 
-  testing::internal::CaptureStderr();
-  {
-    Engine engine(single_process(),
-                  faulty_storage(
-                      [](std::string_view operation, const Path& /*file*/, std::int64_t /*bytes*/) {
-                        if (operation == "sync") fail(ErrorCode::kStorage, "bad disk");
-                      }),
-                  {});
-    static_cast<void>(engine.save_async(memory_.state, folder_ / "other"));
-  }
-  EXPECT_NE(testing::internal::GetCapturedStderr().find("bad disk"), std::string::npos);
+  const auto fail_unseen = [&] {
+    auto engine = std::make_unique<Engine>(
+        single_process(),
+        faulty_storage([](std::string_view operation, const Path& file, std::int64_t /*bytes*/) {
+          if (operation == "sync" && file.parent_path().filename() == "bad") {
+            fail(ErrorCode::kStorage, "bad disk");
+          }
+        }),
+        Options());
+    static_cast<void>(engine->save_async(memory_.state, folder_ / "bad"));
+    return engine;
+  };
+  const auto engine = fail_unseen();
+  const auto save_again = [&] { engine->save(memory_.state, folder_ / "good"); };
+  EXPECT_TRUE(fails(save_again, ErrorCode::kStorage, {"nobody waited for", "bad disk"}));
+  save_again();
+
+  const auto end_the_process = [&] {
+    fail_unseen();
+    std::exit(0);  // NOLINT(concurrency-mt-unsafe): the save's threads have ended.
+  };
+  EXPECT_EXIT(end_the_process(), testing::ExitedWithCode(1), "nobody waited for.*bad disk");
+}
+
+TEST_F(Async, ALazySaveFailsIfATensorChangesBeforeItIsCaptured) {
+  Stall stall;
+  Engine engine(single_process(), stall.storage("create"), {.staging_bytes = 4 * kMiB});
+  memory_ = Memory::filled({shards_[0]});
+  Saving saving = engine.save_async(memory_.state, path_, {.lazy = true});
+  const View last_rows = memory_.state.shards()[0].view.slice(0, 700, 1000);
+  std::memset(last_rows.data, 0, 300 * 1200 * sizeof(double));
+  stall.release();
+  EXPECT_TRUE(fails([&] { saving.wait(); }, ErrorCode::kInvalidArgument, {"'large' was changed"}));
+  EXPECT_FALSE(std::filesystem::exists(path_));
 }
 
 TEST_F(Async, AViewsOwnerIsHeldForJustAsLongAsTheSave) {

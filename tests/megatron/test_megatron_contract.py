@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging.handlers
 import os
 import shutil
 import signal
@@ -268,3 +269,20 @@ def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
     finally:
         ours.uninstall()
     assert ours.check_is_distributed_checkpoint("step-5")
+
+
+def save_another_common_state(path):
+    log, rank = logging.handlers.BufferingHandler(10), dist.get_rank()
+    logging.getLogger("shardkeep").addHandler(log)
+    state = {"w": whole("w", torch.ones(2), replica_id=rank), "rank": rank, "seen": rank // 2}
+    ours.save(
+        state, path, preprocess_common_before_consistancy_check=lambda common: common | {"rank": 0}
+    )
+    return [record.getMessage() for record in log.buffer]
+
+
+def test_a_rank_whose_common_state_is_not_rank_0s_warns_as_in_megatron(path):
+    first, second, third = on_ranks(3, save_another_common_state, path)
+    assert first == second == []
+    assert third[0].startswith("rank 2's common state differs")
+    assert third[0].endswith("in 'seen'")

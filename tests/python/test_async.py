@@ -67,6 +67,80 @@ def test_a_background_failure_is_raised_by_wait_and_logged_and_the_next_save_wor
     assert shardkeep.read(path) == {"w": 1}
 
 
+def save_behind_much_else(state, path):
+    """Lazily, so that `state` is captured only once 256 MiB have been written."""
+    first = {"a": torch.ones(1 << 20).expand(64, 1 << 20)}
+    return shardkeep.save_async(first | state, path, lazy=True, staging_bytes=4 << 20)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w[5].add_(1), lambda w: w.data.mul_(2)], ids=["counted", "uncounted"]
+)
+def test_a_lazy_save_fails_if_a_tensor_changes_before_it_is_captured(path, change):
+    weights = torch.ones(1 << 20)
+    saving = save_behind_much_else({"z": weights}, path)
+    change(weights)
+    assert "'z' was changed" in refusal("INVALID_ARGUMENT", saving.wait)
+    assert not path.exists()
+
+
+def test_a_lazy_save_captures_an_array_at_once_and_a_storage_before_it_is_freed(path):
+    weights, array = torch.ones(1 << 20), torch.ones(1 << 20).numpy()
+    saving = save_behind_much_else({"y": array, "z": weights}, path)
+    array[5] = 2
+    weights.untyped_storage().resize_(0)
+    saving.wait()
+    stored = {"y": None, "z": None}
+    shardkeep.load(stored, path)
+    assert (stored["y"] == 1).all()
+    assert (stored["z"] == 1).all()
+    assert not vars(weights.untyped_storage())
+
+
+def test_a_lazy_save_lets_go_of_its_tensors_once_they_are_captured(path):
+    state = {"w": torch.ones(1 << 20)}
+    storage = torch.multiprocessing.reductions.StorageWeakRef(state["w"].untyped_storage())
+    saving = shardkeep.save_async(state, path, lazy=True)
+    state.clear()
+    saving.wait_staged()
+    assert storage.expired()
+    saving.wait()
+
+
+FAILING = """
+import multiprocessing, resource, sys, numpy, shardkeep
+Process = multiprocessing.get_context("fork").Process
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 18, 1 << 18))
+def start(): return shardkeep.save_async(dict(w=numpy.ones(1 << 18)), sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("start()", 1),
+        ("start(); sys.exit(7)", 7),
+        ("p = Process(target=start); p.start(); p.join(); sys.exit(3 * p.exitcode)", 3),
+    ],
+)
+def test_a_failure_that_nobody_waits_for_fails_the_process(path, ending, status):
+    shown = run(sys.executable, "-c", FAILING + ending, path, status=status).stderr
+    assert "nobody waited for failed" in shown
+
+
+def test_a_failure_that_nobody_waits_for_fails_the_next_save_and_no_other(path):
+    ending = """
+start()
+try: shardkeep.save(dict(n=1), sys.argv[1])
+except shardkeep.Error as error: print(error.code.name, error)
+shardkeep.save(dict(n=2), sys.argv[1])
+"""
+    shown = run(sys.executable, "-c", FAILING + ending, path).stdout
+    assert shown.startswith("STORAGE")
+    assert "an earlier save that nobody waited for failed" in shown
+    assert shardkeep.read(path) == {"n": 2}
+
+
 def test_progress_is_told_and_a_callback_that_raises_leaves_a_warning(tmp_path):
     seen = []
     report = shardkeep.save({"w": torch.ones(1000)}, tmp_path / "a", progress=seen.append)

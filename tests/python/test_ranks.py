@@ -1,7 +1,7 @@
 """Jobs of several ranks."""
 
 import itertools
-import logging.handlers
+import os
 import time
 
 import numpy as np
@@ -117,6 +117,8 @@ def load_cursors(path):
     assert f"each of 4 ranks, but this job has {dist.get_world_size()}" in message
     assert shardkeep.load(state, path, per_rank="own_or_skip").missing == ["data"]
     assert (state["data"].value.cursor, state["step"]) == (0, 3)
+    shardkeep.load(state, path, per_rank="first")
+    assert state["data"].value.cursor == 10
     shardkeep.load(state, path, per_rank="all")
     assert [loader["cursor"] for loader in state["data"].value] == [10, 11, 12, 13]
 
@@ -148,21 +150,6 @@ def test_what_fails_on_one_rank_is_the_same_error_on_all(path):
     assert messages[0] == messages[1] == messages[2]
     words = ["rank 1: 'x'", "different calls", "rank 1: 'w'", "rank 1: 'data': ZeroDivision"]
     assert all(word in message for word, message in zip(words, messages[0], strict=True))
-
-
-def save_differing(path):
-    log = logging.handlers.BufferingHandler(100)
-    logging.getLogger("shardkeep").addHandler(log)
-    state = {"rng": torch.Generator().manual_seed(dist.get_rank())}
-    shardkeep.save(state, path)
-    state = {"w": torch.tensor([dist.get_rank()])}
-    message = refusal("INVALID_ARGUMENT", shardkeep.save, state, f"{path}2", check_replicas=True)
-    assert "'w'" in message
-    return [record.getMessage() for record in log.buffer]
-
-
-def test_replicas_that_differ_are_logged_or_refused(path):
-    assert any("'rng' differs" in line for log in on_ranks(2, save_differing, path) for line in log)
 
 
 def build_stages(layers):
@@ -221,6 +208,36 @@ def test_a_subgroup_or_one_rank_saves_without_the_others(tmp_path):
     on_ranks(4, use_subgroups, tmp_path)
     assert shardkeep.read(tmp_path / "odd")["w"].tolist() == [1, 3]
     assert shardkeep.read(tmp_path / "alone") == {"alone": True}
+
+
+def gather_in_siblings():
+    """As `split_group` leaves them up to PyTorch 2.8: with one name, and so one store prefix."""
+    rank, registry = dist.get_rank(), dist.distributed_c10d
+    own = [dist.new_group(ranks) for ranks in ([0, 3], [1, 2])][rank in (1, 2)]
+    store = dist.PrefixStore("split/", registry._get_default_store())
+    registry._world.pg_map[own] = (dist.get_backend(own), store)
+    dist.barrier()
+    time.sleep(0.5 * (rank % 2))  # The first of one group and the second of the other come first.
+    gathered = shardkeep.gather(torch.tensor(rank), group=own, timeout=30)
+    return gathered if gathered is None else gathered.tolist()
+
+
+def test_sibling_groups_with_one_name_do_not_mix():
+    assert on_ranks(4, gather_in_siblings) == [[0, 3], [1, 2], None, None]
+
+
+def vary_the_limits(path):
+    counts = []
+    for turn in range(8):
+        limits = {"timeout": 500 - turn * dist.get_rank(), "staging_bytes": (4 + turn) << 20}
+        report = shardkeep.save({"w": torch.ones(1 << 23)}, path, overwrite=True, **limits)
+        assert report.pool_peak <= limits["staging_bytes"]
+        counts.append(len(os.listdir("/proc/self/fd")))
+    return counts
+
+
+def test_other_limits_at_each_call_and_on_each_rank_open_no_more_connections(path):
+    assert all(len(set(counts)) == 1 for counts in on_ranks(2, vary_the_limits, path))
 
 
 def save_beside_collectives(path):

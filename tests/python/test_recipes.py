@@ -6,7 +6,7 @@ import sys
 import peft
 import torch
 import transformers
-from tools import DATA, ROOT, run
+from tools import DATA, ROOT, convert, run
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -32,7 +32,7 @@ def test_accelerate_resumes_exactly_and_evaluates_each_example_once(tmp_path):
     assert (tmp_path / "step-3").exists()
 
 
-def test_each_rank_gets_the_logits_that_peft_itself_gives(tmp_path):
+def test_a_sharded_adapter_gives_the_logits_that_peft_does_and_goes_back_to_it(tmp_path):
     def logits(model):
         return model.eval()(torch.arange(8)[None]).logits.double().sum().item()
 
@@ -43,5 +43,8 @@ def test_each_rank_gets_the_logits_that_peft_itself_gives(tmp_path):
     peft.get_peft_model(base(), config).save_pretrained(tmp_path)
     expected = logits(peft.PeftModel.from_pretrained(base(), tmp_path))
     assert expected != logits(base())
-    shown = torchrun(2, "lora.py", DATA / "hf-llama-tiny", tmp_path)
+    shown = torchrun(2, "lora.py", DATA / "hf-llama-tiny", tmp_path, tmp_path / "saved")
     assert shown.split(":")[1].split() == [str(expected)] * 2
+    options = ["--to", "safetensors", "--config", tmp_path / "adapter_config.json"]
+    convert(tmp_path / "saved", tmp_path / "again", *options)
+    assert logits(peft.PeftModel.from_pretrained(base(), tmp_path / "again")) == expected

@@ -149,7 +149,8 @@ def test_a_key_that_is_not_stored_is_an_error_before_anything_changes_or_is_repo
 def test_asking_for_a_value_does_not_bring_the_tensors_beside_it(path):
     shardkeep.save({"trainer": {"step": 5, "weights": torch.ones(1 << 20)}}, path)
     state = {"trainer": {"step": 0}}
-    report = shardkeep.load(state, path)
+    assert "'trainer.weights' is stored, but no" in refusal("MISMATCH", shardkeep.load, state, path)
+    report = shardkeep.load(state, path, strict=False)
     assert (state, report.unused) == ({"trainer": {"step": 5}}, ["trainer.weights"])
     assert report.bytes < 1000
 

@@ -14,7 +14,7 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, as_error
 from shardkeep._flatten import Flattened
 from shardkeep._options import LoadOptions, SaveOptions
-from shardkeep._paths import Step
+from shardkeep._paths import Key, Step, quoted
 from shardkeep._preview import Preview
 from shardkeep._requests import Finish, Requests
 from shardkeep._saving import Saving
@@ -30,6 +30,7 @@ class Planner(NamedTuple):
     plan: Callable[[Node, Requests], Finish]
     # The top-level keys that may go to an optimizer, or to a tensor that follows its stored shape.
     wants: Callable[[Step], bool] = lambda step: False
+    may_ask_for_nothing: bool = True
 
 
 class Limits(NamedTuple):
@@ -66,6 +67,13 @@ def _without_collections() -> Iterator[None]:
         if was_enabled:
             _has_paused_collections = False
             gc.enable()
+
+
+def _is_all_of(stored: Node, keys: list[Key]) -> bool:
+    if not keys:
+        return False
+    listed = set(keys)
+    return all(node.entry is None or node.key in listed for node in stored.walk())
 
 
 class Calls:
@@ -161,11 +169,14 @@ class Calls:
         requests, finish, core_options = self.agreed(action, plan)
         report = self.session.load(requests.state, path, core_options, version)
 
-        def put_in_place() -> Any:
-            requests.missing = set(report.fields()["missing"])
-            return finish()
-
-        return report, self.agreed(action, put_in_place, "; destinations were modified")
+        findings = report.fields()
+        requests.missing = set(findings["missing"])
+        if not planner.may_ask_for_nothing and _is_all_of(stored, findings["unused"]):
+            reason = (
+                f"the state asks for nothing; the checkpoint has {quoted(findings['unused'][0])}"
+            )
+            raise Error(ErrorCode.MISMATCH, f"cannot {action}: {reason}")
+        return report, self.agreed(action, finish, "; destinations were modified")
 
     def load(
         self, planner: Planner, path: PathLike, options: LoadOptions

@@ -66,6 +66,7 @@ def planner_for(state: object) -> Planner:
     return Planner(
         lambda stored, requests: Unflattener(requests).plan(state, stored),
         lambda step: not isinstance(state, Mapping) or step in state,
+        may_ask_for_nothing=False,
     )
 
 

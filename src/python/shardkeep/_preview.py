@@ -54,8 +54,13 @@ class Preview:
         """Once `state` is loaded: makes the tree say what this rank will get."""
         for node in self._values:
             node.preview = _values.decode(self.state.value(node.key))
-        for key, steps in (self._own_steps.preview or {}).items():
-            self._root.find(key).own_steps = steps
+        own_steps = self._own_steps.preview or {}
+        for key, steps in own_steps.items():
+            node = self._root.find(key)
+            node.own_steps = steps
+            for child in (node[step] for step in steps):
+                if child.entry is not None and child.key not in own_steps:
+                    child.own_steps = []  # It was a leaf here, whatever it was on other ranks.
         for node, key in self._own_copies:
             own = self.state.value(key)
             if tensor := _values.describe_tensor(own):

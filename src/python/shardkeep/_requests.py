@@ -109,12 +109,10 @@ class Requests:
 
     def whole(self, node: Node, old: Any = None) -> Finish:
         """All that is stored at `node`, in place of `old`. Tensors are made on the host."""
-        if node.entry not in (None, Entry.VALUE) and node.children:
-            raise Error(
-                ErrorCode.UNSUPPORTED, f"{quoted(node.key)} is stored, and has keys below it"
-            )
-        if node.children:
+        if node.children and not (node.own_steps == [] and self._takes_own_steps(node)):
             return self._container(node, old)
+        if node.children:  # They are other ranks'.
+            self.steps_to_take(node)
         if node.entry is Entry.PER_RANK:
             return self.per_rank(node, PerRank())
         if node.entry is not Entry.TENSOR or (
@@ -226,11 +224,14 @@ class Requests:
             return lambda: old
         self.ask_for_notes()
         parts = {step: self.whole(node[step]) for step in self.steps_to_take(node)}
-        if node.is_value:
-            return self.value(node, old)
+        if node.entry is not None and node.own_steps and self._policy != "same":
+            self.pass_over(node)
         if node.entry is None or node.own_steps:
-            self.pass_over_value(node)
             return lambda: self.absorber.absorb(old, self._assemble(node, parts))
+        if node.entry is not Entry.VALUE:
+            raise Error(
+                ErrorCode.UNSUPPORTED, f"{quoted(node.key)} is stored, and has keys below it"
+            )
         beside = self.value(node, None)
         return lambda: self.absorber.absorb(
             old, _merged(node, beside(), self._assemble(node, parts))

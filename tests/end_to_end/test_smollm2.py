@@ -1,0 +1,111 @@
+"""The main job, on real weights: train, be killed, resume on more ranks, export, and serve."""
+
+import hashlib
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from huggingface_hub import snapshot_download
+from ranks import bits, on_ranks
+from tools import convert
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
+
+import shardkeep
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = torch.arange(100, 116)[None]
+
+
+def start(source):
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).train()
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def train(state):
+    words = WORDS + dist.get_rank()
+    state["model"](words, labels=words).loss.backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    state["scheduler"].step()
+
+
+def fingerprint(state):
+    """Of every bit, gathered by PyTorch and not by the code under test."""
+    digest = hashlib.blake2b()
+    for parameter in state["model"].parameters():
+        moments = state["optimizer"].state[parameter]
+        for tensor in (parameter, moments["exp_avg"], moments["exp_avg_sq"]):
+            digest.update(bits(tensor.full_tensor()))
+        digest.update(bits(moments["step"]))
+    groups = state["optimizer"].state_dict()["param_groups"]
+    return digest.hexdigest(), groups, state["scheduler"].state_dict()
+
+
+def train_until_killed(source, folder):
+    state, manager = start(source), shardkeep.Manager(folder / "run", keep=1)
+    train(state)
+    saved = fingerprint(state)
+    with torch.no_grad():
+        logits = state["model"].eval()(WORDS).logits
+    state["model"].train().reshard()
+    saving = manager.save_async(1, state, lazy=True)
+    train(state)
+    saving.wait()
+    if dist.get_rank() == 0:
+        torch.save((saved, logits), folder / "expected")
+
+    def die_while_writing(progress):
+        if progress.phase == "write" and progress.bytes > 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    manager.save_async(2, state, lazy=True, progress=die_while_writing).wait()
+
+
+def resume(source, folder):
+    state, manager = start(source), shardkeep.Manager(folder / "run", keep=1)
+    assert manager.restore(state) == 1
+    assert (manager.last_restore.unused, manager.last_restore.cast) == ([], [])
+    resumed = fingerprint(state)
+    manager.save_async(2, state, lazy=True).wait()
+    train(state)
+    return resumed
+
+
+def test_a_killed_run_resumes_on_more_ranks_bit_for_bit_and_exports_equal_logits(tmp_path):
+    source = Path(snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    try:
+        with pytest.raises(AssertionError, match=r"ended with -9|lost contact"):
+            on_ranks(2, train_until_killed, source, tmp_path)
+        saved, logits = torch.load(tmp_path / "expected")
+        assert on_ranks(3, resume, source, tmp_path) == [saved] * 3
+        assert [step.name for step in (tmp_path / "run").iterdir()] == ["step-2"]
+
+        options = [
+            "--config",
+            source / "config.json",
+            "--include",
+            "model.*",
+            "--rename",
+            r"^model\.=",
+        ]
+        convert(tmp_path / "run", tmp_path / "export", "--to", "safetensors", *options)
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+        original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # As on the ranks, so that sums have one order.
+        assert torch.equal(exported(WORDS).logits, logits)
+        assert not torch.equal(original(WORDS).logits, logits)
+        torch.set_num_threads(threads)
+    finally:
+        shutil.rmtree(tmp_path)
