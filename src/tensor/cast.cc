@@ -5,6 +5,9 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <span>
+
+#include "tensor/errors.h"
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -87,15 +90,34 @@ void halves_to_floats(DType dtype, Block& block, std::size_t count) {
   }
 }
 
-void floats_to_halves(DType dtype, Block& block, std::size_t count) {
-  for (std::size_t i = 0; i < count; i += hn::Lanes(IntTag())) {
+/// False if a finite number became infinite.
+bool floats_to_halves(DType dtype, Block& block, std::size_t count) {
+  const std::size_t lanes = hn::Lanes(IntTag());
+  std::fill_n(block.floats.begin() + count, (lanes - count % lanes) % lanes, 0.0F);
+  Ints largest = splat(0);  // Of what the finite numbers became.
+  for (std::size_t i = 0; i < count; i += lanes) {
     const Ints bits = hn::BitCast(IntTag(), hn::Load(FloatTag(), &block.floats[i]));
     const Ints magnitude = hn::And(bits, splat(0x7fffffff));
     const Ints half =
         dtype == DType::kF16 ? f32_magnitude_to_f16(magnitude) : f32_magnitude_to_bf16(magnitude);
+    largest = hn::Max(largest, hn::IfThenElseZero(hn::Lt(magnitude, splat(0x7f800000)), half));
     const Ints sign = hn::And(hn::ShiftRight<16>(bits), splat(0x8000));
     hn::Store(hn::DemoteTo(HalfTag(), hn::Or(half, sign)), HalfTag(), &block.halves[i]);
   }
+  return hn::AllTrue(IntTag(), hn::Lt(largest, splat(dtype == DType::kF16 ? 0x7c00 : 0x7f80)));
+}
+
+/// False if a finite number became infinite.
+bool doubles_to_floats(Block& block, std::size_t count) {
+  // Infinities are rare, so the loop that every block takes only looks for any.
+  int infinities = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    block.floats[i] = static_cast<float>(block.doubles[i]);
+    infinities += std::isinf(block.floats[i]) ? 1 : 0;
+  }
+  const auto is_infinite = [](double number) { return std::isinf(number); };
+  return infinities == 0 ||
+         infinities == std::ranges::count_if(std::span(block.doubles).first(count), is_infinite);
 }
 
 /// Rounds to whichever neighbour is odd. That keeps the evidence that something was dropped, so a
@@ -108,24 +130,24 @@ float round_to_odd(double number) {
                               1U);
 }
 
-void convert(DType to, DType from, Block& block, std::size_t count) {
-  if (from == DType::kF64 && to == DType::kF32) {
-    for (std::size_t i = 0; i < count; ++i) block.floats[i] = static_cast<float>(block.doubles[i]);
-  } else if (from == DType::kF64) {
+/// False if a finite number became infinite.
+bool convert(DType to, DType from, Block& block, std::size_t count) {
+  if (from == DType::kF64 && to == DType::kF32) return doubles_to_floats(block, count);
+  if (from == DType::kF64) {
     for (std::size_t i = 0; i < count; ++i) block.floats[i] = round_to_odd(block.doubles[i]);
   } else if (from != DType::kF32) {
     halves_to_floats(from, block, count);
   }
   if (to == DType::kF64) {
     for (std::size_t i = 0; i < count; ++i) block.doubles[i] = block.floats[i];
-  } else if (to != DType::kF32) {
-    floats_to_halves(to, block, count);
+    return true;
   }
+  return to == DType::kF32 || floats_to_halves(to, block, count);
 }
 
 }  // namespace
 
-void cast_kernel(DType to_dtype, std::byte* to, DType from_dtype, const std::byte* from,
+bool cast_kernel(DType to_dtype, std::byte* to, DType from_dtype, const std::byte* from,
                  std::size_t count) {
   const std::size_t to_size = bit_width(to_dtype) / 8;
   const std::size_t from_size = bit_width(from_dtype) / 8;
@@ -133,9 +155,10 @@ void cast_kernel(DType to_dtype, std::byte* to, DType from_dtype, const std::byt
   for (std::size_t done = 0; done < count; done += kBlock) {
     const std::size_t now = std::min(kBlock, count - done);
     std::memcpy(block.storage_for(from_dtype), from + done * from_size, now * from_size);
-    convert(to_dtype, from_dtype, block, now);
+    if (!convert(to_dtype, from_dtype, block, now)) return false;
     std::memcpy(to + done * to_size, block.storage_for(to_dtype), now * to_size);
   }
+  return true;
 }
 
 }  // namespace shardkeep::HWY_NAMESPACE
@@ -148,7 +171,10 @@ HWY_EXPORT(cast_kernel);
 
 void cast(DType to_dtype, std::byte* to, DType from_dtype, const std::byte* from,
           std::int64_t count) {
-  HWY_DYNAMIC_DISPATCH(cast_kernel)(to_dtype, to, from_dtype, from, count);
+  if (HWY_DYNAMIC_DISPATCH(cast_kernel)(to_dtype, to, from_dtype, from, count)) return;
+  fail(ErrorCode::kMismatch,
+       "a number in it is too large for {}, and the cast from {} would make it infinite",
+       to_string(to_dtype), to_string(from_dtype));
 }
 
 }  // namespace shardkeep

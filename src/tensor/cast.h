@@ -13,8 +13,9 @@ constexpr bool can_cast(DType dtype) {
          dtype == DType::kF64;
 }
 
-/// Converts `count` elements between two different dtypes, rounding once, to nearest even. What is
-/// too large becomes infinite, and a NaN stays a NaN. The pointers need no alignment.
+/// Converts `count` elements between two different dtypes, rounding once, to nearest even.
+/// Infinities and NaNs stay what they are. Throws kMismatch, without storing it, for a finite
+/// number that would become infinite. The pointers need no alignment.
 void cast(DType to_dtype, std::byte* to, DType from_dtype, const std::byte* from,
           std::int64_t count);
 

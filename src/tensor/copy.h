@@ -72,7 +72,8 @@ struct CopyPlan {
 /// Whether the destination of a copy is about to be read, and so should stay in the cache.
 enum class Reuse : std::uint8_t { kSoon, kNotSoon };
 
-/// Copies between two host views of one shape. If their dtypes differ, can_cast must hold.
+/// Copies between two host views of one shape. If their dtypes differ, can_cast must hold, and
+/// it throws as `cast` does.
 void copy_elements(const View& to, const View& from);
 void copy_elements(const Dims& shape, const Operand& to, const Operand& from, Reuse reuse);
 

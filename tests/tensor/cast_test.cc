@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "support/checks.h"
 #include "support/targets.h"
 
 namespace shardkeep::test {
@@ -62,8 +63,8 @@ TEST(Cast, EverySixteenBitPatternWidensExactly) {
 /// At each value, and just below, at and just above each midpoint, with both signs.
 template <typename Wide>
 void expect_nearest_even(DType wide, const Half& half) {
-  std::vector<Wide> inputs = {std::numeric_limits<Wide>::max(), INFINITY};
-  std::vector<std::uint16_t> expected(2, half.infinity);
+  std::vector<Wide> inputs = {INFINITY};
+  std::vector<std::uint16_t> expected(1, half.infinity);
   for (int below = 0; below < half.infinity; ++below) {
     const auto middle = static_cast<Wide>((half.magnitude(below) + half.magnitude(below + 1)) / 2);
     const std::array<std::pair<Wide, int>, 4> cases = {{
@@ -73,6 +74,7 @@ void expect_nearest_even(DType wide, const Half& half) {
         {std::nextafter(middle, Wide{INFINITY}), below + 1},
     }};
     for (const auto& [input, bits] : cases) {
+      if (bits == half.infinity) continue;  // The next test has these.
       inputs.insert(inputs.end(), {input, -input});
       expected.push_back(bits);
       expected.push_back(bits | 0x8000);
@@ -87,6 +89,34 @@ TEST(Cast, NarrowingRoundsOnceToNearestEven) {
     expect_nearest_even<float>(DType::kF32, half);
     expect_nearest_even<double>(DType::kF64, half);
   }
+}
+
+/// In each lane, and in the last of several blocks, among numbers that may be infinite.
+template <typename To, typename From>
+void expect_overflow(DType to, DType from, From number) {
+  for_each_instruction_set([&] {
+    for (const std::size_t position : {0, 1, 7, 15, 511, 512, 1030}) {
+      std::vector<From> inputs(1031);
+      if constexpr (std::is_floating_point_v<From>) inputs[2] = -INFINITY;
+      EXPECT_NO_THROW(cast_all<To>(to, from, inputs));
+      inputs[position] = number;
+      EXPECT_TRUE(fails([&] { cast_all<To>(to, from, inputs); }, ErrorCode::kMismatch,
+                        {"too large", "infinite"}));
+    }
+  });
+}
+
+TEST(Cast, AFiniteNumberNeverBecomesInfinite) {
+  for (const Half& half : kHalves) {
+    const double least = (half.magnitude(half.infinity - 1) + half.magnitude(half.infinity)) / 2;
+    for (const double number : {least, -least, double{std::numeric_limits<float>::max()}}) {
+      expect_overflow<std::uint16_t>(half.dtype, DType::kF32, static_cast<float>(number));
+      expect_overflow<std::uint16_t>(half.dtype, DType::kF64, number);
+    }
+    expect_overflow<std::uint16_t>(half.dtype, DType::kF64, 1e300);
+  }
+  expect_overflow<float>(DType::kF32, DType::kF64, -0x1.ffffffp127);
+  expect_overflow<std::uint16_t>(DType::kF16, DType::kBF16, std::uint16_t{0x4780});  // 65536.
 }
 
 TEST(Cast, ANanStaysANanWhereverItsPayloadIs) {

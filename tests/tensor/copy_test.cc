@@ -59,7 +59,8 @@ TEST(Copy, StreamingIsExactForTilesAndLoneRuns) {
 
 TEST(Copy, AStridedCastGivesWhatADenseOneDoes) {
   EXPECT_TRUE(for_random_cases(100, [] {
-    const Tensor wide = random_matrices(DType::kF32);
+    Tensor wide = random_matrices(DType::kF32);
+    wide.mask = ~(std::uint64_t{1} << 22);  // So that none rounds up to infinity.
     const Tensor narrow = {"t", DType::kBF16, wide.shape};
     const Memory expected = Memory::blank({whole(narrow)});
     copy_elements(view_in(expected), view_in(Memory::filled({whole(wide)})));

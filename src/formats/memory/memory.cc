@@ -83,14 +83,22 @@ Fences MemorySink::take(Batch& batch, std::span<std::byte> scratch) {
   const auto use = loan_.use();
   Transfer transfer(devices_, scratch);
   for (const Block& block : batch.blocks) {
-    for (const Window& target : fetches_[block.item].targets) {
+    const Fetch& fetch = fetches_[block.item];
+    for (const Window& target : fetch.targets) {
       const auto part = intersect(block.box, target.box);
       if (!part) continue;
-      if (target.view.location.is_host()) {
-        copy_elements(part->extent, Operand(target.view).at(*part, target.box),
-                      batch.operand_of(block).at(*part, block.box), reuse_);
+      const auto copy = [&] {
+        if (target.view.location.is_host()) {
+          copy_elements(part->extent, Operand(target.view).at(*part, target.box),
+                        batch.operand_of(block).at(*part, block.box), reuse_);
+        } else {
+          transfer.deliver(target.view_of(*part), batch.window_of(block).view_of(*part));
+        }
+      };
+      if (target.view.dtype == block.dtype) {
+        copy();
       } else {
-        transfer.deliver(target.view_of(*part), batch.window_of(block).view_of(*part));
+        about([&] { return quote(*fetch.key); }, copy);  // A cast can overflow.
       }
     }
   }
