@@ -43,6 +43,19 @@ void refuse_safetensors(const ReadableFile& file, std::int64_t offset) {
   }
 }
 
+/// They have one dtype and shape.
+bool have_same_elements(const StoredArray& first, const StoredArray& second) {
+  const Grid cells = first.cells_for(Box::whole(first.shape), kMaxBlockBytes / 2);
+  for (std::int64_t cell = 0; cell < cells.size(); ++cell) {
+    Bytes one(byte_size(first.dtype, cells.cell(cell).extent));
+    Bytes other(one.size());
+    first.read(cells.cell(cell), one);
+    second.read(cells.cell(cell), other);
+    if (one != other) return false;
+  }
+  return true;
+}
+
 class ItemReader final : public pytorch::SavedReader {
  public:
   ItemReader(Storage& storage, Path folder) : SavedReader(storage), folder_(std::move(folder)) {}
@@ -53,14 +66,17 @@ class ItemReader final : public pytorch::SavedReader {
         fail(ErrorCode::kUnsupported, "{}: {}", quote(key), reason);
       });
     }
-    if (!record.is_tensor) return add_pickled(record.key, record.items[0]);
+    if (!record.is_tensor) return add_pickled(record);
     Entry entry = {record.key, EntryKind::kTensor, record.dtype, record.shape, {}, {}};
-    std::set<Box> seen;
+    std::map<Box, Id> firsts;
     for (const Item& item : record.items) {
-      if (!seen.insert(item.box).second) continue;  // It is a replica.
-      const Piece piece = {item.box, id_of(item.file), static_cast<std::uint64_t>(item.offset)};
-      places_[{piece.file, piece.ordinal}] = {item.length, item.compression};
-      entry.runs.push_back({piece});
+      const Id id = add_item(item);
+      const auto [first, is_new] = firsts.emplace(item.box, id);
+      if (is_new) {
+        entry.runs.push_back({{item.box, id.first, id.second}});
+      } else if (id != first->second) {
+        copies_[first->second].others.push_back(id);
+      }
     }
     return entry;
   }
@@ -83,29 +99,72 @@ class ItemReader final : public pytorch::SavedReader {
  private:
   using Id = std::pair<std::uint64_t, std::uint64_t>;
 
+  /// Without collectives nothing is deduplicated, and nothing says whether the ranks' copies of a
+  /// box are alike. So they are compared when it is first read.
+  struct Copies {
+    std::vector<Id> others;
+    std::atomic<bool> are_alike = false;
+  };
+
   std::uint64_t id_of(const std::string& name) {
     const auto known = ids_.find(name);
     return known != ids_.end() ? known->second : ids_[name] = files.add(folder_ / name);
   }
 
-  Entry add_pickled(const Key& key, const Item& item) {
-    const Place place = {item.length, item.compression};
-    return add_value(key, [this, key, place, id = id_of(item.file), offset = item.offset] {
-      const SharedFile file = files.open(id);
-      return parsing(files.path(id), [&] {
-        return about(
-            [&] { return quote(key); },
-            [&] {
-              const pytorch::Archive archive(open_item(file, offset, place, kMaxValueBytes));
-              return pytorch::to_value(archive, archive.pickle().root());
-            });
-      });
+  Id add_item(const Item& item) {
+    const Id id = {id_of(item.file), static_cast<std::uint64_t>(item.offset)};
+    places_[id] = {item.length, item.compression};
+    return id;
+  }
+
+  [[noreturn]] void refuse_copy(const Key& key, const Id& first, const Id& other) const {
+    fail(ErrorCode::kMismatch,
+         "the ranks that saved without collectives had different {}: compare {} with {}",
+         quote(key), quote(files.path(first.first)), quote(files.path(other.first)));
+  }
+
+  Value read_pickled(const Key& key, const Id& id) {
+    const SharedFile file = files.open(id.first);
+    return parsing(files.path(id.first), [&] {
+      return about(
+          [&] { return quote(key); },
+          [&] {
+            const pytorch::Archive archive(open_item(file, static_cast<std::int64_t>(id.second),
+                                                     places_.at(id), kMaxValueBytes));
+            return pytorch::to_value(archive, archive.pickle().root());
+          });
+    });
+  }
+
+  Entry add_pickled(const Record& record) {
+    std::vector<Id> ids;
+    ids.reserve(record.items.size());
+    for (const Item& item : record.items) ids.push_back(add_item(item));
+    return add_value(record.key, [this, key = record.key, ids] {
+      Value value = read_pickled(key, ids.at(0));
+      for (const Id& other : std::span(ids).subspan(1)) {
+        if (encode_value(read_pickled(key, other)) != encode_value(value))
+          refuse_copy(key, ids[0], other);
+      }
+      return value;
     });
   }
 
   StoredArray locate_tensor(const Fetch& fetch, SharedFile file) override {
     if (has_file(fetch.piece.file)) return SavedReader::locate_tensor(fetch, file);
     const Id id = {fetch.piece.file, fetch.piece.ordinal};
+    StoredArray array = locate_item(fetch, id, file);
+    const auto copies = copies_.find(id);
+    if (copies == copies_.end() || copies->second.are_alike) return array;
+    for (const Id& other : copies->second.others) {
+      if (!have_same_elements(array, locate_item(fetch, other, files.open(other.first))))
+        refuse_copy(*fetch.key, id, other);
+    }
+    copies->second.are_alike = true;
+    return array;
+  }
+
+  StoredArray locate_item(const Fetch& fetch, const Id& id, const SharedFile& file) {
     const Place& place = places_.at(id);
     const Dims& shape = fetch.piece.box.extent;
     const bool is_raw = place.compression == Compression::kNone;
@@ -132,6 +191,7 @@ class ItemReader final : public pytorch::SavedReader {
   std::map<std::string, std::uint64_t> ids_;
   std::map<Id, Place> places_;  ///< By file and offset.
   FileCache<StoredArray, Id> open_{kCacheBudget};
+  std::map<Id, Copies> copies_;  ///< By the item that is read.
   std::atomic<bool> has_met_unchecked_ = false;
 };
 
@@ -149,12 +209,6 @@ std::vector<std::string> metadata_names(Storage& storage, const Path& folder) {
     }
   }
   return names;
-}
-
-/// Without collectives nothing is deduplicated, and nothing says whether the copies are alike.
-bool has_copies(const Record& record) {
-  return std::ranges::count(record.items, record.items.empty() ? Box() : record.items[0].box,
-                            &Item::box) > 1;
 }
 
 void add_common(ItemReader& reader, const Path& file, Checkpoint& checkpoint) {
@@ -182,18 +236,10 @@ Checkpoint open(Storage& storage, const Path& folder) {
     });
   }
   auto reader = std::make_unique<ItemReader>(storage, folder);
-  std::vector<Key> copied;
   while (!metadata.empty()) {
     const Record record = std::move(metadata.extract(metadata.begin()).mapped());
     checkpoint.entries[record.key] = reader->add(record);
     if (!record.unreadable.empty()) checkpoint.unreadable[record.key] = record.unreadable;
-    if (has_copies(record)) copied.push_back(record.key);
-  }
-  if (!copied.empty()) {
-    checkpoint.notes.push_back(
-        fmt::format("several ranks saved their own copy of some keys, and only the lowest rank's "
-                    "is read: {}, such as {}",
-                    copied.size(), quote(copied[0])));
   }
   // PyTorch does not check this, and leaves what no item covers as it was.
   parsing(folder, [&] { check_tiling(checkpoint.entries); });
