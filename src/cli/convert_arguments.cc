@@ -101,7 +101,9 @@ void ConvertArguments::declare(CLI::App& app) {
         ->type_name("N")
         ->check(CLI::Range(1, 1024).description(""));
   }
-  app.add_option("--config", config, "Put this beside the weights as config.json; --map reads it")
+  app.add_option("--config", config,
+                 "Put this beside the weights, as config.json or PEFT's adapter_config.json; --map "
+                 "reads it")
       ->type_name("FILE");
   app.add_option("--memory", memory, "The most to use, beyond a fixed 32MiB (default 256MiB)")
       ->type_name("SIZE");
@@ -110,7 +112,7 @@ void ConvertArguments::declare(CLI::App& app) {
       ->type_name("SIZE");
   app.add_flag("--compress", compress,
                "Compress the tensors of a Shardkeep checkpoint, without loss");
-  app.add_flag("--overwrite", overwrite, "Replace the checkpoint at DST, atomically");
+  app.add_flag("--overwrite", overwrite, "Replace the checkpoint or model at DST");
   app.add_flag("--dry-run", dry_run, "Check, and show the keys and files, but write nothing");
   app.add_flag("--no-mpi", no_mpi, "Work alone, even inside a job that mpirun started");
   app.footer(kFooter);

@@ -3,10 +3,13 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 
+#include "convert/model_files.h"
 #include "formats/dcp/metadata.h"
 #include "formats/hub/config.h"
 #include "formats/hub/folder.h"
+#include "formats/native/manifest.h"
 #include "storage/files.h"
 
 namespace shardkeep {
@@ -15,126 +18,171 @@ namespace {
 using Target = ConvertOptions::Target;
 
 constexpr const char* kMegatronsMark = "metadata.json";
-constexpr const char* kTrainingFiles = "@(run_config.yaml|train_state.pt)";  // Megatron's.
-constexpr const char* kSigns = "@(config.json|adapter_config.json|tokenizer*.json)";
-constexpr const char* kCompanions =
-    "@(*.@(json|txt|model|model.v[0-9]|jinja|tiktoken|spm|bpe|codes|py|md|yaml)|LICEN[CS]E*|NOTICE*"
-    ")";
+constexpr std::array kMegatronsTrainingFiles = {"run_config.yaml", "train_state.pt"};
 
-bool matches(const char* pattern, const std::string& name) {
-  return !name.starts_with('.') && ::fnmatch(pattern, name.c_str(), FNM_EXTMATCH) == 0;
-}
+/// Megatron keeps the tokenizer in this folder, and transformers beside the weights.
+constexpr std::string_view kMegatronsTokenizer = "tokenizer/";
 
-bool is_index(const std::string& name) {
-  return hub::kSafetensors.is_index(name) || hub::kTorchSave.is_index(name);
-}
+constexpr std::int64_t kBufferBytes = 1 << 20;
 
 /// A file of any other name may lie among things that have nothing to do with it.
 bool is_usual_weights(const std::string& name) {
-  return is_index(name) || matches("@(pytorch_|adapter_|)model.*", name);
+  return hub::kSafetensors.is_index(name) || hub::kTorchSave.is_index(name) ||
+         ::fnmatch("@(pytorch_|adapter_|)model.*", name.c_str(), FNM_EXTMATCH) == 0;
+}
+
+/// Without any byte-order mark, which Python's reader of JSON refuses.
+Bytes read_json(Storage& storage, const Path& path) {
+  Bytes text = read_file(storage, path, hub::kMaxJsonBytes);
+  if (text_of(text).starts_with("\xef\xbb\xbf")) text.erase(text.begin(), text.begin() + 3);
+  return text;
+}
+
+bool holds_model(Storage& storage, const Path& folder) {
+  return native::has_manifest(storage, folder) || !hub::weight_files(storage, folder).empty() ||
+         std::ranges::any_of(sorted_names(storage, folder), dcp::is_metadata_name);
+}
+
+/// What lies behind such a link belongs to another folder, and is never changed.
+bool is_behind_link(Storage& storage, const Path& folder, const Path& name) {
+  const Path inner = name.parent_path();
+  return !inner.empty() && (storage.status(folder / inner).value_or(FileStatus()).is_link ||
+                            is_behind_link(storage, folder, inner));
 }
 
 }  // namespace
 
 Companions::Companions(Storage& storage, const Path& source, const ConvertOptions& options)
-    : storage_(storage), dtype_(options.edits.dtype) {
-  const bool is_for_training =
-      options.target == Target::kShardkeep || options.target == Target::kDcp;
+    : storage_(storage), has_folder_(options.target != Target::kSafetensorsFile) {
   const auto status = storage.status(source);
   const bool is_folder = status && status->is_folder;
-  const Path folder = is_folder ? source : parent_of(source);
   if (is_folder || is_usual_weights(source.filename())) {
-    const std::vector<std::string> names = sorted_names(storage, folder);
-    const bool is_model =
-        std::ranges::any_of(names, [](const std::string& name) { return matches(kSigns, name); });
-    for (const std::string& name : names) {
-      const bool is_wanted =
-          matches(kTrainingFiles, name) ? is_for_training : is_model && matches(kCompanions, name);
-      const bool is_mark =
-          name == kMegatronsMark && std::ranges::count(names, dcp::kMetadataName) > 0;
-      if (!is_wanted || is_index(name) || is_mark) continue;
-      if (options.target == Target::kSafetensorsFile && name != hub::kConfigName) continue;
-      const auto file = storage.status(folder / name);
-      if (!file) fail(ErrorCode::kCorrupt, "{} is a link to nothing", quote(folder / name));
-      if (!file->is_folder) sources_[name] = folder / name;
+    const Path folder = is_folder ? source : parent_of(source);
+    refuse_unfinished_replacement(storage, folder);
+    if (has_folder_) add_found(folder, options.target != Target::kSafetensorsFolder);
+    if (storage.status(folder / hub::kConfigName))
+      set_config(read_json(storage, folder / hub::kConfigName));
+    source_is_whole_model_ = has(hub::kConfigName) || has(hub::kAdapterConfigName);
+  }
+  if (!options.config.empty()) add_given_config(options.config);
+}
+
+void Companions::add_found(const Path& folder, bool is_for_training) {
+  for (const std::string& name : find_model_files(storage_, folder)) {
+    if (!is_for_training && name.starts_with(kMegatronsTokenizer)) {
+      files_.emplace(name.substr(kMegatronsTokenizer.size()), File{folder / name});
+    } else {
+      files_[name] = {folder / name};
     }
   }
-  if (!options.config.empty()) {
-    storage.open(options.config);
-    sources_[std::string(hub::kConfigName)] = options.config;
+  if (const auto adapter = files_.find(hub::kAdapterConfigName); adapter != files_.end())
+    adapter->second = {{}, read_json(storage_, adapter->second.path)};
+  for (const char* name : kMegatronsTrainingFiles) {
+    if (is_for_training && storage_.status(folder / name)) files_[name] = {folder / name};
   }
-  if (has(hub::kConfigName)) config_ = sources_.find(hub::kConfigName)->second;
-  if (options.target == Target::kSafetensorsFile) sources_.clear();
 }
 
-Bytes Companions::config() const {
-  return config_.empty() ? Bytes() : read_file(storage_, config_, hub::kMaxJsonBytes);
+void Companions::add_given_config(const Path& path) {
+  Bytes text = read_json(storage_, path);
+  if (path.filename() != hub::kAdapterConfigName && !hub::read_config(text).is_adapter)
+    return set_config(std::move(text));
+  files_.erase(std::string(hub::kConfigName));
+  config_.clear();
+  if (has_folder_) files_[std::string(hub::kAdapterConfigName)] = {{}, std::move(text)};
 }
 
-void Companions::supply_config(Bytes text) {
-  sources_[std::string(hub::kConfigName)].clear();
-  supplied_[std::string(hub::kConfigName)] = std::move(text);
+void Companions::set_config(Bytes text) {
+  config_ = std::move(text);
+  if (has_folder_) files_[std::string(hub::kConfigName)] = {{}, config_};
+}
+
+void Companions::inherit_config(const Path& folder) {
+  if (has(hub::kConfigName) || has(hub::kAdapterConfigName)) return;
+  if (storage_.status(folder / hub::kConfigName))
+    set_config(read_json(storage_, folder / hub::kConfigName));
 }
 
 void Companions::supply_megatrons_mark() {
   const ByteSpan text =
       bytes_of(R"({"sharded_backend": "torch_dist", "sharded_backend_version": 1})");
-  sources_[kMegatronsMark].clear();
-  supplied_[kMegatronsMark].assign(text.begin(), text.end());
+  files_[kMegatronsMark] = {{}, {text.begin(), text.end()}};
 }
 
 std::vector<OutputFile> Companions::files() const {
   std::vector<OutputFile> files;
-  files.reserve(sources_.size());
-  for (const auto& [name, path] : sources_) {
-    files.push_back({name, path.empty() ? std::ssize(supplied_.at(name))
-                                        : storage_.status(path).value_or(FileStatus()).size});
-  }
+  files.reserve(files_.size());
+  for (const auto& [name, file] : files_) files.push_back({name, open(file)->size()});
   return files;
 }
 
-void Companions::stage(const Path& folder, const std::string& id, Monitor& monitor) {
-  const std::vector<std::string> taken =
-      sources_.empty() ? std::vector<std::string>() : sorted_names(storage_, folder);
-  for (const auto& [name, path] : sources_) {
-    Path to = folder / name;
-    if (std::ranges::binary_search(taken, name)) {
-      to =
-          drafts_.emplace(folder / fmt::format("{}{}-{}", kDraftPrefix, id, name), to).first->first;
-    }
-    copy(name, to, monitor);
-  }
-}
-
-void Companions::copy(const std::string& name, const Path& to, Monitor& monitor) {
-  const auto file = storage_.create(to);
-  made_.push_back(to);
-  const bool is_supplied = supplied_.contains(name);
-  if (is_supplied || name == hub::kConfigName || name == hub::kAdapterConfigName) {
-    Bytes text = is_supplied ? supplied_.at(name)
-                             : read_file(storage_, sources_.at(name), hub::kMaxJsonBytes);
-    // Python's reader of JSON refuses a byte-order mark.
-    if (text_of(text).starts_with("\xef\xbb\xbf")) text.erase(text.begin(), text.begin() + 3);
-    append_bytes(*file, dtype_ ? hub::with_dtype(text, *dtype_) : text);
-  } else {
-    Bytes buffer(1 << 20);
-    append_file(*file, *storage_.open(sources_.at(name)), buffer,
-                [&](std::int64_t /*bytes*/) { monitor.advance(); });
-  }
-  file->sync();
-  file->close();
-}
-
-std::vector<std::string> Companions::publish() {
-  const auto error = error_from([&] {
-    for (const auto& [draft, path] : drafts_) storage_.rename(draft, path, true);
-    if (!drafts_.empty()) storage_.sync_folder(parent_of(drafts_.begin()->first));
+// Weights that come with the configuration that is there, or with none, are a later state of the
+// same model. Its tokenizer may have been put there by hand, and stays.
+std::vector<std::string> Companions::outdated_in(const Path& folder) const {
+  const auto without_dtype = [](ByteSpan config) { return hub::with_dtype(config, DType::kF32); };
+  const bool has_other_config =
+      has(hub::kConfigName) && storage_.status(folder / hub::kConfigName) &&
+      without_dtype(read_json(storage_, folder / hub::kConfigName)) != without_dtype(config_);
+  if (!source_is_whole_model_ && !has_other_config) return {};
+  std::vector<std::string> names = find_model_files(storage_, folder);
+  std::erase_if(names, [&](const std::string& name) {
+    return has(name) || is_document_or_code(name) || is_behind_link(storage_, folder, name);
   });
-  if (!error) return {};
-  return {fmt::format("the new weights are in place, but files beside them may be the old ones: {}",
-                      error->what())};
+  return names;
 }
 
-void Companions::abandon() { remove_quietly(storage_, made_); }
+FileChanges Companions::stage(const Path& folder, const std::string& id, Monitor& monitor) {
+  FileChanges changes;
+  if (files_.empty()) return changes;
+  const bool is_beside_model = holds_model(storage_, folder);
+  if (is_beside_model) changes.leaving = outdated_in(folder);
+  for (const auto& [name, file] : files_) {
+    const Path path = folder / name;
+    const auto status = storage_.status(path);
+    if (status && !status->is_folder && is_there_already(file, path, monitor)) continue;
+    if ((status && status->is_folder) || is_behind_link(storage_, folder, name)) {
+      fail(ErrorCode::kAlreadyExists,
+           "{} is a folder, or in one that is a link, and is not replaced", quote(path));
+    }
+    if (status || is_beside_model) {
+      const Path draft =
+          folder / fmt::format("{}{}-beside-{}", kDraftPrefix, id, changes.arriving.size());
+      copy(file, draft, monitor);
+      if (status) changes.leaving.push_back(name);
+      changes.arriving.push_back({draft, name});
+    } else {
+      const std::vector<Path> subfolders = make_folders(storage_, parent_of(path));
+      made_.insert(made_.end(), subfolders.rbegin(), subfolders.rend());
+      copy(file, path, monitor);
+    }
+  }
+  sync_parents(storage_, made_);
+  return changes;
+}
+
+SharedFile Companions::open(const File& file) const {
+  return file.path.empty() ? file_of(file.text) : SharedFile(storage_.open(file.path));
+}
+
+bool Companions::is_there_already(const File& file, const Path& path, Monitor& monitor) const {
+  const auto ours = open(file);
+  const auto theirs = storage_.open(path);
+  if (ours->size() != theirs->size()) return false;
+  for (std::int64_t done = 0; done < ours->size(); done += kBufferBytes, monitor.advance()) {
+    const std::int64_t length = std::min(kBufferBytes, ours->size() - done);
+    if (read_bytes(*ours, done, length) != read_bytes(*theirs, done, length)) return false;
+  }
+  return true;
+}
+
+void Companions::copy(const File& file, const Path& to, Monitor& monitor) {
+  const auto copy = storage_.create(to);
+  made_.push_back(to);
+  Bytes buffer(kBufferBytes);
+  append_file(*copy, *open(file), buffer, [&](std::int64_t /*bytes*/) { monitor.advance(); });
+  copy->sync();
+  copy->close();
+}
+
+void Companions::abandon() { remove_quietly(storage_, {made_.rbegin(), made_.rend()}); }
 
 }  // namespace shardkeep

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "convert/convert.h"
+#include "formats/replacement.h"
+#include "storage/derived_files.h"
 
 namespace shardkeep {
 
@@ -16,37 +17,48 @@ class Companions {
   /// Finds those of the checkpoint at `source`.
   Companions(Storage& storage, const Path& source, const ConvertOptions& options);
 
-  bool has(std::string_view name) const { return sources_.contains(name); }
+  bool has(std::string_view name) const { return files_.contains(name); }
   std::vector<OutputFile> files() const;
 
   /// The model's configuration, or nothing. A single file has none beside it, but may need it.
-  Bytes config() const;
+  const Bytes& config() const { return config_; }
 
   /// In place of any that was found.
-  void supply_config(Bytes text);
+  void set_config(Bytes text);
+
+  /// Takes the configuration that is in `folder`, if there is none to replace it with.
+  void inherit_config(const Path& folder);
 
   /// Adds the file by which Megatron knows a folder of DCP for its own.
   void supply_megatrons_mark();
 
-  /// Copies them into `folder`. One whose name is taken waits as a draft, which `id` names.
-  void stage(const Path& folder, const std::string& id, Monitor& monitor);
-
-  /// Once the weights stand. What fails is returned as a warning.
-  std::vector<std::string> publish();
+  /// Copies them into `folder`. Beside an older model, or where a name is taken, they wait as
+  /// drafts that `id` names, and the result says what must change together with the weights.
+  FileChanges stage(const Path& folder, const std::string& id, Monitor& monitor);
 
   /// Removes what `stage` made. It does not throw.
   void abandon();
 
  private:
-  void copy(const std::string& name, const Path& to, Monitor& monitor);
+  /// A file to copy or, if it has no path, to write.
+  struct File {
+    Path path;
+    Bytes text = {};
+  };
+
+  void add_found(const Path& folder, bool is_for_training);
+  void add_given_config(const Path& path);
+  std::vector<std::string> outdated_in(const Path& folder) const;
+  SharedFile open(const File& file) const;
+  bool is_there_already(const File& file, const Path& path, Monitor& monitor) const;
+  void copy(const File& file, const Path& to, Monitor& monitor);
 
   Storage& storage_;
-  const std::optional<DType> dtype_;
-  Path config_;
-  std::map<std::string, Path, std::less<>> sources_;
-  std::map<std::string, Bytes> supplied_;  ///< Each is among the sources too, with no path.
+  const bool has_folder_;
+  bool source_is_whole_model_ = false;  ///< Whether it has a configuration of its own.
+  Bytes config_;
+  std::map<std::string, File, std::less<>> files_;
   std::vector<Path> made_;
-  std::map<Path, Path> drafts_;  ///< To where they belong.
 };
 
 }  // namespace shardkeep

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "convert/crew.h"
+#include "convert/fit_config.h"
 #include "convert/megatron/maps.h"
 #include "convert/target.h"
+#include "convert/verify.h"
 #include "convert/write_files.h"
 #include "storage/files.h"
 
@@ -67,10 +69,11 @@ class Converter {
               fmt::format("convert {} to {}", quote(source), quote(destination)), monitor) {}
 
   Conversion run() {
-    crew_.step("reading the source's index", [&](Monitor& /*monitor*/) { plan(); });
+    crew_.step("reading the source's index", [&](Monitor& monitor) { plan(monitor); });
     crew_.agree_on(fingerprint());
     crew_.lead("checking the destination", [&](Monitor& /*monitor*/) {
       target_->check();
+      if (!options_.dry_run) clear_leftovers();
       if (!target_->shares_files())
         check_room(storage_, destination_, bytes_in(files_) + bytes_in(companions_->files()));
     });
@@ -90,16 +93,19 @@ class Converter {
   }
 
  private:
-  void plan() {
+  void plan(Monitor& monitor) {
     const Path given = source_;
     if (options_.find_source) source_ = options_.find_source(given);
     checkpoint_ = open_checkpoint(storage_, source_);
+    if (!checkpoint_.only_one_ranks.empty())
+      fail(ErrorCode::kUnsupported, "{}", checkpoint_.only_one_ranks);
     protect_source(checkpoint_, given, destination_);
     protect_source(checkpoint_, source_, destination_);
     for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
     notes_ = checkpoint_.notes;
     companions_.emplace(storage_, source_, options_);
-    edited_ = edit(checkpoint_, options_.edits, mapping());
+    edited_ = edit(checkpoint_, options_.edits, hub::read_config(companions_->config()),
+                   mapping(monitor));
     add_all(notes_, edited_.notes);
     if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
       companions_->supply_megatrons_mark();
@@ -121,19 +127,39 @@ class Converter {
   }
 
   /// The facts are read at once, since a filter may leave out the value that has them.
-  std::function<void()> mapping() {
+  std::function<void()> mapping(Monitor& monitor) {
     if (options_.map == ConvertOptions::Map::kNone) return {};
     const megatron::Facts facts(checkpoint_, companions_->config());
     megatron::check_whole(checkpoint_.entries, facts,
                           options_.map == ConvertOptions::Map::kMegatronToHub);
     add_all(notes_, facts.notes());
-    return [this, facts] {
-      if (options_.map == ConvertOptions::Map::kHubToMegatron)
-        return megatron::map_from_hub(checkpoint_, facts);
+    return [this, facts, &monitor] {
+      if (options_.map == ConvertOptions::Map::kHubToMegatron) return map_from_hub(facts, monitor);
       megatron::map_to_hub(checkpoint_, facts, notes_);
       if (!facts.has_whole_config() && options_.target != Kind::kSafetensorsFile)
-        companions_->supply_config(megatron::config_for(checkpoint_.entries, facts));
+        companions_->set_config(megatron::config_for(checkpoint_.entries, facts));
     };
+  }
+
+  void map_from_hub(const megatron::Facts& facts, Monitor& monitor) {
+    const bool says_tied = facts.ties_embeddings() == true;
+    const bool unties = says_tied && has_own_head(checkpoint_, {}, monitor);
+    if (unties) {
+      companions_->set_config(hub::with_own_head(companions_->config()));
+      notes_.emplace_back(
+          "lm_head differs from the embedding though the configuration ties them, so it is kept; "
+          "train with --untie-embeddings-and-output-weights");
+    }
+    megatron::map_from_hub(checkpoint_, facts, !says_tied || unties);
+  }
+
+  /// What a conversion to the same destination left when it was killed.
+  void clear_leftovers() {
+    const bool is_file = options_.target == Kind::kSafetensorsFile;
+    const Path folder = is_file ? parent_of(destination_) : destination_;
+    if (!storage_.status(folder).value_or(FileStatus()).is_folder) return;
+    if (!is_file) recover_replacement(storage_, folder);
+    remove_drafts(storage_, folder, is_file ? id_start_for(destination_) : "");
   }
 
   void show_plan(const std::vector<std::size_t>& share) const {
@@ -173,6 +199,8 @@ class Converter {
   }
 
   std::vector<Written> write(const std::vector<std::size_t>& share, Monitor& monitor) {
+    // Files that are shared or copied whole pass through no reader.
+    if (target_->shares_files()) require_intact(checkpoint_, crew_.rank(), crew_.size(), monitor);
     if (share.empty()) return {};
     await_visible(
         options_.target == Kind::kSafetensorsFile ? parent_of(destination_) : destination_, {},
@@ -185,11 +213,23 @@ class Converter {
 
   void commit(const std::vector<Written>& written, Monitor& monitor) {
     for (const Written& file : written) await_visible(file.path, file.length, monitor);
-    companions_->stage(destination_, crew_.id(), monitor);
+    update_config(monitor);
+    const FileChanges companions = companions_->stage(destination_, crew_.id(), monitor);
     target_->stage(written);
     monitor.advance();
-    target_->publish();
-    add_all(notes_, companions_->publish());
+    target_->publish(companions);
+  }
+
+  /// A training checkpoint has an optimizer's tensors too, so only a cast changes its
+  /// configuration.
+  void update_config(Monitor& monitor) {
+    const bool is_model = options_.target == Kind::kSafetensorsFolder;
+    if (is_model) companions_->inherit_config(destination_);
+    if (!companions_->has(hub::kConfigName)) return;
+    Bytes config = companions_->config();
+    if (is_model) config = fit_config(config, checkpoint_, edited_, monitor);
+    if (options_.edits.dtype) config = hub::with_dtype(config, *options_.edits.dtype);
+    companions_->set_config(std::move(config));
   }
 
   void await_visible(const Path& path, std::optional<std::int64_t> size, Monitor& monitor) const {

@@ -6,6 +6,7 @@
 #include <regex>
 #include <span>
 
+#include "convert/float32.h"
 #include "formats/pytorch/dtypes.h"
 #include "tensor/cast.h"
 #include "tensor/errors.h"
@@ -166,7 +167,12 @@ void rename(Entries& entries, const std::vector<Rename>& renames, Edited& edited
   }
 }
 
-void cast(Entries& entries, DType dtype, Edited& edited) {
+bool is_scale(const std::string& name) {
+  return matches_any({"*scale*", "*absmax*", "*quant_map*"}, name);
+}
+
+void cast(Entries& entries, DType dtype, const hub::ModelConfig& config, Edited& edited) {
+  const std::set<Key> kept = kept_in_float32(entries, config, dtype);
   std::vector<Key> narrow;
   for (const auto& [key, entry] : entries) {
     if (entry.kind == EntryKind::kTensor && entry.dtype >= DType::kF8E4M3) narrow.push_back(key);
@@ -175,13 +181,17 @@ void cast(Entries& entries, DType dtype, Edited& edited) {
   for (auto& [key, entry] : entries) {
     if (entry.kind != EntryKind::kTensor) continue;
     any = any || can_cast(entry.dtype);
-    if (!narrow.empty() &&
-        entry.tied_to.value_or(key).to_string().find("scale") != std::string::npos)
-      continue;
-    if (!can_cast(entry.dtype) || entry.dtype == dtype) continue;
+    const Key stored = entry.tied_to.value_or(key);
+    if ((!narrow.empty() || config.is_quantized) && is_scale(stored.to_string())) continue;
+    if (!can_cast(entry.dtype) || entry.dtype == dtype || kept.contains(stored)) continue;
     edited.origins.emplace(key, Edited::Origin{key, entry.dtype});
     edited.same_bytes = false;
     entry.dtype = dtype;
+  }
+  if (!kept.empty()) {
+    edited.notes.push_back(fmt::format(
+        "--dtype left as they are the tensors that the model keeps in float32: {}, such as {}",
+        kept.size(), quote(*kept.begin())));
   }
   if (!narrow.empty()) {
     edited.notes.push_back(fmt::format(
@@ -239,7 +249,8 @@ Edited::Origin Edited::origin_of(const Entry& entry) const {
   return found != origins.end() ? found->second : Origin{entry.key, entry.dtype};
 }
 
-Edited edit(Checkpoint& checkpoint, const Edits& edits, const std::function<void()>& remake) {
+Edited edit(Checkpoint& checkpoint, const Edits& edits, const hub::ModelConfig& config,
+            const std::function<void()>& remake) {
   Edited edited;
   edited.same_bytes = !filter(checkpoint.entries, edits) && !remake;
   for (const auto& [key, reason] : checkpoint.unreadable) {
@@ -248,7 +259,7 @@ Edited edit(Checkpoint& checkpoint, const Edits& edits, const std::function<void
   }
   if (remake) remake();
   if (!edits.renames.empty()) rename(checkpoint.entries, edits.renames, edited);
-  if (edits.dtype) cast(checkpoint.entries, *edits.dtype, edited);
+  if (edits.dtype) cast(checkpoint.entries, *edits.dtype, config, edited);
   return edited;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "formats/checkpoint.h"
+#include "formats/hub/config.h"
 
 namespace shardkeep {
 
@@ -51,7 +52,8 @@ struct Edited {
 /// Changes the entries of `checkpoint`, whose runs go on referring to the source. Throws
 /// kInvalidArgument if a glob or a rename matches nothing, or two keys get one name, and
 /// kUnsupported if a tensor is left that cannot be read. `remake` may replace all that the filters
-/// leave.
-Edited edit(Checkpoint& checkpoint, const Edits& edits, const std::function<void()>& remake = {});
+/// leave. `config` tells what a cast must spare.
+Edited edit(Checkpoint& checkpoint, const Edits& edits, const hub::ModelConfig& config,
+            const std::function<void()>& remake = {});
 
 }  // namespace shardkeep

@@ -61,7 +61,9 @@ class Target {
 
   /// Writes the index, where no reader finds it yet. `written` is in the order of the files.
   virtual void stage(const std::vector<Written>& /*written*/) {}
-  virtual void publish() = 0;
+
+  /// Makes the changes to the `companions` together with its own.
+  virtual void publish(const FileChanges& companions) = 0;
 
   /// After a failure: whether the new checkpoint may stand all the same.
   virtual bool may_have_published() const = 0;

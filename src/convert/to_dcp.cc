@@ -84,7 +84,9 @@ class DcpTarget final : public Target {
     publisher_.stage(metadata_);
   }
 
-  void publish() override { add_all(job_.notes, publisher_.publish()); }
+  void publish(const FileChanges& companions) override {
+    add_all(job_.notes, publisher_.publish(companions));
+  }
   bool may_have_published() const override { return publisher_.may_have_published(); }
   void abandon() override { publisher_.abandon(); }
 

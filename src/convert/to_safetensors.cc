@@ -6,6 +6,8 @@
 #include "formats/safetensors/rank_note.h"
 #include "formats/safetensors/writer.h"
 #include "formats/slab_batcher.h"
+#include "tensor/cast.h"
+#include "tensor/tagged.h"
 
 namespace shardkeep {
 namespace {
@@ -51,6 +53,42 @@ void check_names(const Group& tensors) {
   }
 }
 
+/// PEFT passes over the names that it does not expect, and leaves the adapter untrained.
+void check_adapter_names(const Group& tensors) {
+  for (const Part& tensor : tensors) {
+    const std::string name = tensor.entry->key.to_string();
+    if (!glob_matches("*.lora_[AB].*", name)) continue;
+    if (name.starts_with("base_model.") && !glob_matches("*.lora_[AB].*.*", name)) continue;
+    fail(ErrorCode::kMismatch,
+         "PEFT would not load {}: its names start with 'base_model.' and lack the adapter's own "
+         R"(name; change them with --rename, such as '\.default\.=.')",
+         quote(name));
+  }
+}
+
+bool has_float_array(const Value& value) {
+  if (const auto tag = as_tagged(value); tag && (tag->name == "tensor" || tag->name == "ndarray")) {
+    const InlineArray array = array_in(*tag);
+    return can_cast(array.dtype) && volume(array.shape) > 1;
+  }
+  if (const Value::Map* map = mapping_in(value))
+    return std::ranges::any_of(*map, has_float_array, &Value::Map::value_type::second);
+  const auto* list = std::get_if<Value::List>(&value.variant());
+  return list != nullptr && std::ranges::any_of(*list, has_float_array);
+}
+
+/// Values are left out, but weights can be among them: a tensor that differs between ranks, or the
+/// NumPy arrays of a pickle.
+void refuse_weights_in(Reader& reader, const Entry& entry) {
+  Value value;
+  const auto error = error_from([&] { value = read_value(reader, entry); });
+  if (error || !has_float_array(value)) return;
+  fail(ErrorCode::kUnsupported,
+       "{} is {} with arrays of floats in it, which safetensors cannot hold; if they are not "
+       "weights, leave it out with --exclude",
+       quote(entry.key), describe(entry.kind));
+}
+
 /// As Hugging Face counts: tensor data only, and a tensor that is too large has a file to itself.
 std::vector<Group> fill_files(const Group& tensors, std::int64_t max_bytes) {
   std::vector<Group> files(1);
@@ -87,6 +125,7 @@ class SafetensorsTarget final : public Target {
         publisher_(job.storage, job.destination, form_, job.options.overwrite, job.id) {
     Group tensors = sort_entries();
     check_names(tensors);
+    if (form_ == Form::kAdapter) check_adapter_names(tensors);
     if (form_ == Form::kModel) {
       groups_ = fill_files(tensors, job.options.max_file_bytes);
     } else {
@@ -137,7 +176,9 @@ class SafetensorsTarget final : public Target {
     return {file, publisher_.draft(file), writer.finish()};
   }
 
-  void publish() override { add_all(job_.notes, publisher_.publish()); }
+  void publish(const FileChanges& companions) override {
+    add_all(job_.notes, publisher_.publish(companions));
+  }
   bool may_have_published() const override { return publisher_.may_have_published(); }
   void abandon() override { publisher_.abandon(); }
 
@@ -152,6 +193,7 @@ class SafetensorsTarget final : public Target {
       } else if (auto carried = as_metadata(*job_.source.reader, *entry)) {
         metadata_ = *std::move(carried);
       } else if (!is_bookkeeping(*entry) || entry->key == safetensors::kMetadataName) {
+        if (!is_bookkeeping(*entry)) refuse_weights_in(*job_.source.reader, *entry);
         dropped.push_back(entry->key);
       }
     }

@@ -27,13 +27,14 @@ class NativeTarget : public Target {
     commit_.stage({job_.id, ranks_, write_index(files)});
   }
 
-  void publish() final {
-    try {
-      may_have_published_ = true;
-      commit_.publish();
-    } catch (const Error& error) {
-      may_have_published_ = native::Commit::may_have_published(error);
-      throw;
+  void publish(const FileChanges& companions) final {
+    if (companions.empty()) {
+      commit_manifest();
+    } else {
+      add_all(job_.notes,
+              Replacement(job_.storage, job_.destination, job_.id).run({}, companions, [&] {
+                commit_manifest();
+              }));
     }
     const native::Leftovers leftovers = commit_.leftovers();
     add_all(job_.notes, leftovers.warnings);
@@ -57,6 +58,16 @@ class NativeTarget : public Target {
   std::vector<Entry> entries_;  ///< As the new index has them.
 
  private:
+  void commit_manifest() {
+    try {
+      may_have_published_ = true;
+      commit_.publish();
+    } catch (const Error& error) {
+      may_have_published_ = native::Commit::may_have_published(error);
+      throw;
+    }
+  }
+
   /// In as many parts as a job of that many ranks would have written.
   std::vector<native::IndexPart> write_index(const std::vector<native::DataFile>& files) {
     std::uint64_t bytes = files.size() * Owners::kBytesPerFile;
@@ -164,12 +175,11 @@ class SharedFiles final : public NativeTarget {
 
   Written write(std::size_t file, const Staging& staging, Monitor& monitor) override {
     const native::DataFile& row = rows_[file];
-    if ((file == 0 && job_.storage.status(path_of(row))) || share(file)) {
-      monitor.advance(row.length);
-    } else {
+    const bool is_shared = (file == 0 && job_.storage.status(path_of(row))) || share(file);
+    if (!is_shared) {
       const auto copy = job_.storage.create(path_of(row));
       append_file(*copy, *open_source(file), staging.memory.first(staging.batch_bytes),
-                  [&](std::int64_t bytes) { monitor.advance(bytes); });
+                  [&](std::int64_t /*bytes*/) { monitor.advance(); });
       copy->sync();
       copy->close();
     }

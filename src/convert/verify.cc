@@ -9,11 +9,12 @@
 namespace shardkeep {
 namespace {
 
+constexpr std::int64_t kPoolBytes = 8 << 20;
+
 /// A scan checks what it yields, so it is enough to ask for everything and keep nothing.
-std::int64_t read_tensor(Reader& reader, const Entry& entry, Staging staging) {
+void read_tensor(Reader& reader, const Entry& entry, Staging staging, Monitor& monitor) {
   constexpr std::size_t kPiecesAtOnce = 1 << 14;
   if (byte_size(entry.dtype, entry.shape) <= staging.batch_bytes) staging.threads = 1;
-  Monitor monitor;
   std::vector<Fetch> fetches;
   const auto flush = [&] {
     const std::unique_ptr<Scan> scan = reader.scan(fetches);
@@ -29,14 +30,13 @@ std::int64_t read_tensor(Reader& reader, const Entry& entry, Staging staging) {
     });
   }
   flush();
-  return monitor.bytes();
 }
 
 }  // namespace
 
 Verdict verify(const Checkpoint& checkpoint) {
   StagingPool pool;
-  pool.reserve(8 << 20);
+  pool.reserve(kPoolBytes);
   const Staging staging = {pool.memory(), choose_threads(0)};
   Verdict verdict;
   for (const Entry* entry : sorted_by_name(checkpoint.entries)) {
@@ -44,8 +44,9 @@ Verdict verify(const Checkpoint& checkpoint) {
       if (entry->kind != EntryKind::kTensor) {
         read_value(*checkpoint.reader, *entry);
       } else {
-        const std::int64_t bytes = read_tensor(*checkpoint.reader, *entry, staging);
-        verdict.bytes += entry->tied_to ? 0 : bytes;
+        Monitor monitor;
+        read_tensor(*checkpoint.reader, *entry, staging, monitor);
+        verdict.bytes += entry->tied_to ? 0 : monitor.bytes();
       }
     });
     if (!error) continue;
@@ -58,6 +59,25 @@ Verdict verify(const Checkpoint& checkpoint) {
     if (std::ranges::none_of(verdict.faults, repeats)) verdict.faults.push_back(std::move(fault));
   }
   return verdict;
+}
+
+void require_intact(const Checkpoint& checkpoint, int share, int shares, Monitor& monitor) {
+  StagingPool pool;
+  pool.reserve(kPoolBytes);
+  const Staging staging = {pool.memory(), choose_threads(0)};
+  std::int64_t turn = 0;
+  for (const auto& [key, entry] : checkpoint.entries) {
+    if (entry.tied_to || turn++ % shares != share) continue;
+    if (entry.kind == EntryKind::kTensor) {
+      read_tensor(*checkpoint.reader, entry, staging, monitor);
+    } else {
+      read_value(*checkpoint.reader, entry);
+    }
+    monitor.advance();
+  }
+  if (share > 0) return;
+  const std::vector<std::string> faults = checkpoint.reader->check_remainder();
+  if (!faults.empty()) fail(ErrorCode::kCorrupt, "{}", faults[0]);
 }
 
 }  // namespace shardkeep

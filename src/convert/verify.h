@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/monitor.h"
 #include "formats/checkpoint.h"
 
 namespace shardkeep {
@@ -16,5 +17,9 @@ struct Verdict {
 
 /// Reads every stored byte, and goes on past what is damaged.
 Verdict verify(const Checkpoint& checkpoint);
+
+/// Reads share number `share` of `shares`, which together are every stored byte, and throws at the
+/// first damage.
+void require_intact(const Checkpoint& checkpoint, int share, int shares, Monitor& monitor);
 
 }  // namespace shardkeep

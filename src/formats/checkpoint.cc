@@ -5,6 +5,7 @@
 #include "formats/native/catalog.h"
 #include "formats/native/data_reader.h"
 #include "formats/pytorch/torch_save.h"
+#include "formats/rank_files.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/reader.h"
 #include "tensor/key_codec.h"
@@ -37,16 +38,35 @@ Checkpoint open_native(Storage& storage, const Path& folder) {
   return checkpoint;
 }
 
+/// Whoever gives a folder means the whole checkpoint, so one rank's file in it is refused.
+Checkpoint check_for_rank_file(Storage& storage, const Path& path, Checkpoint checkpoint) {
+  if (checkpoint.data_files.size() != 1) return checkpoint;
+  const Path& file = checkpoint.data_files[0];
+  std::string& sentence = checkpoint.only_one_ranks;
+  if (sentence.empty()) {
+    const auto other = find_other_ranks_file(storage, file);
+    if (!other) return checkpoint;
+    sentence = fmt::format(
+        "{} holds only one rank's part of a checkpoint, going by its name and by {}; join the "
+        "parts with the library that wrote them or, if it is whole, link it under another name",
+        quote(file), quote(*other));
+  }
+  if (storage.status(path).value_or(FileStatus()).is_folder)
+    fail(ErrorCode::kUnsupported, "{}", sentence);
+  checkpoint.notes.push_back(sentence);
+  return checkpoint;
+}
+
 }  // namespace
 
 Checkpoint open_checkpoint(Storage& storage, const Path& path) {
   switch (detect_format(storage, path)) {
     case Format::kSafetensors:
-      return safetensors::open(storage, path);
+      return check_for_rank_file(storage, path, safetensors::open(storage, path));
     case Format::kDcp:
       return dcp::open(storage, path);
     case Format::kTorchSave:
-      return pytorch::open(storage, path);
+      return check_for_rank_file(storage, path, pytorch::open(storage, path));
     case Format::kShardkeep:
       break;
   }

@@ -25,6 +25,10 @@ struct Checkpoint {
   /// that fail to be read, so they do not stand in the way of the others.
   std::map<Key, std::string> unreadable = {};
 
+  /// If the path names a file that holds only one rank's part of a checkpoint, a sentence that says
+  /// so. Its contents may be shown as they are, but must not be taken for the whole.
+  std::string only_one_ranks = {};
+
   /// What someone who converts it should know.
   std::vector<std::string> notes = {};
 

@@ -11,6 +11,7 @@
 #include "formats/native/filenames.h"
 #include "formats/native/manifest.h"
 #include "formats/pytorch/archive.h"
+#include "formats/replacement.h"
 #include "storage/files.h"
 
 namespace shardkeep {
@@ -88,6 +89,7 @@ Format detect_file(Storage& storage, const Path& path) {
 
 Format detect_folder(Storage& storage, const Path& folder) {
   if (native::has_manifest(storage, folder)) return Format::kShardkeep;
+  refuse_unfinished_replacement(storage, folder);
   const std::vector<std::string> names = sorted_names(storage, folder);
   const auto has = [&](const auto& matches) { return std::ranges::any_of(names, matches); };
   const auto has_model = [&](const hub::Naming& naming) {

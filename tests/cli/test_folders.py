@@ -71,7 +71,8 @@ def test_config_and_tokenizer_travel_through_every_format(llama, tmp_path):
 
 def test_a_config_can_be_supplied(llama, out):
     convert(MEGATRON, out, "--to", "safetensors", "--config", llama / "config.json")
-    assert (out / "config.json").read_bytes() == (llama / "config.json").read_bytes()
+    given = (llama / "config.json").read_text()
+    assert (out / "config.json").read_text() == given.replace("bfloat16", "float32")
     assert "none.json" in convert(llama, out / "b", "--config", "none.json", status=1).stderr
 
 
@@ -160,9 +161,8 @@ def test_a_run_is_not_its_own_destination(llama, tmp_path):
     assert "never changed" in refused.stderr
 
 
-def test_what_may_be_only_one_ranks_is_owned_up_to(llama, tmp_path, out):
-    assert (
-        "lowest rank" in convert(DATA / "dcp-torch213-2rank-nocollectives", tmp_path / "a").stderr
-    )
+def test_one_file_of_an_export_by_rank_is_shown_but_not_converted(llama, tmp_path, out):
     convert(llama, out, "--to", "safetensors", "--ranks", 2, "--shard", "*=0")
-    assert "one rank's parts" in inspect("list", out / "model-rank-0-part-0.safetensors").stderr
+    file = (out / "model-rank-0-part-0.safetensors").rename(tmp_path / "a.safetensors")
+    assert "one rank's parts" in inspect("list", file).stderr
+    assert "one rank's parts" in convert(file, tmp_path / "b", status=1).stderr

@@ -113,3 +113,32 @@ def test_a_source_that_is_no_whole_model_of_a_family_is_refused(to_hub, tmp_path
         tensors[f"decoder.layers.{name}"] = shape and np.zeros(shape, np.float32)
     save_file({k: v for k, v in tensors.items() if v is not None}, tmp_path / "a.safetensors")
     assert words in to_hub(tmp_path / "a.safetensors", "b.safetensors", FACTS, status=1)
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_head_is_dropped_as_tied_only_if_it_equals_the_embedding(llama, tmp_path, out, change):
+    convert(llama, tmp_path / "hub", "--to", "safetensors", "--dtype", "f32")
+    tensors = load_file(tmp_path / "hub/model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    tensors["lm_head.weight"][-1, -1] += change
+    save_file(tensors, tmp_path / "hub/model.safetensors")
+    config = tmp_path / "hub/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    convert(config.parent, out, "--map", "hf-to-megatron")
+    assert ("output_layer.weight" in entries(out)) == bool(change)
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] == (not change)
+    if change:
+        convert(out, tmp_path / "back.safetensors", "--map", "megatron-to-hf")
+        inspect("diff", config.parent, tmp_path / "back.safetensors")
+
+
+@pytest.mark.parametrize("more", [[], ["--exclude", "*.SCB"]])
+def test_a_quantized_model_is_not_mapped_with_or_without_its_scales(llama, tmp_path, out, more):
+    convert(llama, tmp_path / "hub", "--to", "safetensors", "--dtype", "f32")
+    tensors = load_file(tmp_path / "hub/model.safetensors")
+    name = "model.layers.1.mlp.down_proj"
+    tensors[f"{name}.weight"] = tensors[f"{name}.weight"].astype(np.int8)
+    save_file(tensors | {f"{name}.SCB": np.ones(3)}, tmp_path / "hub/model.safetensors")
+    said = convert(tmp_path / "hub", out, "--map", "hf-to-megatron", *more, status=1).stderr
+    assert f"'{name}.weight' is I8" in said
+    assert "dequantize" in said

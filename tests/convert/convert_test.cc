@@ -1,9 +1,13 @@
 #include "convert/convert.h"
 
 #include <atomic>
+#include <fstream>
+#include <map>
 
 #include "convert/diff.h"
 #include "convert/verify.h"
+#include "formats/replacement.h"
+#include "storage/files.h"
 #include "storage/posix_storage.h"
 #include "support/checks.h"
 #include "support/faulty_storage.h"
@@ -204,6 +208,115 @@ TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
     }
   }
 }
+
+/// Two models, "old" and "new", that differ in their weights and in the files beside them.
+class Overwrite : public Convert, public testing::WithParamInterface<std::pair<int, int>> {
+ protected:
+  using Files = std::map<std::string, std::string>;
+
+  static ConvertOptions form(int number) {
+    const std::array<ConvertOptions, 5> forms = {{
+        {.target = Target::kSafetensorsFolder},
+        {.target = Target::kSafetensorsFolder, .max_file_bytes = 10},
+        {.target = Target::kSafetensorsFolder, .ranks = 2, .rules = {{"a", 0}}},
+        {.target = Target::kDcp},
+        {.ranks = 1},
+    }};
+    ConvertOptions options = forms.at(number);
+    options.memory = kLeastConvertMemory;
+    options.overwrite = true;
+    return options;
+  }
+
+  void make(const char* name, std::uint64_t seed, const Files& files) {
+    save(Memory::filled({whole({"a", DType::kU8, {9}, seed}), whole({"b", DType::kU8, {9}, seed})})
+             .state,
+         name);
+    for (const auto& [file, text] : files) {
+      std::filesystem::create_directories((folder_ / name / file).parent_path());
+      std::ofstream(folder_ / name / file) << text;
+    }
+  }
+
+  /// Those of "out" that either model has.
+  Files companions() {
+    Files found;
+    for (const Files* files : {&old_files_, &new_files_}) {
+      for (const auto& [name, text] : *files) {
+        const Path path = folder_ / "out" / name;
+        if (posix_->status(path)) found[name] = text_of(read_file(*posix_, path, 100));
+      }
+    }
+    return found;
+  }
+
+  bool holds(const char* name, const Files& files) {
+    return diff(open("out"), open(name)).empty() && companions() == files;
+  }
+
+  /// Whether a reader that knows nothing of journals would find weights to load.
+  bool looks_loadable() {
+    const auto opens = [&](const char* name) { return !error_from([&] { open(name); }); };
+    return opens("out/model.safetensors") || opens("out/model.safetensors.index.json") ||
+           posix_->status(folder_ / "out/.metadata");
+  }
+
+  /// Every change to the storage fails from number `first` on, or else that one alone. False if
+  /// there were not so many.
+  bool export_failing_at(int first, bool is_killed) {
+    std::filesystem::remove_all(folder_ / "out");
+    run("old", "out", form(GetParam().first));
+    std::atomic<int> steps = 0;
+    storage_ = faulty_storage([&](std::string_view operation, const Path&, std::int64_t) {
+      if (operation != "create" && operation != "rename" && operation != "remove") return;
+      const int step = steps++;
+      if (step == first || (is_killed && step > first)) fail(ErrorCode::kStorage, "injected");
+    });
+    error_from([&] { run("new", "out", form(GetParam().second)); });
+    storage_ = posix_;
+    return steps > first;
+  }
+
+  void SetUp() override {
+    make("old", 1, old_files_);
+    make("new", 2, new_files_);
+  }
+
+  const Files old_files_ = {{"config.json", R"({"a": 1})"}, {"generation_config.json", "{}"}};
+  const Files new_files_ = {{"config.json", R"({"a": 2})"},
+                            {"additional_chat_templates/tools.jinja", "new"}};
+};
+
+TEST_P(Overwrite, AFailureLeavesOneModelWithItsOwnFiles) {
+  for (int step = 0; export_failing_at(step, false); ++step)
+    ASSERT_TRUE(holds("old", old_files_) || holds("new", new_files_)) << step;
+  EXPECT_TRUE(holds("new", new_files_));
+}
+
+TEST_P(Overwrite, AKillLeavesOneModelWithItsOwnFilesOrAFolderThatIsRefusedAndCanBeRecovered) {
+  int refusals = 0;
+  for (int step = 0; export_failing_at(step, true); ++step) {
+    if (const auto error = error_from([&] { run("out", "copy", form(0)); })) {
+      ++refusals;
+      ASSERT_TRUE(fails([&] { throw Error(*error); }, ErrorCode::kCorrupt, {"cut short"})) << step;
+      ASSERT_TRUE(!looks_loadable() || companions() == old_files_ || companions() == new_files_)
+          << step;
+      recover_replacement(*posix_, folder_ / "out");
+      ASSERT_TRUE(holds("old", old_files_)) << step;
+    } else {
+      ASSERT_TRUE(holds("old", old_files_) || holds("new", new_files_)) << step;
+    }
+    run("new", "out", form(GetParam().second));
+    ASSERT_TRUE(holds("new", new_files_)) << step;
+    for (const std::string& name : sorted_names(*posix_, folder_ / "out"))
+      ASSERT_FALSE(name.starts_with("draft-") || name.ends_with("-export")) << step << name;
+  }
+  EXPECT_GT(refusals, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(FromOneFormToAnother, Overwrite,
+                         testing::Values(std::pair(0, 1), std::pair(1, 0), std::pair(2, 2),
+                                         std::pair(1, 3), std::pair(3, 3), std::pair(4, 4)));
 
 }  // namespace
 }  // namespace shardkeep::test

@@ -69,6 +69,7 @@ def test_a_trained_model_goes_to_transformers_by_its_arguments_and_back(tmp_path
     shown = convert(tmp_path / "run", hub, "--to", "safetensors", "--map", "megatron-to-hf").stderr
     assert "vocabulary of 128 is cut to 120" in shown
     assert json.loads((hub / "config.json").read_text())["model_type"] == family
+    assert transformers.AutoConfig.from_pretrained(hub).eos_token_id == 119
     np.testing.assert_allclose(logits_of_transformers(hub), expected, atol=1e-5)
 
     convert(hub, back, "--map", "hf-to-megatron", "--tp", 2, "--pp", 2)
@@ -103,6 +104,9 @@ def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
         ({"untie_embeddings_and_output_weights": True}, {}, 1, "output_layer.weight"),
         ({"num_attention_heads": 4}, {}, 1, "trained with 4"),
         ({}, {"rope_parameters": {"rope_theta": 5}}, 0, "rope_theta is 5, and is used, but"),
+        ({}, {"model_type": "llama", "hidden_size": 32, "rope_theta": 5}, 1, "trained with 10000"),
+        ({"tokenizer_type": "HuggingFaceTokenizer"}, {}, 1, "nothing says its eos_token_id"),
+        ({"tokenizer_type": "HuggingFaceTokenizer"}, {"eos_token_id": [7, 9]}, 0, "wrote"),
     ],
 )
 def test_saved_arguments_are_not_ignored(tmp_path, saved, given, status, words):

@@ -12,6 +12,7 @@ namespace shardkeep::megatron {
 namespace {
 
 using hub::Json;
+using std::string_view_literals::operator""sv;
 using Pair = std::pair<const char*, const char*>;
 
 /// No fact of Hugging Face's. Each family has other ways to say it.
@@ -144,6 +145,17 @@ void add_experts(const Json& arguments, const Family& family, Json& facts) {
   }
 }
 
+/// Only the tokenizer for made-up data has its stop token among the arguments.
+void add_stop_token(const Json& arguments, Json& facts) {
+  if (arguments.value("tokenizer_type", Json()) != "NullTokenizer") return;
+  const Json size = arguments.value("vocab_size", Json());
+  if (arguments.contains("null_tokenizer_eod_id")) {
+    facts["eos_token_id"] = arguments["null_tokenizer_eod_id"];
+  } else if (size.is_number_integer() && size > 0) {
+    facts["eos_token_id"] = size.get<std::int64_t>() - 1;
+  }
+}
+
 Json facts_from(const Json& arguments, std::string_view model_type) {
   for (const auto& [name, text] : kFixed) {
     if (!arguments.contains(name) || arguments[name] == Json::parse(text)) continue;
@@ -170,6 +182,7 @@ Json facts_from(const Json& arguments, std::string_view model_type) {
                              {"high_freq_factor", 4.0},
                              {"original_max_position_embeddings", 8192}};
   }
+  add_stop_token(arguments, facts);
   if (model_type.empty()) return facts;
   facts["model_type"] = model_type;
   const Family& family = family_named(model_type);
@@ -192,8 +205,18 @@ std::vector<std::string> disagreements(const Json& trained, const Json& given, b
                            "tie_word_embeddings", "num_experts_per_tok", "norm_topk_prob"}) {
     const Json old = rope_fact(trained, name);
     const Json now = rope_fact(given, name);
-    const bool counts_if_absent = is_whole && std::string_view(name) == "factor";
+    const bool counts_if_absent = is_whole && name == "factor"sv;
     if (old == now || (!counts_if_absent && (old.is_null() || now.is_null()))) continue;
+    // A few facts are given to overrule the arguments. A whole configuration may be another
+    // model's.
+    const bool map_adapts = name == "vocab_size"sv || name == "tie_word_embeddings"sv;
+    if (is_whole && !map_adapts) {
+      fail(
+          ErrorCode::kMismatch,
+          "the configuration's {} is {}, but the model was trained with {}; to overrule that, give "
+          "--config an object with only the facts to change",
+          name, abbreviate(hub::dump(now)), abbreviate(hub::dump(old)));
+    }
     notes.push_back(
         fmt::format("the configuration's {} is {}, and is used, but the model was trained with {}",
                     name, abbreviate(hub::dump(now)), abbreviate(hub::dump(old))));
@@ -203,9 +226,10 @@ std::vector<std::string> disagreements(const Json& trained, const Json& given, b
 
 }  // namespace
 
-Facts::Facts(const Checkpoint& checkpoint, ByteSpan config)
-    : facts_(std::make_shared<Json>(
-          facts_from(saved_arguments(checkpoint), model_type_of(checkpoint.entries)))) {
+Facts::Facts(const Checkpoint& checkpoint, ByteSpan config) {
+  const Json arguments = saved_arguments(checkpoint);
+  facts_ = std::make_shared<Json>(facts_from(arguments, model_type_of(checkpoint.entries)));
+  had_tokenizer_ = arguments.contains("tokenizer_type");
   was_trained_untied_ = ties_embeddings() == false;
   if (config.empty()) return;
   Json given = about([] { return "the configuration"; }, [&] { return hub::parse_object(config); });
@@ -251,7 +275,10 @@ std::optional<bool> Facts::ties_embeddings() const {
 }
 
 Bytes Facts::make_config(bool ties_embeddings, DType dtype) const {
+  // Where a token is left out, transformers takes that of the family's first model.
   Json config = {{"architectures", {family().architecture}},
+                 {"bos_token_id", nullptr},
+                 {"eos_token_id", nullptr},
                  {"hidden_act", "silu"},
                  {"tie_word_embeddings", ties_embeddings},
                  {"torch_dtype", pytorch::names_of(dtype).torch}};
@@ -259,6 +286,7 @@ Bytes Facts::make_config(bool ties_embeddings, DType dtype) const {
   std::vector<std::string_view> needed(kNeeded.begin(), kNeeded.end());
   if (!family().experts_fact.empty())
     needed.insert(needed.end(), {family().experts_fact, "num_experts_per_tok"});
+  if (had_tokenizer_ && !facts_->contains("eos_token_id")) needed.emplace_back("eos_token_id");
   if (config.contains(kWindow))
     fail(ErrorCode::kInvalidArgument,
          "it has a sliding window; give its whole config.json with --config");

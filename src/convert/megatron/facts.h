@@ -14,7 +14,8 @@ namespace shardkeep::megatron {
 class Facts {
  public:
   /// From the arguments that Megatron saved in `checkpoint`, if any, and from `config`, which wins
-  /// and may be empty. Throws if they describe a model that no family is, or disagree on its heads.
+  /// and may be empty. Throws if they describe a model that no family is, or disagree on its heads
+  /// or, if `config` is whole, on what it computes.
   Facts(const Checkpoint& checkpoint, ByteSpan config);
 
   /// These throw kInvalidArgument, asking for the fact by name, if nothing says it.
@@ -41,6 +42,7 @@ class Facts {
   std::vector<std::string> notes_;
   bool has_whole_config_ = false;
   bool was_trained_untied_ = false;
+  bool had_tokenizer_ = false;
 };
 
 }  // namespace shardkeep::megatron

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "convert/splice.h"
+#include "tensor/cast.h"
 #include "tensor/errors.h"
 
 namespace shardkeep::megatron {
@@ -179,13 +180,13 @@ void map_to_hub(Checkpoint& checkpoint, const Facts& facts, std::vector<std::str
   finish(splicer);
 }
 
-void map_from_hub(Checkpoint& checkpoint, const Facts& facts) {
+void map_from_hub(Checkpoint& checkpoint, const Facts& facts, bool keeps_head) {
   Splicer splicer(checkpoint);
   const Family& family = facts.family();
   std::map<std::string, std::string> twins;
   const auto find = [&](const std::string& name) { return match_hub(name, family); };
   for_each_tensor(splicer, family, find, [&](const Entry& entry, const Match& match) {
-    if (match.module == &output_layer() && facts.ties_embeddings() == true) return;
+    if (match.module == &output_layer() && !keeps_head) return;
     put_together(splicer, entry, match, facts);
     const Module other = {other_name_beside_experts(*match.module)};
     if (!family.modules.empty() && !other.name.empty())
@@ -206,6 +207,12 @@ void check_whole(const Entries& entries, const Facts& facts, bool is_megatrons) 
     const auto match = is_megatrons ? match_megatron(key.to_string(), &family)
                                     : match_hub(key.to_string(), family);
     if (!match || match->suffix != "weight") continue;
+    if (entry.kind == EntryKind::kTensor && !can_cast(entry.dtype)) {
+      fail(ErrorCode::kUnsupported,
+           "{} is {}, which means nothing without its scales, and the map has no place for those; "
+           "dequantize the model first",
+           quote(key), to_string(entry.dtype));
+    }
     found.emplace(match->layer, match->module->parts[0]);
     if (is_in_layer(*match->module)) layers.insert(match->layer);
   }

@@ -10,9 +10,10 @@ namespace shardkeep::megatron {
 // Each gives `checkpoint` the other side's tensors, and throws for one that it has no place for.
 
 void map_to_hub(Checkpoint& checkpoint, const Facts& facts, std::vector<std::string>& notes);
-void map_from_hub(Checkpoint& checkpoint, const Facts& facts);
+void map_from_hub(Checkpoint& checkpoint, const Facts& facts, bool keeps_head);
 
-/// Throws unless `entries`, which have the names of either side, have each weight of the model.
+/// Throws unless `entries`, which have the names of either side, have each weight of the model, and
+/// none is quantized.
 void check_whole(const Entries& entries, const Facts& facts, bool is_megatrons);
 
 /// For the result of map_to_hub.

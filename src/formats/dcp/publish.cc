@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
@@ -25,7 +26,8 @@ Publisher::Publisher(Storage& storage, Path folder, int ranks, bool overwrite, s
       folder_(std::move(folder)),
       ranks_(ranks),
       overwrite_(overwrite),
-      id_(std::move(id)) {}
+      id_(std::move(id)),
+      replacement_(storage, folder_, id_) {}
 
 std::string Publisher::data_name(std::size_t rank) const {
   return fmt::format("__{}_{}{}", rank, id_.substr(0, kIdDigits), kDataSuffix);
@@ -54,9 +56,9 @@ void Publisher::check() const {
 
 void Publisher::prepare() {
   made_folders_ = make_folders(storage_, folder_);
-  if (!overwrite_) return;
   for (const std::string& name : sorted_names(storage_, folder_)) {
-    if (name.ends_with(kDataSuffix) || is_rank_metadata_name(name)) old_files_.push_back(name);
+    const bool is_dcps = name.ends_with(kDataSuffix) || is_rank_metadata_name(name);
+    if (is_dcps && (overwrite_ || is_leftover(name))) old_files_.push_back(name);
   }
 }
 
@@ -66,20 +68,33 @@ void Publisher::stage(const Metadata& metadata) {
   storage_.sync_folder(folder_);
 }
 
-std::vector<std::string> Publisher::publish() {
-  storage_.rename(draft(), folder_ / kMetadataName, overwrite_);
-  renamed_ = true;
-  storage_.sync_folder(folder_);
+std::vector<std::string> Publisher::publish(const FileChanges& companions) {
+  FileChanges weights = {{}, {{draft(), std::string(kMetadataName)}}};
+  if (overwrite_) weights.leaving = hub::weight_files(storage_, folder_);
+  std::vector<std::string> warnings;
+  if (companions.empty() && weights.leaving.empty()) {
+    storage_.rename(draft(), folder_ / kMetadataName, overwrite_);
+    renamed_ = true;
+    storage_.sync_folder(folder_);
+  } else {
+    for (const std::string& name : sorted_names(storage_, folder_)) {
+      if (is_rank_metadata_name(name)) weights.leaving.push_back(name);
+    }
+    if (storage_.status(folder_ / kMetadataName)) weights.leaving.emplace_back(kMetadataName);
+    warnings = replacement_.run(weights, companions);
+  }
   const auto error = error_from([&] {
     for (const std::string& name : old_files_) storage_.remove(folder_ / name);
   });
-  if (!error) return {};
-  return {fmt::format("the new checkpoint is in place, but files of the old one may be left: {}",
-                      error->what())};
+  if (error) {
+    warnings.push_back(fmt::format(
+        "the new checkpoint is in place, but files of the old one may be left: {}", error->what()));
+  }
+  return warnings;
 }
 
 void Publisher::abandon() {
-  if (renamed_) return;
+  if (may_have_published()) return;
   for (int rank = 0; rank < ranks_; ++rank) remove_quietly(storage_, {folder_ / data_name(rank)});
   remove_quietly(storage_, {draft()});
   remove_quietly(storage_, made_folders_);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "formats/dcp/metadata.h"
+#include "formats/replacement.h"
 
 namespace shardkeep::dcp {
 
@@ -22,10 +23,11 @@ class Publisher {
   void prepare();
   void stage(const Metadata& metadata);
 
+  /// `companions` change together with the weights, and a Hugging Face model in the folder goes.
   /// What fails once the new checkpoint stands is returned as a warning.
-  std::vector<std::string> publish();
+  std::vector<std::string> publish(const FileChanges& companions);
 
-  bool may_have_published() const { return renamed_; }
+  bool may_have_published() const { return renamed_ || replacement_.is_committed(); }
 
   /// Removes whatever is not published. It does not throw.
   void abandon();
@@ -38,6 +40,7 @@ class Publisher {
   const int ranks_;
   const bool overwrite_;
   const std::string id_;
+  Replacement replacement_;
   std::vector<Path> made_folders_;
   std::vector<std::string> old_files_;
   bool renamed_ = false;

@@ -1,7 +1,9 @@
 #include "formats/hub/config.h"
 
+#include <nlohmann/json.hpp>
 #include <regex>
 
+#include "formats/hub/json.h"
 #include "formats/pytorch/dtypes.h"
 #include "tensor/errors.h"
 
@@ -19,7 +21,44 @@ std::size_t end_of_field(std::string_view text, std::size_t position) {
   return position;
 }
 
+Json field_of(const Json& object, const char* name) {
+  return object.is_object() ? object.value(name, Json()) : Json();
+}
+
+void add_model_types(const Json& object, std::vector<std::string>& types) {
+  if (!object.is_object()) return;
+  if (const Json type = field_of(object, "model_type"); type.is_string())
+    types.push_back(type.get<std::string>());
+  for (const Json& part : object) add_model_types(part, types);
+}
+
 }  // namespace
+
+ModelConfig read_config(ByteSpan config) {
+  const Json json = parse_leniently(config);
+  // A model with several parts may say these only of its language model.
+  const auto setting = [&](const char* name) {
+    const Json own = field_of(json, name);
+    return own.is_null() ? field_of(field_of(json, "text_config"), name) : own;
+  };
+  ModelConfig said;
+  add_model_types(json, said.model_types);
+  for (const Json& name : {setting("dtype"), setting("torch_dtype")}) {
+    if (!name.is_string()) continue;
+    if (const auto dtype = pytorch::dtype_from_torch("torch." + name.get<std::string>()))
+      said.dtypes.push_back(*dtype);
+  }
+  said.is_quantized = !setting("quantization_config").is_null();
+  said.ties_head = setting("tie_word_embeddings") == true && setting("is_encoder_decoder") != true;
+  said.is_adapter = json.contains("peft_type");
+  return said;
+}
+
+Bytes with_own_head(ByteSpan config) {
+  const std::regex field(R"(("tie_word_embeddings"\s{0,9}:\s{0,9})true)");
+  const std::string text = std::regex_replace(std::string(text_of(config)), field, "$1false");
+  return {bytes_of(text).begin(), bytes_of(text).end()};
+}
 
 // As text, since Python writes NaN and Infinity in these files, and JSON has neither. A model with
 // several parts has a dtype for each.

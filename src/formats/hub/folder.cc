@@ -106,6 +106,35 @@ bool is_model_file_name(std::string_view name) {
          matches("model-[0-9]*-of-[0-9][0-9][0-9][0-9][0-9].safetensors", name);
 }
 
+std::vector<std::string> weight_files(Storage& storage, const Path& folder) {
+  const auto family = [](std::string_view stems, std::string_view suffix) {
+    constexpr std::string_view kVariant = "?(.@(fp16|bf16|fp32))";
+    constexpr std::string_view kShard = "?(-+([0-9])-of-+([0-9])?(-+([0-9a-f])))";
+    return fmt::format("@({0}){2}{3}{2}.{1}?(.index{2}.json)", stems, suffix, kVariant, kShard);
+  };
+  const std::string usual = fmt::format("@({}|{}|{}|{}|consolidated.+([0-9]).pth)",
+                                        family("model|adapter_model|consolidated", "safetensors"),
+                                        family("pytorch_model|adapter_model", "bin"),
+                                        family("tf_model", "h5"), family("flax_model", "msgpack"));
+  std::set<std::string> listed;
+  for (const Naming* naming : {&kSafetensors, &kTorchSave}) {
+    error_from([&] {
+      for (const std::string& name : follow_index(storage, folder / naming->index).files) {
+        if (naming->is_weights(name)) listed.insert(name);
+      }
+    });
+  }
+  std::vector<std::string> names = sorted_names(storage, folder);
+  std::erase_if(names, [&](const std::string& name) {
+    return !matches(usual, name) && !is_rank_file_name(name) && !listed.contains(name);
+  });
+  std::ranges::stable_sort(names, {}, [](const std::string& name) {
+    return std::tuple(name.find(".safetensors") != name.npos, name == kSafetensors.single,
+                      name.ends_with(".json"));
+  });
+  return names;
+}
+
 void Members::adopt(const std::string& name, Entries found, Entries& all) const {
   std::erase_if(found, [&](const auto& keyed) {
     const auto listed = weight_map.find(keyed.first.to_string());

@@ -40,6 +40,11 @@ bool is_rank_file_name(std::string_view name);
 /// Whether `name` is that of a single safetensors file, or one that the two above could give.
 bool is_model_file_name(std::string_view name);
 
+/// The files in `folder` from which transformers, PEFT or vLLM would load weights, of any format.
+/// What readers prefer comes last, and an index after its shards. So removing them in this order
+/// never leaves a part of a model that looks whole, nor uncovers another.
+std::vector<std::string> weight_files(Storage& storage, const Path& folder);
+
 struct Members {
   Path path_of(const std::string& name) const { return (folder == "." ? Path() : folder) / name; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <regex>
 
 #include "formats/damage.h"
 
@@ -51,6 +52,13 @@ Json parse_object(ByteSpan bytes) {
   }
   if (!json.is_object()) fail(ErrorCode::kCorrupt, "its JSON is not an object");
   return json;
+}
+
+Json parse_leniently(ByteSpan bytes) {
+  std::string text(text_of(bytes));
+  check_json_size(text);
+  if (!Json::accept(text)) text = std::regex_replace(text, std::regex("NaN|-?Infinity"), "null");
+  return Json::accept(text) ? Json::parse(text) : Json();
 }
 
 const Json& member(const Json& object, const char* name) {

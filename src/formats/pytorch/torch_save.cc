@@ -34,6 +34,32 @@ const Object::Items* named_items(const Object& object) {
   return pairs;
 }
 
+bool is_above_one(const Object* holder, std::string_view name) {
+  const Object* size = holder != nullptr ? holder->find(name) : nullptr;
+  return size != nullptr && size->kind == Kind::kInteger && size->number > 1;
+}
+
+/// The kind of job that saved `root`, if that gave each rank only a part of the model.
+std::string_view split_job_of(const Object& root, const Entries& entries) {
+  for (const char* size : {"tensor_model_parallel_size", "pipeline_model_parallel_size",
+                           "expert_model_parallel_size"}) {
+    const bool has_weights = root.find("model") != nullptr || root.find("model0") != nullptr;
+    if (has_weights && root.find("checkpoint_version") != nullptr &&
+        is_above_one(root.find("args"), size)) {
+      return "a model-parallel Megatron job";
+    }
+  }
+  if (root.find("ds_version") == nullptr) return "";
+  if (is_above_one(&root, "mp_world_size")) return "a model-parallel DeepSpeed job";
+  const Object* optimizer = root.find("optimizer_state_dict");
+  const auto is_placeholder = [](const auto& keyed) {
+    return keyed.second.shape == Dims{0} && keyed.first.to_string().starts_with("module.");
+  };
+  const bool is_partitioned = (optimizer != nullptr && optimizer->find("zero_stage") != nullptr) ||
+                              std::ranges::any_of(entries, is_placeholder);
+  return is_partitioned ? "a DeepSpeed ZeRO job" : "";
+}
+
 }  // namespace
 
 class SavedReader::Walker {
@@ -174,6 +200,12 @@ Checkpoint SavedReader::add_file(const Path& path) {
     Checkpoint found = Walker(*this, id).walk();
     found.has_checksums = archive.has_checksums();
     found.index_memory = archive.pickle().memory();
+    if (const auto job = split_job_of(archive.pickle().root(), found.entries); !job.empty()) {
+      found.only_one_ranks = fmt::format(
+          "{} holds only one rank's part of what {} saved; join the parts with that library's "
+          "tools",
+          quote(path), job);
+    }
     return found;
   });
 }
@@ -198,6 +230,7 @@ Checkpoint open(Storage& storage, const Path& path) {
     checkpoint.unreadable.merge(file.unreadable);
     checkpoint.has_checksums = checkpoint.has_checksums && file.has_checksums;
     checkpoint.index_memory += file.index_memory;
+    if (members.files.size() == 1) checkpoint.only_one_ranks = file.only_one_ranks;
   }
   members.check_complete(checkpoint.entries);
   tie_twins(checkpoint.entries);

@@ -23,7 +23,9 @@ Publisher::Publisher(Storage& storage, const Path& destination, Form form, bool 
       form_(form),
       overwrite_(overwrite),
       folder_(form == Form::kFile ? parent_of(destination) : destination),
-      id_(std::move(id)) {}
+      id_(form == Form::kFile ? id_start_for(destination) + id.substr(id.size() / 2)
+                              : std::move(id)),
+      replacement_(storage, folder_, id_) {}
 
 void Publisher::add_file(std::vector<std::string> tensors, std::int64_t bytes) {
   tensors_by_file_.push_back(std::move(tensors));
@@ -68,14 +70,12 @@ void Publisher::check_folder() const {
            "{} is not empty: it has {}; set overwrite to replace the model in it", quote(folder_),
            quote(name));
     }
-    // transformers would go on loading what is left, or would load both.
-    const bool is_rival = form_ == Form::kAdapter
-                              ? name == kIndexName || hub::is_model_file_name(name)
-                              : name == hub::kSafetensors.adapter;
-    if (is_rival) {
-      fail(ErrorCode::kAlreadyExists, "{} has {}, which {} does not replace", quote(folder_),
-           quote(name), form_ == Form::kAdapter ? "an adapter" : "a whole model");
-    }
+  }
+  // transformers would load both, and either may be what the other was made for.
+  for (const std::string& name : hub::weight_files(storage_, folder_)) {
+    if (name.starts_with("adapter_") == (form_ == Form::kAdapter)) continue;
+    fail(ErrorCode::kAlreadyExists, "{} has {}, which {} does not replace", quote(folder_),
+         quote(name), form_ == Form::kAdapter ? "an adapter" : "a whole model");
   }
 }
 
@@ -91,22 +91,23 @@ void Publisher::abandon() {
   leftovers_.clear();
 }
 
-/// The files of the model that is being replaced, the index first.
-std::vector<std::string> Publisher::old_files() const {
-  if (form_ == Form::kFile || form_ == Form::kAdapter || !overwrite_) return {};
-  std::vector<std::string> listed;
-  error_from(
-      [&] { listed = hub::find_members(storage_, folder_ / kIndexName, hub::kSafetensors).files; });
-  std::vector<std::string> old;
-  for (const std::string& name : sorted_names(storage_, folder_)) {
-    if (name == kIndexName) {
-      old.insert(old.begin(), name);
-    } else if (hub::is_model_file_name(name) ||
-               (name.ends_with(".safetensors") && std::ranges::count(listed, name) > 0)) {
-      old.push_back(name);
-    }
-  }
-  return old;
+bool Publisher::one_rename_replaces(const std::vector<std::string>& old) const {
+  return std::ranges::all_of(old, [&](const std::string& name) {
+    return form_ != Form::kRanks && !hub::is_rank_file_name(name) &&
+           (name == kIndexName || name == final_name(0) || hub::is_model_file_name(name));
+  });
+}
+
+// The index arrives first, since every reader refuses one whose shards are missing.
+FileChanges Publisher::changes_from(const std::vector<std::string>& old) {
+  FileChanges changes = {old, {}};
+  std::vector<std::string> names;
+  for (std::size_t file = 0; file < tensors_by_file_.size(); ++file)
+    changes.arriving.push_back({draft(file), names.emplace_back(final_name(file))});
+  if (form_ == Form::kModel && names.size() > 1)
+    changes.arriving.insert(changes.arriving.begin(),
+                            {write_index(names), std::string(kIndexName)});
+  return changes;
 }
 
 void Publisher::commit(const Path& draft, std::string_view name) {
@@ -117,13 +118,18 @@ void Publisher::commit(const Path& draft, std::string_view name) {
   committed_ = true;
 }
 
-void Publisher::commit_index(const std::vector<std::string>& names) {
+Path Publisher::write_index(const std::vector<std::string>& names) {
   TextMap weight_map;
   for (std::size_t file = 0; file < names.size(); ++file) {
     for (const std::string& tensor : tensors_by_file_[file]) weight_map[tensor] = names[file];
   }
-  const Path index = leftovers_.emplace_back(draft(names.size()));
+  Path index = leftovers_.emplace_back(draft(names.size()));
   write_file(storage_, index, hub::encode_index(weight_map, total_size_));
+  return index;
+}
+
+void Publisher::commit_index(const std::vector<std::string>& names) {
+  const Path index = write_index(names);
   storage_.sync_folder(folder_);
   commit(index, kIndexName);
 }
@@ -159,27 +165,26 @@ void Publisher::publish_shards(const std::vector<std::string>& old) {
   remove(names);
 }
 
-// Once an old file has been replaced there is no way back, so the other drafts are then kept.
-void Publisher::publish_ranks(const std::vector<std::string>& old) {
-  const std::set taken(old.begin(), old.end());
-  std::vector<std::string> names;
+// There is no old model, and a reader refuses these until all are there.
+void Publisher::publish_ranks() {
   for (std::size_t file = 0; file < tensors_by_file_.size(); ++file) {
-    const std::string& name = names.emplace_back(final_name(file));
-    storage_.rename(draft(file), folder_ / name, overwrite_);
-    leftovers_.push_back(folder_ / name);
-    renamed_ = renamed_ || taken.contains(name);
-    if (renamed_) leftovers_.clear();
+    storage_.rename(draft(file), folder_ / final_name(file), false);
+    leftovers_.push_back(folder_ / final_name(file));
   }
   leftovers_.clear();
   renamed_ = true;
   storage_.sync_folder(folder_);
-  committed_ = true;
-  remove(old, names);
 }
 
-std::vector<std::string> Publisher::publish() {
+std::vector<std::string> Publisher::publish(const FileChanges& companions) {
   sync_parents(storage_, made_folders_);
-  const auto error = error_from([&] { replace(old_files()); });
+  std::vector<std::string> old;
+  if (form_ != Form::kFile && overwrite_) old = hub::weight_files(storage_, folder_);
+  if (!companions.empty() || !one_rename_replaces(old))
+    return replacement_.run(changes_from(old), companions);
+  // After the commit, an old index must not outlive its shards.
+  std::ranges::stable_partition(old, [](const std::string& name) { return name == kIndexName; });
+  const auto error = error_from([&] { replace(old); });
   if (!error) return {};
   if (!committed_) throw Error(*error);
   abandon();
@@ -189,7 +194,7 @@ std::vector<std::string> Publisher::publish() {
 
 void Publisher::replace(const std::vector<std::string>& old) {
   if (form_ == Form::kRanks) {
-    publish_ranks(old);
+    publish_ranks();
   } else if (tensors_by_file_.size() == 1) {
     commit(draft(0), final_name(0));
     remove(old, {final_name(0)});

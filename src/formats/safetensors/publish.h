@@ -4,12 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "formats/replacement.h"
 #include "formats/safetensors/header.h"
 
 namespace shardkeep::safetensors {
 
-/// Puts new files in place, so that a reader finds the whole old model or the whole new one at
-/// every moment, and nothing stale at the end. Call `add_file` for each file and `prepare`, write
+/// Puts new files in place, so that no reader ever finds a mix of the old model and the new one,
+/// nor anything stale at the end. One rename commits where that is enough, and a Replacement
+/// otherwise. Call `add_file` for each file and `prepare`, write
 /// the drafts, and `publish`.
 class Publisher {
  public:
@@ -17,9 +19,7 @@ class Publisher {
     kFile,     ///< The destination is the one file. For the others it is a folder.
     kModel,    ///< One file, or shards with an index.
     kAdapter,  ///< One file, by PEFT's name.
-    /// A file for each rank. No index commits them, so while they take their names one after
-    /// another, a reader can find some missing or old. Ours then refuses them.
-    kRanks,
+    kRanks,    ///< A file for each rank, with no index.
   };
 
   /// `id` is random, and names the drafts.
@@ -39,22 +39,25 @@ class Publisher {
   /// Makes the folder.
   void prepare();
 
-  /// What fails once the new model stands is returned as a warning.
-  std::vector<std::string> publish();
+  /// `companions` change together with the weights. What fails once the new model stands is
+  /// returned as a warning.
+  std::vector<std::string> publish(const FileChanges& companions);
 
-  bool may_have_published() const { return renamed_; }
+  bool may_have_published() const { return renamed_ || replacement_.is_committed(); }
 
   /// Removes whatever is not published. It does not throw.
   void abandon();
 
  private:
   void check_folder() const;
-  std::vector<std::string> old_files() const;
+  bool one_rename_replaces(const std::vector<std::string>& old) const;
+  FileChanges changes_from(const std::vector<std::string>& old);
+  Path write_index(const std::vector<std::string>& names);
   void commit(const Path& draft, std::string_view name);
   void commit_index(const std::vector<std::string>& names);
   void replace(const std::vector<std::string>& old);
   void publish_shards(const std::vector<std::string>& old);
-  void publish_ranks(const std::vector<std::string>& old);
+  void publish_ranks();
   void remove(const std::vector<std::string>& names, const std::vector<std::string>& except = {});
 
   Storage& storage_;
@@ -63,6 +66,7 @@ class Publisher {
   const bool overwrite_;
   const Path folder_;
   const std::string id_;
+  Replacement replacement_;
   std::vector<std::vector<std::string>> tensors_by_file_;
   std::int64_t total_size_ = 0;
   bool renamed_ = false;

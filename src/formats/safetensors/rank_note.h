@@ -20,6 +20,8 @@ struct RankNote {
     Dims offset;
   };
 
+  bool cuts_tensors() const { return ranks > 1 && !parts.empty(); }
+
   std::string id;  ///< The same in all the files of one export.
   std::int64_t rank = 0;
   std::int64_t ranks = 0;

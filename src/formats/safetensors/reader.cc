@@ -109,10 +109,12 @@ Checkpoint open(Storage& storage, const Path& path) {
       parsing(file_path, [&] { joiner.add(name, header, std::move(found), checkpoint.entries); });
     } else {
       members.adopt(name, std::move(found), checkpoint.entries);
-      if (header.metadata.contains(std::string(kRankNoteName))) {
-        checkpoint.notes.push_back(
+      const auto note = header.metadata.find(std::string(kRankNoteName));
+      if (note != header.metadata.end() &&
+          parsing(file_path, [&] { return decode_rank_note(note->second).cuts_tensors(); })) {
+        checkpoint.only_one_ranks =
             fmt::format("{} holds one rank's parts of a model; give its folder for the whole",
-                        quote(file_path)));
+                        quote(file_path));
       }
     }
     metadata.merge(header.metadata);

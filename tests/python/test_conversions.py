@@ -1,0 +1,152 @@
+"""Conversions and casts, judged by PyTorch and transformers."""
+
+import argparse
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from ranks import on_ranks
+from safetensors.torch import load_file, save_file
+from tools import DATA, convert, inspect
+
+import shardkeep
+
+SMALL = {"vocab_size": 32, "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_load_never_casts_a_finite_number_to_infinity(path, strided):
+    numbers = torch.full([40, 30], 65504.0, dtype=torch.float64)
+    numbers[0, 0] = -torch.inf
+    shardkeep.save({"fits": numbers, "large": numbers + 16}, path)
+    target = torch.zeros(30, 40).half().T if strided else torch.zeros(40, 30).half()
+    shardkeep.load({"fits": target}, path)
+    with pytest.raises(shardkeep.Error, match="'large': a number in it is too large for F16"):
+        shardkeep.load({"large": target}, path)
+    assert torch.equal(target, numbers.half())
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "dtype"),
+    [
+        ("t5", {"d_ff": 8, "d_kv": 4}, torch.float16),
+        ("t5", {"d_ff": 8, "d_kv": 4}, torch.bfloat16),
+        ("glm4_moe", {"first_k_dense_replace": 0, "n_routed_experts": 2}, torch.bfloat16),
+    ],
+)
+def test_a_cast_gives_what_transformers_own_does(tmp_path, kind, sizes, dtype):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **sizes)
+    model = transformers.AutoModel.from_config(config)
+    for tensor in model.state_dict().values():
+        tensor.normal_()
+    model.save_pretrained(tmp_path / "a")
+    convert(tmp_path / "a", tmp_path / "b", "--to", "safetensors", "--dtype", dtype)
+    wanted = transformers.AutoModel.from_pretrained(tmp_path / "a", dtype=dtype).state_dict()
+    found = transformers.AutoModel.from_pretrained(tmp_path / "b").state_dict()
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    stored = load_file(tmp_path / "b/model.safetensors")
+    assert all(stored[name].dtype == wanted[name].dtype for name in stored.keys() & wanted.keys())
+
+
+def test_what_a_16_bit_model_stores_in_float32_stays_so(tmp_path):
+    weights = {"w": torch.ones(9).bfloat16(), "decay": torch.tensor([1.0001])}
+    (tmp_path / "a").mkdir()
+    save_file(weights, tmp_path / "a/model.safetensors")
+    (tmp_path / "a/config.json").write_text('{"model_type": "mine", "dtype": "bfloat16"}')
+    convert(tmp_path / "a", tmp_path / "b.safetensors", "--dtype", "f16")
+    wanted = weights | {"w": weights["w"].half()}
+    torch.testing.assert_close(load_file(tmp_path / "b.safetensors"), wanted, rtol=0, atol=0)
+
+
+def test_a_trained_model_with_a_tie_is_opened_as_it_was_saved(tmp_path):
+    torch.manual_seed(0)
+    settings = json.loads((DATA / "hf-llama-tiny/config.json").read_text())
+    settings |= {"tie_word_embeddings": True, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    shardkeep.save(state, tmp_path / "a")
+    flags = ["--config", tmp_path / "config.json", "--include", "model.*", "--rename", r"^model\.="]
+    convert(tmp_path / "a", tmp_path / "b", "--to", "safetensors", *flags)
+    found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "b")
+    assert found.lm_head.weight is found.model.embed_tokens.weight
+    torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_arrays_of_floats_inside_values_are_not_left_out_unasked(tmp_path):
+    state = {"w": torch.ones(2), "ema": {"w": np.ones(2)}, "rng": np.arange(3)}
+    torch.save(state, tmp_path / "a.pt")
+    shardkeep.save(state | {"ema": shardkeep.PerRank(torch.ones(2))}, tmp_path / "b")
+    for source in [tmp_path / "a.pt", tmp_path / "b"]:
+        assert "'ema' is a" in convert(source, tmp_path / "c.safetensors", status=1).stderr
+        convert(source, source.with_suffix(".safetensors"), "--exclude", "ema")
+
+
+def save_all(folder, names, state):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        torch.save({"w": torch.ones(2)} | state, folder / name)
+    return folder / names[0]
+
+
+PIPELINED = {"args": argparse.Namespace(pipeline_model_parallel_size=4), "checkpoint_version": 3.0}
+
+
+@pytest.mark.parametrize(
+    ("names", "state"),
+    [
+        (["mp_rank_00_001/model_optim_rng.pt", "mp_rank_00_000/model_optim_rng.pt"], {}),
+        (["mp_rank_00_model_states.pt", "mp_rank_01_model_states.pt"], {}),
+        (["layer_01-model_00-model_states.pt", "layer_02-model_00-model_states.pt"], {}),
+        (["consolidated.07.pth", "consolidated.00.pth"], {}),
+        (["step5-rank0.pt", "step5-rank1.pt"], {}),
+        (["a/copied.pt"], PIPELINED | {"model": {}}),
+        (["a/copied.pt"], {"ds_version": "0.18", "module": {"w": torch.empty(0)}}),
+    ],
+)
+def test_one_ranks_file_can_be_looked_at_but_is_never_taken_for_the_whole(tmp_path, names, state):
+    file = save_all(tmp_path, names, state)
+    assert "only one rank's part" in convert(file, tmp_path / "out", status=1).stderr
+    assert "only one rank's part" in inspect("list", file).stderr
+    assert shardkeep.read(file)["w"].tolist() == [1, 1]
+    if file.parent != tmp_path:
+        with pytest.raises(shardkeep.Error, match="only one rank's part"):
+            shardkeep.read(file.parent)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["mp_rank_00/model_optim_rng.pt"],
+        ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"],
+        ["consolidated.00.pth"],
+        ["lora-rank8.pt", "lora-rank16.pt"],
+        ["rank0_100.pt", "rank0_200.pt"],
+    ],
+)
+def test_a_whole_model_with_a_rank_in_its_name_is_converted(tmp_path, names):
+    convert(save_all(tmp_path, names, {}), tmp_path / "out")
+    assert shardkeep.read(tmp_path / "out")["w"].tolist() == [1, 1]
+
+
+def save_without_collectives(path):
+    own = torch.ones(500, 400)
+    own[-1, -1] = dist.get_rank() // 2
+    state = {"same": torch.ones(3), "step": 5, "own": own, "seen": dist.get_rank()}
+    dcp.save(state, checkpoint_id=path, use_collectives=False)
+
+
+def test_the_copies_that_ranks_saved_without_collectives_must_be_alike(tmp_path, path):
+    on_ranks(3, save_without_collectives, path)
+    for name, other in [("own", "seen"), ("seen", "own")]:
+        said = convert(path, tmp_path / "out", "--exclude", other, status=1).stderr
+        assert f"different '{name}'" in said
+    state = {"same": torch.zeros(3), "step": 0}
+    shardkeep.load(state, path)
+    assert (state["same"].tolist(), state["step"]) == ([1, 1, 1], 5)
