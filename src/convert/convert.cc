@@ -107,6 +107,8 @@ class Converter {
     edited_ = edit(checkpoint_, options_.edits, hub::read_config(companions_->config()),
                    mapping(monitor));
     add_all(notes_, edited_.notes);
+    if (options_.target != Kind::kShardkeep)
+      drop_rank_copies(checkpoint_.entries, options_.target == Kind::kDcp);
     if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
       companions_->supply_megatrons_mark();
     job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,
@@ -134,6 +136,7 @@ class Converter {
                           options_.map == ConvertOptions::Map::kMegatronToHub);
     add_all(notes_, facts.notes());
     return [this, facts, &monitor] {
+      drop_rank_copies(checkpoint_.entries, false);
       if (options_.map == ConvertOptions::Map::kHubToMegatron) return map_from_hub(facts, monitor);
       megatron::map_to_hub(checkpoint_, facts, notes_);
       if (!facts.has_whole_config() && options_.target != Kind::kSafetensorsFile)

@@ -8,6 +8,7 @@
 
 #include "convert/float32.h"
 #include "formats/pytorch/dtypes.h"
+#include "plan/reserved_keys.h"
 #include "tensor/cast.h"
 #include "tensor/errors.h"
 #include "tensor/key_codec.h"
@@ -23,11 +24,18 @@ bool matches_any(const std::vector<std::string>& globs, const std::string& name)
                              [&](const std::string& glob) { return glob_matches(glob, name); });
 }
 
+/// The ranks' own copies of a key are filtered with it.
+std::string name_to_filter(const Key& key) {
+  const auto copies = RankCopiesKey::parse(key);
+  return (copies ? copies->original : key).to_string();
+}
+
 void require_matches(const Entries& entries, std::string_view option,
                      const std::vector<std::string>& globs) {
   const auto is_used = [&](const std::string& glob) {
-    return std::ranges::any_of(
-        entries, [&](const auto& keyed) { return glob_matches(glob, keyed.first.to_string()); });
+    return std::ranges::any_of(entries, [&](const auto& keyed) {
+      return glob_matches(glob, name_to_filter(keyed.first));
+    });
   };
   for (const std::string& glob : globs) {
     if (is_used(glob)) continue;
@@ -51,7 +59,7 @@ bool filter(Entries& entries, const Edits& edits) {
   };
   const std::int64_t stored = count_stored();
   const std::size_t dropped = std::erase_if(entries, [&](const auto& keyed) {
-    const std::string name = keyed.first.to_string();
+    const std::string name = name_to_filter(keyed.first);
     return matches_any(edits.exclude, name) ||
            !(edits.include.empty() || is_bookkeeping(keyed.second) ||
              matches_any(edits.include, name));
@@ -121,7 +129,9 @@ Key nest_like(const Key& old, std::string_view name) {
 std::map<Key, Key> choose_names(const Entries& entries, const std::vector<Rename>& renames) {
   std::vector<std::pair<const Key*, std::string>> names;
   for (const auto& [key, entry] : entries) {
-    if (!is_bookkeeping(entry)) names.emplace_back(&key, key.to_string());
+    const auto copies = RankCopiesKey::parse(key);
+    const bool follows_original = copies && entries.contains(copies->original);
+    if (!is_bookkeeping(entry) && !follows_original) names.emplace_back(&key, key.to_string());
   }
   for (const Rename& rename : renames) {
     const std::regex pattern(rename.pattern);
@@ -155,7 +165,10 @@ std::map<Key, Key> choose_names(const Entries& entries, const std::vector<Rename
 void rename(Entries& entries, const std::vector<Rename>& renames, Edited& edited) {
   const std::map<Key, Key> changed = choose_names(entries, renames);
   const auto new_key = [&](const Key& key) {
-    return changed.contains(key) ? changed.at(key) : key;
+    if (changed.contains(key)) return changed.at(key);
+    const auto copies = RankCopiesKey::parse(key);
+    if (!copies || !changed.contains(copies->original)) return key;
+    return RankCopiesKey{changed.at(copies->original), copies->is_buffer}.key();
   };
   for (auto& [key, entry] : std::exchange(entries, {})) {
     entry.key = new_key(key);
@@ -242,6 +255,20 @@ DType parse_float_dtype(std::string_view text) {
   if (dtype && can_cast(*dtype)) return *dtype;
   fail(ErrorCode::kInvalidArgument, "--dtype must be bf16, f16, f32 or f64, and not {}",
        quote(std::string(text)));
+}
+
+void drop_rank_copies(Entries& entries, bool values_matter) {
+  std::erase_if(entries, [&](const auto& keyed) {
+    const auto copies = RankCopiesKey::parse(keyed.first);
+    const auto original = copies ? entries.find(copies->original) : entries.end();
+    if (original == entries.end()) return false;
+    if (copies->is_buffer || (original->second.kind != EntryKind::kTensor && !values_matter))
+      return true;
+    fail(ErrorCode::kMismatch,
+         "{} differed between the ranks that saved it, and the destination has room for only one; "
+         "leave it out with --exclude",
+         quote(copies->original));
+  });
 }
 
 Edited::Origin Edited::origin_of(const Entry& entry) const {

@@ -49,6 +49,11 @@ struct Edited {
   std::vector<std::string> notes;
 };
 
+/// For a destination that cannot keep a copy of a key for each rank. A buffer then has the first
+/// rank's. Throws kMismatch for any other tensor that differed and, if `values_matter`, for a
+/// value.
+void drop_rank_copies(Entries& entries, bool values_matter);
+
 /// Changes the entries of `checkpoint`, whose runs go on referring to the source. Throws
 /// kInvalidArgument if a glob or a rename matches nothing, or two keys get one name, and
 /// kUnsupported if a tensor is left that cannot be read. `remake` may replace all that the filters

@@ -117,6 +117,13 @@ def test_an_overwrite_leaves_nothing_of_the_older_model(llama, out, to):
     assert inspect("diff", llama, out).stdout == "identical\n"
 
 
+def test_an_overwrite_replaces_the_files_of_subfolders(tmp_path, out):
+    model(out, {"config.json": {}, "a_tokenizer/vocab.txt": "old", "a_tokenizer/merges.txt": ""})
+    new = {"config.json": "{}", "a_tokenizer/vocab.txt": "new", "b_tokenizer/vocab.txt": "new"}
+    convert(model(tmp_path / "model", new), out, *TO_HUB, "--overwrite")
+    assert {name: (out / name).read_text() for name in files_in(out) - {"model.safetensors"}} == new
+
+
 def test_later_weights_keep_the_tokenizer_and_correct_the_config_that_are_there(tmp_path, out):
     model(out, {"config.json": {"dtype": "float32"}, "tokenizer.json": "{}"})
     save_file({"w": np.ones(2, "f2")}, tmp_path / "later.safetensors")

@@ -1,7 +1,6 @@
 #include "convert/convert.h"
 
 #include <atomic>
-#include <fstream>
 #include <map>
 
 #include "convert/diff.h"
@@ -13,6 +12,7 @@
 #include "support/faulty_storage.h"
 #include "support/forwarding_storage.h"
 #include "support/random.h"
+#include "support/simulated_disk.h"
 
 namespace shardkeep::test {
 namespace {
@@ -210,7 +210,7 @@ TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
 }
 
 /// Two models, "old" and "new", that differ in their weights and in the files beside them.
-class Overwrite : public Convert, public testing::WithParamInterface<std::pair<int, int>> {
+class Overwrite : public testing::TestWithParam<std::pair<int, int>> {
  protected:
   using Files = std::map<std::string, std::string>;
 
@@ -229,22 +229,34 @@ class Overwrite : public Convert, public testing::WithParamInterface<std::pair<i
   }
 
   void make(const char* name, std::uint64_t seed, const Files& files) {
-    save(Memory::filled({whole({"a", DType::kU8, {9}, seed}), whole({"b", DType::kU8, {9}, seed})})
-             .state,
-         name);
-    for (const auto& [file, text] : files) {
-      std::filesystem::create_directories((folder_ / name / file).parent_path());
-      std::ofstream(folder_ / name / file) << text;
-    }
+    const TempFolder real;
+    Checkpointer().save(
+        Memory::filled({whole({"a", DType::kU8, {9}, seed}), whole({"b", DType::kU8, {9}, seed})})
+            .state,
+        real / name);
+    disk_->make_folder(root_ / name);
+    const auto put = [&](const std::string& file, ByteSpan bytes) {
+      write_file(*disk_, root_ / name / file, bytes);
+    };
+    for (const std::string& file : sorted_names(*posix_storage(), real / name))
+      put(file, read_file(*posix_storage(), real / name / file, 1 << 20));
+    for (const auto& [file, text] : files) put(file, bytes_of(text));
   }
+
+  void run(const char* from, const char* to, const ConvertOptions& options) {
+    Monitor monitor;
+    convert(*storage_, root_ / from, root_ / to, options, monitor);
+  }
+
+  Checkpoint open(const char* name) { return open_checkpoint(*disk_, root_ / name); }
 
   /// Those of "out" that either model has.
   Files companions() {
     Files found;
     for (const Files* files : {&old_files_, &new_files_}) {
       for (const auto& [name, text] : *files) {
-        const Path path = folder_ / "out" / name;
-        if (posix_->status(path)) found[name] = text_of(read_file(*posix_, path, 100));
+        const Path path = root_ / "out" / name;
+        if (disk_->status(path)) found[name] = text_of(read_file(*disk_, path, 100));
       }
     }
     return found;
@@ -258,33 +270,39 @@ class Overwrite : public Convert, public testing::WithParamInterface<std::pair<i
   bool looks_loadable() {
     const auto opens = [&](const char* name) { return !error_from([&] { open(name); }); };
     return opens("out/model.safetensors") || opens("out/model.safetensors.index.json") ||
-           posix_->status(folder_ / "out/.metadata");
+           disk_->status(root_ / "out/.metadata");
   }
 
   /// Every change to the storage fails from number `first` on, or else that one alone. False if
   /// there were not so many.
   bool export_failing_at(int first, bool is_killed) {
-    std::filesystem::remove_all(folder_ / "out");
-    run("old", "out", form(GetParam().first));
+    disk_->reset(start_);
     std::atomic<int> steps = 0;
-    storage_ = faulty_storage([&](std::string_view operation, const Path&, std::int64_t) {
-      if (operation != "create" && operation != "rename" && operation != "remove") return;
-      const int step = steps++;
-      if (step == first || (is_killed && step > first)) fail(ErrorCode::kStorage, "injected");
-    });
+    storage_ = faulty_storage(
+        [&](std::string_view operation, const Path&, std::int64_t) {
+          if (operation != "create" && operation != "rename" && operation != "remove") return;
+          const int step = steps++;
+          if (step == first || (is_killed && step > first)) fail(ErrorCode::kStorage, "injected");
+        },
+        disk_);
     error_from([&] { run("new", "out", form(GetParam().second)); });
-    storage_ = posix_;
+    storage_ = disk_;
     return steps > first;
   }
 
   void SetUp() override {
     make("old", 1, old_files_);
     make("new", 2, new_files_);
+    run("old", "out", form(GetParam().first));
+    start_ = disk_->image();
   }
 
+  const Path root_ = "/";
+  const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>();
+  std::shared_ptr<Storage> storage_ = disk_;
+  Image start_;
   const Files old_files_ = {{"config.json", R"({"a": 1})"}, {"generation_config.json", "{}"}};
-  const Files new_files_ = {{"config.json", R"({"a": 2})"},
-                            {"additional_chat_templates/tools.jinja", "new"}};
+  const Files new_files_ = {{"config.json", R"({"a": 2})"}, {"chat_template.jinja", "new"}};
 };
 
 TEST_P(Overwrite, AFailureLeavesOneModelWithItsOwnFiles) {
@@ -301,14 +319,14 @@ TEST_P(Overwrite, AKillLeavesOneModelWithItsOwnFilesOrAFolderThatIsRefusedAndCan
       ASSERT_TRUE(fails([&] { throw Error(*error); }, ErrorCode::kCorrupt, {"cut short"})) << step;
       ASSERT_TRUE(!looks_loadable() || companions() == old_files_ || companions() == new_files_)
           << step;
-      recover_replacement(*posix_, folder_ / "out");
+      recover_replacement(*disk_, root_ / "out");
       ASSERT_TRUE(holds("old", old_files_)) << step;
     } else {
       ASSERT_TRUE(holds("old", old_files_) || holds("new", new_files_)) << step;
     }
     run("new", "out", form(GetParam().second));
     ASSERT_TRUE(holds("new", new_files_)) << step;
-    for (const std::string& name : sorted_names(*posix_, folder_ / "out"))
+    for (const std::string& name : sorted_names(*disk_, root_ / "out"))
       ASSERT_FALSE(name.starts_with("draft-") || name.ends_with("-export")) << step << name;
   }
   EXPECT_GT(refusals, 0);

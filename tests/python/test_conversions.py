@@ -150,3 +150,26 @@ def test_the_copies_that_ranks_saved_without_collectives_must_be_alike(tmp_path,
     state = {"same": torch.zeros(3), "step": 0}
     shardkeep.load(state, path)
     assert (state["same"].tolist(), state["step"]) == ([1, 1, 1], 5)
+
+
+def save_what_differs(path):
+    norm = torch.nn.BatchNorm1d(3)
+    norm.running_mean += 1 + dist.get_rank()
+    shardkeep.save({"norm": norm, "head": torch.full([4], float(dist.get_rank()))}, path)
+
+
+def load_renamed(path):
+    state = {"top": torch.zeros(4)}
+    shardkeep.load(state, path)
+    return state["top"][0].item()
+
+
+def test_what_differed_between_ranks_is_kept_or_refused_but_for_buffers(tmp_path, path):
+    on_ranks(2, save_what_differs, path)
+    convert(path, tmp_path / "renamed", "--include", "head", "--rename", "^head$=top")
+    assert on_ranks(2, load_renamed, tmp_path / "renamed") == [0, 1]
+    for to in ["safetensors", "dcp"]:
+        assert "'head' differed" in convert(path, tmp_path / to, "--to", to, status=1).stderr
+        convert(path, tmp_path / to, "--to", to, "--exclude", "head")
+        assert "per_rank" not in inspect("list", tmp_path / to).stdout
+    assert shardkeep.read(tmp_path / "safetensors")["norm.running_mean"].tolist() == [1, 1, 1]

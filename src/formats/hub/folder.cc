@@ -112,10 +112,11 @@ std::vector<std::string> weight_files(Storage& storage, const Path& folder) {
     constexpr std::string_view kShard = "?(-+([0-9])-of-+([0-9])?(-+([0-9a-f])))";
     return fmt::format("@({0}){2}{3}{2}.{1}?(.index{2}.json)", stems, suffix, kVariant, kShard);
   };
-  const std::string usual = fmt::format("@({}|{}|{}|{}|consolidated.+([0-9]).pth)",
-                                        family("model|adapter_model|consolidated", "safetensors"),
-                                        family("pytorch_model|adapter_model", "bin"),
-                                        family("tf_model", "h5"), family("flax_model", "msgpack"));
+  const std::string usual =
+      fmt::format("@({}|{}|{}|{}|consolidated.+([0-9]).pth)",
+                  family("model|adapter_model|consolidated|diffusion_pytorch_model", "safetensors"),
+                  family("pytorch_model|adapter_model|diffusion_pytorch_model", "bin"),
+                  family("tf_model", "h5"), family("flax_model", "msgpack"));
   std::set<std::string> listed;
   for (const Naming* naming : {&kSafetensors, &kTorchSave}) {
     error_from([&] {
