@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "tensor/errors.h"
 
@@ -90,12 +91,17 @@ void halves_to_floats(DType dtype, Block& block, std::size_t count) {
   }
 }
 
+/// So that leftovers in the last vector are not taken for an overflow.
+void clear_spare_lanes(Block& block, std::size_t count) {
+  const std::size_t lanes = hn::Lanes(FloatTag());
+  std::fill_n(block.floats.begin() + count, (lanes - count % lanes) % lanes, 0.0F);
+}
+
 /// False if a finite number became infinite.
 bool floats_to_halves(DType dtype, Block& block, std::size_t count) {
-  const std::size_t lanes = hn::Lanes(IntTag());
-  std::fill_n(block.floats.begin() + count, (lanes - count % lanes) % lanes, 0.0F);
+  clear_spare_lanes(block, count);
   Ints largest = splat(0);  // Of what the finite numbers became.
-  for (std::size_t i = 0; i < count; i += lanes) {
+  for (std::size_t i = 0; i < count; i += hn::Lanes(IntTag())) {
     const Ints bits = hn::BitCast(IntTag(), hn::Load(FloatTag(), &block.floats[i]));
     const Ints magnitude = hn::And(bits, splat(0x7fffffff));
     const Ints half =
@@ -109,15 +115,16 @@ bool floats_to_halves(DType dtype, Block& block, std::size_t count) {
 
 /// False if a finite number became infinite.
 bool doubles_to_floats(Block& block, std::size_t count) {
-  // Infinities are rare, so the loop that every block takes only looks for any.
-  int infinities = 0;
-  for (std::size_t i = 0; i < count; ++i) {
-    block.floats[i] = static_cast<float>(block.doubles[i]);
-    infinities += std::isinf(block.floats[i]) ? 1 : 0;
-  }
+  for (std::size_t i = 0; i < count; ++i) block.floats[i] = static_cast<float>(block.doubles[i]);
+  clear_spare_lanes(block, count);
+  // Infinities are rare, so the doubles are looked at only if there are any.
+  std::size_t infinities = 0;
+  for (std::size_t i = 0; i < count; i += hn::Lanes(FloatTag()))
+    infinities += hn::CountTrue(FloatTag(), hn::IsInf(hn::Load(FloatTag(), &block.floats[i])));
   const auto is_infinite = [](double number) { return std::isinf(number); };
   return infinities == 0 ||
-         infinities == std::ranges::count_if(std::span(block.doubles).first(count), is_infinite);
+         std::cmp_equal(infinities,
+                        std::ranges::count_if(std::span(block.doubles).first(count), is_infinite));
 }
 
 /// Rounds to whichever neighbour is odd. That keeps the evidence that something was dropped, so a
