@@ -59,6 +59,9 @@ void Opening::read_foreign_index(Monitor& /*monitor*/) { expect(open_foreign());
 // No other format has an index that can be read in parts, so each rank reads all of it.
 std::string Opening::open_foreign() {
   Checkpoint checkpoint = open_checkpoint(storage(), folder_);
+  // One process that names the file may mean just that. Several would all get the same rank's.
+  if (ranks_ > 1 && !checkpoint.only_one_ranks.empty())
+    fail(ErrorCode::kUnsupported, "{}", checkpoint.only_one_ranks);
   reader_ = std::move(checkpoint.reader);
   std::vector<Record> records;
   std::uint64_t index_bytes = 0;

@@ -117,7 +117,8 @@ TEST_F(Cuda, AGatherBringsDeviceShardsToTheHost) {
 }
 
 TEST_F(Cuda, CastsAndPaddingGiveWhatTheyDoOnTheHost) {
-  checkpointer_.save(Memory::filled({whole({"w", DType::kF32, {700, 300}})}).state, path_);
+  checkpointer_.save(Memory::filled({whole({"w", DType::kF32, {700, 300}, 1, kTame})}).state,
+                     path_);
   const auto load = [&](const State& blank) {
     State state = state_of(blank.shards()[0].view, {.padded = true});
     checkpointer_.load(state, path_);
@@ -129,6 +130,14 @@ TEST_F(Cuda, CastsAndPaddingGiveWhatTheyDoOnTheHost) {
   load(gpu_.upload(on_device));
   gpu_.download(on_device);
   EXPECT_TRUE(on_device.buffers == on_host.buffers && !on_host.is_blank());
+}
+
+TEST_F(Cuda, ACastThatOverflowsIsAnError) {
+  checkpointer_.save(Memory::filled({whole({"w", DType::kF32, {700, 300}})}).state, path_);
+  const Memory on_device = Memory::blank({whole({"w", DType::kF16, {700, 300}})});
+  State state = gpu_.upload(on_device);
+  EXPECT_TRUE(fails([&] { checkpointer_.load(state, path_); }, ErrorCode::kMismatch,
+                    {"'w'", "too large for F16"}));
 }
 
 TEST_F(Cuda, TheCallersThreadIsLeftWithNoContext) {

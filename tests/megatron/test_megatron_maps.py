@@ -79,6 +79,22 @@ def test_a_trained_model_goes_to_transformers_by_its_arguments_and_back(tmp_path
     assert np.array_equal(found[..., :120], expected)
 
 
+def refusal_to_start(flags, run):
+    with pytest.raises(shardkeep.Error) as refused:
+        start_from(flags, run)
+    return str(refused.value)
+
+
+def test_a_mapped_model_does_not_start_with_another_rotary_base(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 120}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(**sizes, rope_theta=500, rms_norm_eps=1e-5)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "hub")
+    convert(tmp_path / "hub", tmp_path / "run/release", "--map", "hf-to-megatron")
+    [said] = on_ranks(1, refusal_to_start, MODEL, tmp_path / "run")
+    assert "describes: rotary_base is 10000 and not 500" in said
+
+
 def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
     hub = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "model.safetensors"]

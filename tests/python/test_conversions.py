@@ -135,6 +135,17 @@ def test_a_whole_model_with_a_rank_in_its_name_is_converted(tmp_path, names):
     assert shardkeep.read(tmp_path / "out")["w"].tolist() == [1, 1]
 
 
+def load_one_file(file):
+    with pytest.raises(shardkeep.Error) as refused:
+        shardkeep.load({"w": torch.zeros(2)}, file)
+    return str(refused.value)
+
+
+def test_several_ranks_do_not_all_load_one_ranks_file(tmp_path):
+    file = save_all(tmp_path, ["consolidated.00.pth", "consolidated.01.pth"], {})
+    assert all("only one rank's part" in said for said in on_ranks(2, load_one_file, file))
+
+
 def save_without_collectives(path):
     own = torch.ones(500, 400)
     own[-1, -1] = dist.get_rank() // 2

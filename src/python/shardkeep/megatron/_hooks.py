@@ -17,6 +17,7 @@ from shardkeep._errors import Error
 from shardkeep.megatron import _job, _optimizer, _queries
 from shardkeep.megatron._job import MegatronError
 from shardkeep.megatron._load import load
+from shardkeep.megatron._mapped import checking_arguments
 from shardkeep.megatron._queue import AsyncQueue
 from shardkeep.megatron._save import save
 from shardkeep.megatron._stored import is_ours
@@ -190,6 +191,7 @@ def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
     metadata = f"{_TRAINING}.checkpointing:_build_sharded_state_dict_metadata"
     return [
         *([_patch(metadata, _reshardable)] if reshardable_optimizer else []),
+        _patch(f"{_TRAINING}.checkpointing:_load_global_dist_base_checkpoint", checking_arguments),
         _instead(f"{files}:read_train_state", _read_train_state),
         _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
         _instead(f"{background}:_get_async_calls_queue", get_queue),
