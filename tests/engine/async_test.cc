@@ -97,9 +97,10 @@ TEST_F(Async, ASecondSaveWaitsForTheFirstAndEachKeepsItsResult) {
       }),
       {});
   Saving first = engine.save_async(memory_.state, folder_ / "full", {.lazy = true});
-  Saving second = engine.save_async(memory_.state, path_);
+  EXPECT_TRUE(fails([&] { std::ignore = engine.save_async(memory_.state, path_); },
+                    ErrorCode::kStorage, {"nobody waited for", "no room"}));
   EXPECT_TRUE(first.done());
-  second.wait();
+  engine.save_async(memory_.state, path_).wait();
   for (int again = 0; again < 2; ++again)
     EXPECT_TRUE(fails([&] { first.wait(); }, ErrorCode::kStorage, {"no room"}));
   EXPECT_TRUE(is_stored(path_) && !std::filesystem::exists(folder_ / "full"));

@@ -165,7 +165,7 @@ TEST_F(OneProcess, APartialLoadReportsWhatIsMissingAndUnused) {
   EXPECT_EQ(report.bytes, 16);
 }
 
-TEST_F(OneProcess, TiedDestinationsOfTensorsStoredApartGetOneOfThemAndAWarning) {
+TEST_F(OneProcess, TiedDestinationsOfTensorsStoredApartLoadOnlyIfThoseAreEqual) {
   std::array<int, 2> stored = {1, 2};
   State apart;
   apart.add("a", {stored.data(), DType::kI32, {}});
@@ -175,8 +175,32 @@ TEST_F(OneProcess, TiedDestinationsOfTensorsStoredApartGetOneOfThemAndAWarning) 
   State tied;
   tied.add("a", {&shared, DType::kI32, {}});
   tied.add("b", {&shared, DType::kI32, {}});
-  EXPECT_EQ(checkpointer_.load(tied, path_).warnings.size(), 1);
+  EXPECT_TRUE(
+      fails([&] { checkpointer_.load(tied, path_); }, ErrorCode::kMismatch, {"'a' and 'b'"}));
+  EXPECT_EQ(shared, 0);
+  stored[1] = 1;
+  checkpointer_.save(apart, path_, {.overwrite = true});
+  checkpointer_.load(tied, path_);
   EXPECT_EQ(shared, 1);
+}
+
+TEST_F(OneProcess, FirstStepsChooseWhatToLoadAndAStrictLoadTakesAllBelowThem) {
+  const Key first = Key("model").child(0);
+  State saved;
+  for (const Key& key : {first, Key("model").child(1), Key("step")}) saved.set(key, 1);
+  checkpointer_.save(saved, path_);
+  const auto load = [&](const std::vector<Key>& keys, const LoadOptions& options) {
+    State state;
+    for (const Key& key : keys) state.set(key, 0);
+    return checkpointer_.load(state, path_, options).unused.size();
+  };
+  EXPECT_EQ(load({"step"}, {}), 2);
+  EXPECT_EQ(load({first}, {.strict = false}), 2);
+  EXPECT_TRUE(fails([&] { load({first}, {}); }, ErrorCode::kMismatch, {"'model.1' is stored"}));
+  EXPECT_TRUE(
+      fails([&] { load({"step"}, {.complete = true}); }, ErrorCode::kMismatch, {"'model.0'"}));
+  EXPECT_TRUE(
+      fails([&] { load({"net"}, {.strict = false}); }, ErrorCode::kMismatch, {"nothing", "'net'"}));
 }
 
 TEST_F(OneProcess, AReusedPlanSavesTheNewAddressesAndValues) {

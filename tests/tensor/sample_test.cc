@@ -40,7 +40,7 @@ TEST(Sample, ItIsSmallAndTheSameForAnyStridesAndOverManySeedsHasEveryElement) {
 }
 
 TEST(Sample, OfAPackedTensorItIsMadeOfWholeBytes) {
-  Bytes memory(1 << 20);
+  std::vector<std::byte> memory(1 << 20);
   for (const DType dtype : {DType::kF4, DType::kF6E2M3}) {
     for (const Dims& shape :
          {Dims{400'000}, Dims{400, 1'000}, Dims{4'000, 77}, Dims{12, 333, 101}}) {
