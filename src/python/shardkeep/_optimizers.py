@@ -46,7 +46,7 @@ class ParameterNames:
     def find(self, parameter: object) -> tuple[Shard | None, list[str]]:
         """The Shard that it was given as, if any, and all its names, of which the first counts."""
         shard, names = (self._shards and self._shards.get(_memory_of(parameter))) or (None, [])
-        return shard, sorted(names or self._names.get(id(parameter), ()))
+        return shard, sorted(names or self._names.get(id(parameter), []))
 
 
 class Slot(NamedTuple):
