@@ -6,6 +6,7 @@
 #include "convert/latest.h"
 #include "convert/sizes.h"
 #include "convert/verify.h"
+#include "storage/paths.h"
 #include "storage/posix_storage.h"
 #include "tensor/errors.h"
 
@@ -25,7 +26,7 @@ Examples:
 
 Checkpoint open_latest(Storage& storage, const Path& path) {
   std::vector<std::string> notes;
-  const Path latest = find_latest(storage, path, notes);
+  const Path latest = find_latest(storage, resolve_path(path), notes);
   print_notes(notes);
   Checkpoint checkpoint = open_checkpoint(storage, latest);
   print_notes(checkpoint.notes);

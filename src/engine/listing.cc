@@ -1,13 +1,14 @@
 #include "shardkeep/listing.h"
 
 #include "formats/checkpoint.h"
+#include "storage/paths.h"
 #include "storage/posix_storage.h"
 
 namespace shardkeep {
 
 std::vector<EntryInfo> list(const std::filesystem::path& path) {
   const auto storage = posix_storage();
-  const Checkpoint checkpoint = open_checkpoint(*storage, path);
+  const Checkpoint checkpoint = open_checkpoint(*storage, resolve_path(path));
   std::vector<EntryInfo> infos;
   for (const Entry* entry : sorted_by_name(checkpoint.entries)) {
     infos.push_back({entry->key, entry->kind, entry->dtype, entry->shape, count_pieces(entry->runs),

@@ -1,5 +1,7 @@
 #include "engine/operation.h"
 
+#include "storage/paths.h"
+
 namespace shardkeep {
 namespace {
 
@@ -30,7 +32,8 @@ Call Operation::describe_call(const char* verb, const State& state, const Path& 
     if (path.empty() || path.native().find('\0') != std::string::npos) {
       fail(ErrorCode::kInvalidArgument, "the path is empty, or has a NUL in it");
     }
-    folder_ = std::filesystem::absolute(path);  // Another thread may change the directory.
+    // Another thread may change the directory.
+    folder_ = std::filesystem::absolute(resolve_path(path));
     take_in(state);
   });
   return call;
