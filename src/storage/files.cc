@@ -54,6 +54,11 @@ bool has_name(Storage& storage, const Path& folder, bool (*matches)(const std::s
   return found;
 }
 
+bool is_plain_folder(Storage& storage, const Path& path) {
+  const auto status = storage.status(path);
+  return status && status->is_folder && !status->is_link;
+}
+
 Path parent_of(const Path& path) {
   const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
   return parent.empty() ? "." : parent;

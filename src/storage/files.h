@@ -33,6 +33,9 @@ std::vector<std::string> sorted_names(Storage& storage, const Path& folder);
 
 bool has_name(Storage& storage, const Path& folder, bool (*matches)(const std::string&));
 
+/// Whether `path` is a folder, and not a link to one.
+bool is_plain_folder(Storage& storage, const Path& path);
+
 /// The folder that has `path` in it; "." for a bare name.
 Path parent_of(const Path& path);
 

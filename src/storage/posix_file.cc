@@ -18,6 +18,7 @@
 #include <system_error>
 #include <utility>
 
+#include "storage/descriptor.h"
 #include "storage/huge_pages.h"
 #include "tensor/errors.h"
 
@@ -34,38 +35,9 @@ constexpr std::int64_t kFlushLag = 64 << 20;
 constexpr std::size_t kStripeBytes = 256 << 10;
 struct alignas(kAlignment) Stripe : std::array<std::byte, kStripeBytes> {};
 
-template <typename Call>
-auto retry_interrupted(const Call& call) {
-  auto result = call();
-  while (result < 0 && errno == EINTR) result = call();
-  return result;
-}
-
 bool not_supported() {
   return errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP || errno == ESPIPE;
 }
-
-class Descriptor {
- public:
-  Descriptor(const Path& path, int flags, std::string_view action)
-      : number_(retry_interrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
-    if (number_ < 0) fail_with_errno(action, path);
-  }
-  Descriptor(int other, const Path& path) : number_(::fcntl(other, F_DUPFD_CLOEXEC, 0)) {
-    if (number_ < 0) fail_with_errno("open", path);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { close(); }
-
-  int get() const { return number_; }
-
-  /// Linux frees the descriptor even when interrupted, so there is no retry.
-  bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0 || errno == EINTR; }
-
- private:
-  int number_;
-};
 
 bool is_aligned(const iovec& part) {
   return (reinterpret_cast<std::uintptr_t>(part.iov_base) | part.iov_len) % kAlignment == 0;

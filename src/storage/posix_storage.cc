@@ -13,6 +13,7 @@
 #include <linux/fs.h>
 
 #include "storage/posix_file.h"
+#include "storage/posix_lock.h"
 #include "tensor/errors.h"
 
 namespace shardkeep {
@@ -34,12 +35,21 @@ class PosixStorage final : public Storage {
 
   std::unique_ptr<ReadableFile> open(const Path& path) override { return open_posix_file(path); }
 
+  std::unique_ptr<FileLock> create_locked(const Path& path) override {
+    return create_locked_posix_file(path);
+  }
+
+  LockProbe probe_lock(const Path& path) override { return probe_posix_lock(path); }
+
   std::optional<FileStatus> status(const Path& path) override {
     struct stat found = {};
     const bool is_named = ::lstat(path.c_str(), &found) == 0;
     const bool is_link = is_named && S_ISLNK(found.st_mode);
     if (is_link ? ::stat(path.c_str(), &found) == 0 : is_named) {
-      return FileStatus{S_ISDIR(found.st_mode), found.st_size, is_link};
+      // Unlike the time of modification, this one is not carried over by `cp -p`.
+      const auto changed = std::chrono::system_clock::from_time_t(found.st_ctim.tv_sec) +
+                           std::chrono::microseconds(found.st_ctim.tv_nsec / 1000);
+      return FileStatus{S_ISDIR(found.st_mode), found.st_size, is_link, changed};
     }
     if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
     fail_with_errno("examine", path);

@@ -3,6 +3,7 @@
 // The seam to the file system. Failures throw an Error that names the path and the cause: kNotFound
 // or kAlreadyExists where those apply, and otherwise kStorage.
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -66,6 +67,23 @@ struct FileStatus {
   bool is_folder = false;
   std::int64_t size = 0;
   bool is_link = false;  ///< Whether the last part of the path is one.
+  /// When the file was last written, moved or copied, if the storage says.
+  std::optional<std::chrono::system_clock::time_point> changed = {};
+};
+
+/// Held until it is destroyed, or its process dies.
+class FileLock {
+ public:
+  virtual ~FileLock() = default;
+};
+
+/// Whether the process that called Storage::create_locked still holds its lock.
+enum class Creator : std::uint8_t { kUnknown, kAlive, kGone };
+
+struct LockProbe {
+  Creator creator = Creator::kUnknown;
+  /// While this is held, a creator that has not yet locked the file waits.
+  std::unique_ptr<FileLock> lock = {};
 };
 
 /// Thread-safe.
@@ -76,6 +94,16 @@ class Storage {
   /// The path must be free, so nothing is ever written through a link.
   virtual std::unique_ptr<WritableFile> create(const Path& path) = 0;
   virtual std::unique_ptr<ReadableFile> open(const Path& path) = 0;
+
+  /// Creates a file that shows other jobs that this process is alive. The result is null where the
+  /// storage has no locks. Throws kNotFound if the file was removed before it could be locked.
+  virtual std::unique_ptr<FileLock> create_locked(const Path& path) {
+    create(path)->close();
+    return nullptr;
+  }
+
+  /// Says kGone only if that is certain, on whichever host the creator ran.
+  virtual LockProbe probe_lock(const Path& /*path*/) { return {}; }
 
   /// Follows links. Nothing if there is no such file.
   virtual std::optional<FileStatus> status(const Path& path) = 0;

@@ -123,6 +123,31 @@ TEST_F(Mount, WithoutDirectWritesOrWriteBehindARunStillWorks) {
   EXPECT_TRUE(memory.is_exact());
 }
 
+TEST_F(Mount, ALockSaysThatItsCreatorIsGoneOnlyIfAllHostsWouldHaveSeenIt) {
+  const auto storage = posix_storage();
+  const auto creator_of = [&](const char* name) {
+    return storage->probe_lock(folder_ / name).creator;
+  };
+  auto lock = storage->create_locked(folder_ / "held");
+  EXPECT_EQ(creator_of("held"), Creator::kAlive);
+  lock.reset();
+  EXPECT_EQ(creator_of("held"), Creator::kGone);
+
+  on_a_thread([&] {
+    refuse({SYS_fstatfs}, ENOSYS);  // As on a file system that may lock on one host only.
+    storage->create_locked(folder_ / "local");
+    EXPECT_EQ(creator_of("local"), Creator::kGone);
+    overwrite(folder_ / "remote", "another host");
+    EXPECT_EQ(creator_of("remote"), Creator::kUnknown);
+  });
+  on_a_thread([&] {
+    refuse({SYS_fcntl}, ENOLCK);
+    EXPECT_EQ(storage->create_locked(folder_ / "refused"), nullptr);
+    EXPECT_EQ(creator_of("held"), Creator::kUnknown);
+  });
+  EXPECT_EQ(creator_of("refused"), Creator::kUnknown);
+}
+
 TEST_F(Mount, AnInputOutputErrorOrAFullQuotaFailsTheSaveAndKeepsTheOldStep) {
   save(1, 1);
   for (const auto& [call, action] : {std::pair(SYS_pwritev, "cannot write"),

@@ -61,6 +61,12 @@ class FaultyStorage final : public Storage {
   std::unique_ptr<ReadableFile> open(const Path& path) override {
     return std::make_unique<Readable>(before("open", path).open(path), path, hook_);
   }
+  std::unique_ptr<FileLock> create_locked(const Path& path) override {
+    return before("create_locked", path).create_locked(path);
+  }
+  LockProbe probe_lock(const Path& path) override {
+    return before("probe_lock", path).probe_lock(path);
+  }
   std::optional<FileStatus> status(const Path& path) override {
     try {
       return before("status", path).status(path);

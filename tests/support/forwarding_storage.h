@@ -9,6 +9,10 @@ class ForwardingStorage : public Storage {
  public:
   std::unique_ptr<WritableFile> create(const Path& path) override { return real_->create(path); }
   std::unique_ptr<ReadableFile> open(const Path& path) override { return real_->open(path); }
+  std::unique_ptr<FileLock> create_locked(const Path& path) override {
+    return real_->create_locked(path);
+  }
+  LockProbe probe_lock(const Path& path) override { return real_->probe_lock(path); }
   std::optional<FileStatus> status(const Path& path) override { return real_->status(path); }
   void list(const Path& folder, const std::function<void(const std::string&)>& visit) override {
     real_->list(folder, visit);

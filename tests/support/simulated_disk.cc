@@ -23,6 +23,10 @@ class Readable final : public ReadableFile {
   const std::string contents_;
 };
 
+struct Lock final : FileLock {
+  std::shared_ptr<void> held = std::make_shared<int>();
+};
+
 /// All the subsets of a few things. Of more: every prefix, each alone, all but each, and some
 /// others.
 std::vector<std::vector<bool>> subsets(std::size_t things) {
@@ -202,11 +206,26 @@ std::unique_ptr<ReadableFile> SimulatedDisk::open(const Path& path) {
   return std::make_unique<Readable>(node.contents);
 }
 
+std::unique_ptr<FileLock> SimulatedDisk::create_locked(const Path& path) {
+  if (!has_locks) return Storage::create_locked(path);
+  const std::lock_guard lock(mutex_);
+  refuse_taken(path);
+  auto result = std::make_unique<Lock>();
+  add(path, {.holder = result->held});
+  return result;
+}
+
+LockProbe SimulatedDisk::probe_lock(const Path& path) {
+  if (!has_locks) return {};
+  const std::lock_guard lock(mutex_);
+  return {tree_[existing(path)].holder.expired() ? Creator::kGone : Creator::kAlive};
+}
+
 std::optional<FileStatus> SimulatedDisk::status(const Path& path) {
   const std::lock_guard lock(mutex_);
   const int node = find(path);
   if (node == kNone) return std::nullopt;
-  return FileStatus{tree_[node].is_folder, std::ssize(tree_[node].contents)};
+  return FileStatus{tree_[node].is_folder, std::ssize(tree_[node].contents), false, changed};
 }
 
 void SimulatedDisk::list(const Path& folder, const std::function<void(const std::string&)>& visit) {

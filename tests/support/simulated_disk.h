@@ -34,6 +34,8 @@ class SimulatedDisk final : public Storage {
 
   std::unique_ptr<WritableFile> create(const Path& path) override;
   std::unique_ptr<ReadableFile> open(const Path& path) override;
+  std::unique_ptr<FileLock> create_locked(const Path& path) override;
+  LockProbe probe_lock(const Path& path) override;
   std::optional<FileStatus> status(const Path& path) override;
   void list(const Path& folder, const std::function<void(const std::string&)>& visit) override;
   bool make_folder(const Path& folder) override;
@@ -43,6 +45,9 @@ class SimulatedDisk final : public Storage {
   void remove(const Path& path) override;
 
   bool has_rename_and_link = true;
+  bool has_locks = true;
+  /// What `status` says of when any file was changed.
+  std::optional<std::chrono::system_clock::time_point> changed;
   int syncs = 0;          ///< Of files and folders since `reset`.
   int ignored_sync = -1;  ///< The one with this number does nothing.
 
@@ -58,6 +63,7 @@ class SimulatedDisk final : public Storage {
     Names names = {};
     Names durable_names = {};
     std::vector<Names> changes = {};  ///< Since those.
+    std::weak_ptr<void> holder = {};  ///< Of its lock.
   };
   using Tree = std::vector<Node>;  ///< The root is first.
   enum class Unsynced : std::uint8_t { kLost, kTorn, kZeroed, kKept };
