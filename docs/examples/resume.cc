@@ -18,7 +18,6 @@ int main(int argc, char** argv) try {
 
   const shardkeep::RestoreReport restored = manager.restore(state, {.fall_back = true});
   for (const std::string& warning : restored.warnings) std::cerr << warning << '\n';
-  manager.sweep();
   std::int64_t step = restored.step.value_or(0);
   std::cout << "from step " << step << '\n' << std::flush;
 

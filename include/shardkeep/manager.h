@@ -42,7 +42,7 @@ struct SweepReport {
 };
 
 /// Keeps the checkpoints of a run as the folders `root`/step-N. It deletes only files that a
-/// Manager wrote, and a step only once a higher one is durable.
+/// Manager wrote, and a step only once a newer one is durable.
 ///
 /// All but `path_of` are collective, as the Checkpointer's calls are, and so is the constructor if
 /// it is given signals.
@@ -55,22 +55,23 @@ class Manager {
   Manager& operator=(Manager&& other) noexcept;
   ~Manager();
 
-  /// Saves `step`, which is not negative, and then removes the steps that need not be kept. One
-  /// that exists is replaced only with `overwrite`, or if it is a Manager's and `restore` passed it
-  /// over as damaged.
+  /// Clears what crashes have left, saves `step`, which is not negative, and then removes the steps
+  /// that need not be kept. After a `restore`, it abandons the steps above the one that was loaded.
+  /// A step that exists is replaced only with `overwrite`, or if it is a Manager's and abandoned.
   Report save(std::int64_t step, const State& state, const SaveOptions& options = {});
   Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {});
 
-  /// The steps that have been committed, in ascending order.
+  /// The steps that have been committed and not abandoned, in ascending order.
   std::vector<std::int64_t> steps();
   std::optional<std::int64_t> latest();
 
-  /// Loads a step. If there is none, `state` is left as it is. If all that it may try are damaged,
-  /// it throws.
+  /// Loads a step. If no rank sees one, `state` is left as it is. If all that it may try are
+  /// damaged, it throws.
   RestoreReport restore(State& state, const RestoreOptions& options = {});
 
-  /// Removes what saves and removals that were cut short have left. A save that another job has
-  /// under way in this run looks the same, and is made to fail.
+  /// Removes what crashes have left, even where a save cannot tell that it is waste: the files of a
+  /// copy that is under way, and where the file system has no locks those of another job's save,
+  /// which then fails.
   SweepReport sweep();
 
   /// Whether any rank has had one of `save_on_signals` since the last call. Call it at every

@@ -7,6 +7,8 @@
 
 #include "formats/detect.h"
 #include "formats/hub/folder.h"
+#include "formats/native/filenames.h"
+#include "formats/native/steps.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
 
@@ -73,6 +75,26 @@ bool is_absent(Storage& storage, const Path& path) {
   return error && error->code() == ErrorCode::kNotFound;
 }
 
+std::string describe_choice(const Path& latest, const std::optional<Path>& unfinished) {
+  return fmt::format("taking {}, the latest step of the run{}", quote(latest),
+                     unfinished ? fmt::format("; {} is unfinished", quote(*unfinished)) : "");
+}
+
+/// If a Manager has saved to `run`, the step that it would restore.
+std::optional<Path> managers_latest(Storage& storage, const Path& run,
+                                    std::vector<std::string>& notes) {
+  const native::Survey survey = native::survey_steps(storage, run, [] {});
+  const native::Step* latest = survey.latest();
+  if (latest == nullptr || std::ranges::none_of(survey.steps, &native::Step::is_managed)) return {};
+  survey.check_latest();
+  std::optional<Path> unfinished;
+  if (!survey.uncommitted.empty() && survey.uncommitted.back() > latest->number) {
+    unfinished = native::step_name(survey.uncommitted.back());
+  }
+  notes.push_back(describe_choice(run / latest->id.folder, unfinished));
+  return run / latest->id.folder;
+}
+
 /// The steps are the folders whose names are one stem and a number: step-20, checkpoint-500, 7.
 std::optional<Path> highest_step(Storage& storage, const Path& run,
                                  std::vector<std::string>& notes) {
@@ -94,10 +116,9 @@ std::optional<Path> highest_step(Storage& storage, const Path& run,
            quote(run), quote(latest->filename()), quote(found->second.filename()));
     }
     latest = found->second;
-    notes.push_back(fmt::format("taking {}, the latest step of the run", quote(*latest)));
-    if (found != steps.begin()) {
-      notes.back() += fmt::format("; {} is unfinished", quote(steps.begin()->second.filename()));
-    }
+    std::optional<Path> unfinished;
+    if (found != steps.begin()) unfinished = steps.begin()->second.filename();
+    notes.push_back(describe_choice(*latest, unfinished));
   }
   return latest;
 }
@@ -119,7 +140,8 @@ bool may_be_run(Storage& storage, const Path& folder) {
 Path find_latest(Storage& storage, const Path& path, std::vector<std::string>& notes) {
   const auto status = storage.status(path);
   if (!status || !status->is_folder || !may_be_run(storage, path)) return path;
-  std::optional<Path> step = follow_tracker(storage, path, notes);
+  std::optional<Path> step = managers_latest(storage, path, notes);
+  if (!step) step = follow_tracker(storage, path, notes);
   if (!step && !storage.status(path / kAcceleratesModel)) step = highest_step(storage, path, notes);
   Path latest = step.value_or(path);
   Path model = latest / kAcceleratesModel;

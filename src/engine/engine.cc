@@ -104,8 +104,13 @@ GatheredBatches Engine::gather_batches(const View& batch, const GatherOptions& o
 
 Bytes Engine::on_coordinator(const char* verb, const Path& path, const std::string& options,
                              const Errand::Work& work) {
-  const auto errand = start<Errand>(verb, work);
+  const auto errand = start<Errand>(verb, work, Errand::Doers::kCoordinator);
   return errand->guard([&] { return errand->run(path, options); });
+}
+
+void Engine::on_all_ranks(const char* verb, const Path& path, const Errand::Work& work) {
+  const auto errand = start<Errand>(verb, work, Errand::Doers::kAllRanks);
+  errand->guard([&] { return errand->run(path, " on all ranks"); });
 }
 
 std::shared_ptr<Communicator> Engine::duplicate_communicator() {

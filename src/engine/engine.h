@@ -9,7 +9,7 @@
 #include "engine/team.h"
 #include "engine/unreported_failure.h"
 #include "engine/workspace.h"
-#include "formats/native/steps.h"
+#include "formats/native/retention.h"
 #include "shardkeep/checkpointer.h"
 
 namespace shardkeep {
@@ -58,6 +58,7 @@ class Engine {
   /// See Errand. `options` must be the same on all ranks.
   Bytes on_coordinator(const char* verb, const Path& path, const std::string& options,
                        const Errand::Work& work);
+  void on_all_ranks(const char* verb, const Path& path, const Errand::Work& work);
   std::shared_ptr<Communicator> duplicate_communicator();
 
   /// Lets a background save get on, where it needs the caller's thread for that. It never blocks.

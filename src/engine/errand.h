@@ -6,20 +6,27 @@
 
 namespace shardkeep {
 
-/// A collective call in which the coordinator alone goes to the storage, and tells the others.
+/// A collective call in which the coordinator goes to the storage, and tells the others.
 class Errand final : public Operation {
  public:
   /// It may outlive the call, so it must own all that it refers to.
   using Work = std::function<Bytes(Storage&, const Path&, Monitor&)>;
 
-  Errand(Team& team, std::shared_ptr<Workspace> workspace, const char* verb, Work work)
-      : Operation(verb, team, std::move(workspace), {}), verb_(verb), work_(std::move(work)) {}
+  /// Who does the work. Of the other ranks' work, only an error counts.
+  enum class Doers : std::uint8_t { kCoordinator, kAllRanks };
+
+  Errand(Team& team, std::shared_ptr<Workspace> workspace, const char* verb, Work work, Doers doers)
+      : Operation(verb, team, std::move(workspace), {}),
+        verb_(verb),
+        work_(std::move(work)),
+        doers_(doers) {}
 
   Bytes run(const Path& path, const std::string& options) {
     Call call = describe_call(verb_, {}, path);
     call.options = options;
     team_.open(call);
-    team_.run("going through the folder", step(&Errand::work, is_coordinator()));
+    team_.run("going through the folder",
+              step(&Errand::work, is_coordinator() || doers_ == Doers::kAllRanks));
     return team_.broadcast(result_, 0);
   }
 
@@ -28,6 +35,7 @@ class Errand final : public Operation {
 
   const char* verb_;
   const Work work_;
+  const Doers doers_;
   Bytes result_;
 };
 

@@ -21,22 +21,37 @@ std::string describe(const RestoreOptions& options) {
 
 std::optional<std::int64_t> Restoration::next() {
   found_ = keeper_.survey(describe(options_));
-  const std::vector<std::int64_t>& steps = found_.committed;
-  if (options_.step && !std::ranges::binary_search(steps, *options_.step)) {
+  if (!options_.step) {
+    if (const auto error = error_from([&] { found_.check_latest(); })) {
+      give_up(error->code(), fmt::format("cannot tell which step of {} is the latest: {}",
+                                         quote(keeper_.root()), error->what()));
+    }
+  } else if (std::ranges::count(found_.steps, *options_.step, &native::Step::number) == 0) {
+    const native::Step* latest = found_.latest();
     fail(ErrorCode::kNotFound, "{} has no step {}{}", quote(keeper_.root()), *options_.step,
-         steps.empty() ? "" : fmt::format("; its latest is {}", steps.back()));
+         latest == nullptr ? "" : fmt::format("; its latest is {}", latest->number));
   }
-  const auto chosen = std::find_if(steps.rbegin(), steps.rend(), [&](std::int64_t step) {
-    return step <= options_.step.value_or(step) &&
-           std::ranges::count(report_.damaged_steps, step) == 0;
-  });
-  report_.step = chosen == steps.rend() ? std::nullopt : std::optional(*chosen);
+  const native::Step* chosen = choose();
+  report_.step = chosen == nullptr ? std::nullopt : std::optional(chosen->number);
+  folder_ = chosen == nullptr ? "" : chosen->id.folder;
   if (!report_.step && !(reasons_.empty() && spoilers_.empty())) {
     give_up(ErrorCode::kCorrupt,
             fmt::format("no step of {} can be restored: {}", quote(keeper_.root()),
                         reasons_.empty() ? "they were removed" : reasons_[0]));
   }
   return report_.step;
+}
+
+/// An abandoned step is loaded only if it was asked for by its number.
+const native::Step* Restoration::choose() const {
+  const native::Step* chosen = nullptr;
+  for (const native::Step& step : found_.steps) {
+    if (step.number > options_.step.value_or(step.number)) break;
+    if (std::ranges::count(report_.damaged_steps, step.number) > 0) continue;
+    const bool has_rival = chosen != nullptr && chosen->number == step.number;
+    if (!step.is_abandoned || (step.number == options_.step && !has_rival)) chosen = &step;
+  }
+  return chosen;
 }
 
 void Restoration::failed(const Error& error, const LoadAttempt& attempt) {
@@ -54,7 +69,7 @@ void Restoration::failed(const Error& error, const LoadAttempt& attempt) {
 RestoreReport Restoration::finish(LoadReport loaded) {
   static_cast<LoadReport&>(report_) = std::move(loaded);
   if (!options_.load.strict) refuse_mixture();
-  for (const std::int64_t step : report_.damaged_steps) keeper_.note_damage(step);
+  note_history();
 
   std::vector<std::string>& warnings = report_.warnings;
   const std::size_t logged = warnings.size();
@@ -64,6 +79,17 @@ RestoreReport Restoration::finish(LoadReport loaded) {
     error_from([&] { options_.load.observer.log(LogLevel::kWarning, warnings[i]); });
   }
   return report_;
+}
+
+// Only the steps that are there now are abandoned, and none that another job adds later.
+void Restoration::note_history() {
+  std::vector<native::StepId> higher;
+  std::vector<native::StepId> damaged;
+  for (const native::Step& step : found_.steps) {
+    if (step.number > report_.step) higher.push_back(step.id);
+    if (std::ranges::count(report_.damaged_steps, step.number) > 0) damaged.push_back(step.id);
+  }
+  keeper_.note_restore(std::move(higher), damaged);
 }
 
 void Restoration::give_up(ErrorCode code, const std::string& message) const {
@@ -93,10 +119,10 @@ void Restoration::warn_of_unusable() {
                     "is still under way",
                     found_.uncommitted.back()));
   }
-  if (!report_.step && !found_.stranger.empty()) {
-    report_.warnings.push_back(
-        fmt::format("the checkpoint {} was passed over, since it is not named like 'step-100'",
-                    quote(found_.stranger)));
+  if (report_.step) return;
+  if (const auto other = keeper_.find_other_checkpoint()) {
+    report_.warnings.push_back(fmt::format(
+        "the checkpoint {} was passed over, since it is not named like 'step-100'", quote(*other)));
   }
 }
 

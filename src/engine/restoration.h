@@ -19,6 +19,9 @@ class Restoration {
   /// Nothing if the run has no step yet. Throws if none is left to try.
   std::optional<std::int64_t> next();
 
+  /// The folder of the step that `next` gave.
+  Path path() const { return keeper_.root() / folder_; }
+
   /// Throws unless it is worth calling `next` again.
   void failed(const Error& error, const LoadAttempt& attempt);
 
@@ -26,12 +29,15 @@ class Restoration {
 
  private:
   [[noreturn]] void give_up(ErrorCode code, const std::string& message) const;
+  const native::Step* choose() const;
+  void note_history();
   void refuse_mixture() const;
   void warn_of_unusable();
 
   StepKeeper& keeper_;
   const RestoreOptions options_;
   native::Survey found_;
+  std::string folder_;
   RestoreReport report_;
   std::vector<std::string> reasons_;   ///< Why steps were passed over.
   std::vector<LoadAttempt> spoilers_;  ///< The attempts that changed destinations.

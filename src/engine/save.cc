@@ -41,10 +41,12 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
     replica_check_ = std::make_unique<ReplicaCheck>(state, layout(), *plan_, check_replicas_,
                                                     checksum(bytes_of(id_)));
     commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
+    if (retention_) run_.emplace(storage(), parent_of(folder_), *retention_);
   });
   if (replicas_differ()) keep_own_copies(state, plans.separated);
   replica_check_.reset();
   if (lazy_) team_.run("sampling its tensors", step(&Save::sample_late_tensors));
+  if (run_) clear_after_crashes();
   or_undo([&] { team_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
 
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
@@ -179,7 +181,6 @@ void Save::collect_index_parts() {
     parts.post(router_.address_at(0, {0, static_cast<std::uint64_t>(*owner_)}), {own_part_});
   }
   manifest_ = {id_, ranks_, {}};
-  if (retention_) manifest_.step = retention_->step;
   for (const auto& [address, part] : router_.deliver(std::move(parts))) {
     manifest_.index.push_back(part.item);
   }
@@ -200,25 +201,34 @@ void Save::publish() {
   }
 }
 
+void Save::clear_after_crashes() {
+  team_.run("looking for what crashes left", step(&Save::find_crash_leftovers, is_coordinator()));
+  remove_leftovers();
+}
+
 // The new checkpoint stands whatever happens here, so every failure is only a warning.
 void Save::clear_away() {
   const auto error = team_.forgive([&] {
     team_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
-    leftovers_ = team_.broadcast(leftovers_, 0);
-    for (const std::string& warning : leftovers_.warnings) recorder_.warn(warning);
-    recorder_.report.removed_steps = leftovers_.steps;
-    for (const std::int64_t removed : leftovers_.steps) {
-      recorder_.log(LogLevel::kInfo, fmt::format("save: removing step {}", removed));
-    }
-    if (leftovers_.saves.empty()) return;
-    team_.run("removing old files", step(&Save::remove_share));
-    team_.run("removing old files", step(&Save::remove_rest, is_coordinator()));
-    for (const std::string& warning : commit_warnings_) recorder_.warn(warning);
+    remove_leftovers();
   });
   if (error) {
     recorder_.warn(fmt::format("the checkpoint is saved, but old files may have been left ({})",
                                error->what()));
   }
+}
+
+void Save::remove_leftovers() {
+  leftovers_ = team_.broadcast(leftovers_, 0);
+  for (const std::string& warning : leftovers_.warnings) recorder_.warn(warning);
+  for (const std::int64_t removed : leftovers_.steps) {
+    recorder_.report.removed_steps.push_back(removed);
+    recorder_.log(LogLevel::kInfo, fmt::format("save: removing step {}", removed));
+  }
+  if (leftovers_.saves.empty()) return;
+  team_.run("removing old files", step(&Save::remove_share));
+  team_.run("removing old files", step(&Save::remove_rest, is_coordinator()));
+  for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
 }
 
 void Save::undo() {
@@ -243,7 +253,15 @@ void Save::sample_late_tensors(Monitor& monitor) {
                                                 view_reader(monitor));
 }
 
-void Save::prepare_folder(Monitor& /*monitor*/) { commit_warnings_ = commit_->prepare(); }
+void Save::find_crash_leftovers(Monitor& monitor) {
+  leftovers_ = run_->find_crash_leftovers([&] { monitor.advance(); });
+}
+
+void Save::prepare_folder(Monitor& monitor) {
+  if (run_ && !overwrite_ && run_->replaces_abandoned([&] { monitor.advance(); }))
+    commit_->replace_current();
+  commit_warnings_ = commit_->prepare();
+}
 
 void Save::write_data(Monitor& monitor) {
   const auto create = [&](const std::string& name) {
@@ -296,23 +314,16 @@ void Save::witness_and_index(Monitor& monitor) {
   }
 }
 
-void Save::stage_manifest(Monitor& /*monitor*/) { commit_->stage(manifest_); }
+void Save::stage_manifest(Monitor& monitor) {
+  if (run_) run_->complete(manifest_, [&] { monitor.advance(); });
+  commit_->stage(manifest_);
+}
 
 void Save::publish_manifest(Monitor& /*monitor*/) { commit_->publish(); }
 
 void Save::find_leftovers(Monitor& monitor) {
   leftovers_ = commit_->leftovers();
-  if (!retention_) return;
-  const auto error = error_from([&] {
-    native::withdraw_expired(
-        storage(), parent_of(folder_), *retention_, [&] { monitor.advance(); }, leftovers_);
-  });
-  if (const auto unmade =
-          error_from([&] { storage().create(folder_ / native::receipt_name(id_))->close(); })) {
-    leftovers_.warnings.push_back(
-        fmt::format("the step is saved, but has no receipt: {}", unmade->what()));
-  }
-  if (error) leftovers_.warnings.push_back(fmt::format("old steps were left: {}", error->what()));
+  if (run_) run_->finish(manifest_, [&] { monitor.advance(); }, leftovers_);
 }
 
 void Save::remove_share(Monitor& monitor) {

@@ -11,7 +11,7 @@
 #include "engine/rank_plan.h"
 #include "engine/replica_check.h"
 #include "formats/native/commit.h"
-#include "formats/native/steps.h"
+#include "formats/native/retention.h"
 
 namespace shardkeep {
 
@@ -59,7 +59,9 @@ class Save final : public Operation {
   void announce_file();
   void collect_index_parts();
   void publish();
+  void clear_after_crashes();
   void clear_away();
+  void remove_leftovers();
   void undo();
 
   void prepare_outgoing(const State& state);
@@ -73,6 +75,7 @@ class Save final : public Operation {
   void read_replicas(Monitor& monitor);
   void read_own_copies(Monitor& monitor);
   void sample_late_tensors(Monitor& monitor);
+  void find_crash_leftovers(Monitor& monitor);
   void prepare_folder(Monitor& monitor);
   void write_data(Monitor& monitor);
   void witness_and_index(Monitor& monitor);
@@ -95,7 +98,8 @@ class Save final : public Operation {
   std::string id_;
   std::shared_ptr<const RankPlan> plan_;
   std::optional<int> owner_;
-  std::unique_ptr<native::Commit> commit_;  ///< Only the coordinator uses it.
+  std::unique_ptr<native::Commit> commit_;  ///< Only the coordinator uses it,
+  std::optional<native::RunUpdate> run_;    ///< and this, which is for a step of a run.
 
   std::unique_ptr<ReplicaCheck> replica_check_;
   std::unique_ptr<ChangeCheck> change_check_;  ///< If lazy.

@@ -3,20 +3,25 @@
 #include <array>
 
 #include "engine/restoration.h"
+#include "formats/detect.h"
+#include "formats/native/sweep.h"
+#include "storage/paths.h"
 
 namespace shardkeep {
 namespace {
 
 Path checked_root(const Path& root) {
   if (root.empty()) fail(ErrorCode::kInvalidArgument, "the root of a Manager is empty");
-  return std::filesystem::absolute(root);  // The program may change its directory.
+  return std::filesystem::absolute(resolve_path(root));  // The program may change its directory.
 }
 
 }  // namespace
 
 StepKeeper::StepKeeper(std::function<Engine&()> engine, const Path& root,
                        const ManagerOptions& options)
-    : engine_(std::move(engine)), root_(checked_root(root)), options_(options) {
+    : engine_(std::move(engine)),
+      root_(checked_root(root)),
+      retention_{.keep = options.keep, .keep_every = options.keep_every} {
   if (options.keep < 0 || options.keep_every < 0) {
     fail(ErrorCode::kInvalidArgument,
          "keep is {} and keep_every is {}, but neither may be negative", options.keep,
@@ -35,11 +40,9 @@ StepKeeper::StepKeeper(std::function<Engine&()> engine, const Path& root,
 template <typename Result>
 Result StepKeeper::save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
                                                     const std::optional<native::Retention>&),
-                             std::int64_t step, const State& state, SaveOptions options) {
-  native::Retention retention = {step, options_.keep, options_.keep_every};
-  for (const auto& [damaged, id] : damaged_) retention.damaged.insert(id);
-  retention.replaces_damaged = damaged_.contains(step) && identify(step) == damaged_.at(step);
-  options.overwrite = options.overwrite || retention.replaces_damaged;
+                             std::int64_t step, const State& state, const SaveOptions& options) {
+  native::Retention retention = retention_;
+  retention.step = step;
   return (engine_().*call)(state, path_of(step), options, retention);
 }
 
@@ -51,33 +54,76 @@ Saving StepKeeper::save_async(std::int64_t step, const State& state, const SaveO
   return save_with(&Engine::save_async, step, state, options);
 }
 
+std::vector<std::int64_t> StepKeeper::steps() {
+  const native::Survey found = survey("");
+  found.check_latest();
+  std::vector<std::int64_t> numbers;
+  for (const native::Step& step : found.steps) {
+    if (step.is_abandoned || (!numbers.empty() && numbers.back() == step.number)) continue;
+    numbers.push_back(step.number);
+  }
+  return numbers;
+}
+
+// The other ranks look only if the coordinator finds nothing, so a run with steps is listed once.
 native::Survey StepKeeper::survey(const std::string& purpose) {
-  return wire::decode<native::Survey>(engine_().on_coordinator(
-      "list the steps of", root_, purpose,
-      [](Storage& storage, const Path& root, Monitor& monitor) {
-        return wire::encode(native::survey_steps(storage, root, [&] { monitor.advance(); }));
+  const auto ask_coordinator = [&] {
+    return wire::decode<native::Survey>(engine_().on_coordinator(
+        "list the steps of", root_, purpose,
+        [](Storage& storage, const Path& root, Monitor& monitor) {
+          return wire::encode(native::survey_steps(storage, root, [&] { monitor.advance(); }));
+        }));
+  };
+  native::Survey found = ask_coordinator();
+  if (!found.steps.empty()) return found;
+  try {
+    refuse_unshared_steps();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kStorage) throw;
+    found = ask_coordinator();  // Another job may just have committed the first step.
+    if (found.steps.empty()) throw;
+  }
+  return found;
+}
+
+void StepKeeper::refuse_unshared_steps() {
+  const auto look = [](Storage& storage, const Path& root, Monitor& monitor) {
+    const native::Tick tick = [&] { monitor.advance(); };
+    const native::Survey own = native::survey_once(storage, root, tick);
+    if (!own.steps.empty()) {
+      fail(ErrorCode::kStorage,
+           "{} is here, but rank 0 sees no step: the storage is not shared by all ranks",
+           quote(own.steps.back().id.folder));
+    }
+    native::refuse_unknown_steps(storage, root, tick);
+    return Bytes();
+  };
+  engine_().on_all_ranks("list the steps of", root_, look);
+}
+
+std::optional<std::string> StepKeeper::find_other_checkpoint() {
+  return wire::decode<std::optional<std::string>>(engine_().on_coordinator(
+      "look into", root_, "", [](Storage& storage, const Path& root, Monitor& /*monitor*/) {
+        std::optional<std::string> name;
+        error_from([&] { name = find_inner_checkpoint(storage, root); });  // It may not exist.
+        return wire::encode(name);
       }));
 }
 
-std::optional<std::string> StepKeeper::identify(std::int64_t step) {
-  return wire::decode<std::optional<std::string>>(
-      engine_().on_coordinator("look at", root_, fmt::format(" for step {}", step),
-                               [step](Storage& storage, const Path& root, Monitor& /*monitor*/) {
-                                 return wire::encode(native::identify_step(storage, root, step));
-                               }));
-}
-
-void StepKeeper::note_damage(std::int64_t step) {
-  if (const auto id = identify(step)) damaged_[step] = *id;
+void StepKeeper::note_restore(std::vector<native::StepId> higher,
+                              const std::vector<native::StepId>& damaged) {
+  retention_.abandons = std::move(higher);
+  retention_.damaged.insert(retention_.damaged.end(), damaged.begin(), damaged.end());
 }
 
 RestoreReport StepKeeper::restore(State& state, const RestoreOptions& options) {
   Restoration restoration(*this, options);
   LoadReport report;
-  while (const auto step = restoration.next()) {
+  while (restoration.next()) {
     LoadAttempt attempt;
-    const auto error = error_from(
-        [&] { report = engine_().load_once(state, path_of(*step), options.load, {}, attempt); });
+    const auto error = error_from([&] {
+      report = engine_().load_once(state, restoration.path(), options.load, {}, attempt);
+    });
     if (!error) break;
     restoration.failed(*error, attempt);
   }

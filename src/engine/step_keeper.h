@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 
 #include "engine/engine.h"
@@ -19,35 +18,37 @@ class StepKeeper {
 
   Report save(std::int64_t step, const State& state, const SaveOptions& options = {});
   Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {});
-  std::vector<std::int64_t> steps() { return survey("").committed; }
+  std::vector<std::int64_t> steps();
   RestoreReport restore(State& state, const RestoreOptions& options = {});
   SweepReport sweep();
   bool save_requested();
   Path path_of(std::int64_t step) const { return root_ / native::step_name(step); }
 
-  // For a Restoration. The last two are collective.
+  // For a Restoration.
 
   const Path& root() const { return root_; }
 
-  /// `purpose` must be the same on all ranks.
+  /// Collective, and `purpose` must be the same on all ranks. It finds no step only if no rank
+  /// sees one.
   native::Survey survey(const std::string& purpose);
 
-  /// Lets a later save replace `step`, and keeps it from counting among those that are kept.
-  void note_damage(std::int64_t step);
+  /// Collective. The name of a checkpoint in the root that is not a step, if there is one.
+  std::optional<std::string> find_other_checkpoint();
+
+  /// The next save abandons the steps `higher`. The `damaged` ones do not count among those kept.
+  void note_restore(std::vector<native::StepId> higher, const std::vector<native::StepId>& damaged);
 
  private:
   template <typename Result>
   Result save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
                                           const std::optional<native::Retention>&),
-                   std::int64_t step, const State& state, SaveOptions options);
+                   std::int64_t step, const State& state, const SaveOptions& options);
 
-  /// See native::identify_step.
-  std::optional<std::string> identify(std::int64_t step);
+  void refuse_unshared_steps();
 
   const std::function<Engine&()> engine_;
   const Path root_;
-  const ManagerOptions options_;
-  std::map<std::int64_t, std::string> damaged_;  ///< What `restore` passed over, as identified.
+  native::Retention retention_;  ///< For every save, but for its step.
   std::unique_ptr<SignalWatch> signals_;
   std::shared_ptr<Communicator> side_line_;  ///< For signals: a save may be using the engine's.
 };

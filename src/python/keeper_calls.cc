@@ -42,6 +42,7 @@ void bind_keeper(nb::module_& module) {
            [](Restoring& self) {
              return self.session.call([&](Engine&) { return self.restoration.next(); });
            })
+      .def("path", [](const Restoring& self) { return self.restoration.path(); })
       .def("failed",
            [](Restoring& self, ErrorCode code, const std::string& message) {
              self.restoration.failed({code, message}, self.session.attempt);

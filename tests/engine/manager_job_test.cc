@@ -35,6 +35,28 @@ TEST(ManagerJob, AllRanksSeeOneRunAndFallBackTogetherOnAnotherLayout) {
   });
 }
 
+TEST(ManagerJob, ARunThatRank0CannotSeeIsAnErrorAndOnlyThenDoOtherRanksList) {
+  const Path root = new_shared_path();
+  on_ranks(3, [&](Job& job) {
+    std::atomic<bool> is_hidden = false;
+    std::atomic<int> listings = 0;
+    Engine engine(job.communicator,
+                  faulty_storage([&](auto operation, const Path& path, std::int64_t /*bytes*/) {
+                    if (is_hidden && path == root) fail(ErrorCode::kNotFound, "another disk");
+                    if (operation == "list") ++listings;
+                  }),
+                  {});
+    StepKeeper run = keeper_of(engine, root);
+    run.save(1, own(job, 1).state);
+    Memory memory = blank_version(job.rank, job.size);
+    EXPECT_EQ(run.restore(memory.state).step, 1);
+    EXPECT_EQ(listings > 0, job.rank == 0);
+    is_hidden = job.rank < 2;
+    EXPECT_TRUE(job.all_fail([&] { run.restore(memory.state); }, ErrorCode::kStorage,
+                             {"rank 2", "step-1", "not shared"}));
+  });
+}
+
 TEST(ManagerJob, RanksThatDisagreeChangeNothing) {
   const Path root = new_shared_path();
   on_ranks(3, [&](Job& job) {

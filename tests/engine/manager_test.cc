@@ -4,6 +4,7 @@
 #include <atomic>
 #include <csignal>
 
+#include "convert/latest.h"
 #include "support/checks.h"
 #include "support/stall.h"
 #include "support/versions.h"
@@ -41,6 +42,40 @@ class Managing : public testing::Test {
     restored_ = manager.restore(memory.state, options);
     EXPECT_EQ(restored_.step.value_or(kNothing), version_in(memory));
     return version_in(memory);
+  }
+
+  /// The step that a restarted job resumes from, which the tools must take as well.
+  int restart() {
+    Manager run = manager();
+    const int step = restore(run);
+    std::vector<std::string> notes;
+    EXPECT_EQ(find_latest(*posix_storage(), root_, notes), run.path_of(step));
+    EXPECT_EQ(run.latest(), step);
+    return step;
+  }
+
+  /// Saves `step` in a process that is killed at the first `operation` on a file `prefix`*.
+  void die_saving(int step, std::string_view operation, std::string_view prefix,
+                  const ManagerOptions& options = {}) {
+    const pid_t child = ::fork();
+    if (child == 0) {
+      Engine engine(single_process(),
+                    faulty_storage([&](auto made, const Path& path, std::int64_t /*bytes*/) {
+                      if (made == operation && is_named(path, prefix)) std::raise(SIGKILL);
+                    }),
+                    kSmall);
+      keeper_of(engine, root_, options).save(step, version(step).state, {.overwrite = true});
+      ::_exit(0);
+    }
+    int status = 0;
+    ASSERT_EQ(::waitpid(child, &status, 0), child);
+    ASSERT_TRUE(WIFSIGNALED(status));
+  }
+
+  int count_data_files() const {
+    int count = 0;
+    for (const Path& step : files_in(root_)) count += std::ssize(files_in(step, "data"));
+    return count;
   }
 
   Path data_of(int step) const { return files_in(root_ / fmt::format("step-{}", step), "data")[0]; }
@@ -267,23 +302,238 @@ TEST_F(Managing, ASweepRemovesWhatWasNeverCommittedAndLeavesWhatItCannotRead) {
   EXPECT_EQ(restore(run), 3);
 }
 
+TEST_F(Managing, ARestoreAloneAbandonsNothingButWithASaveItAbandonsTheHigherSteps) {
+  save_all({10, 20, 30});
+  Manager run = manager();
+  restore(run, {.step = 10});
+  EXPECT_EQ(restart(), 30);
+  EXPECT_TRUE(run.save_async(11, version(11).state).wait().warnings.empty());
+  EXPECT_EQ(restart(), 11);
+  EXPECT_EQ(run.steps(), (Steps{10, 11}));
+
+  Manager later = manager();
+  EXPECT_TRUE(fails([&] { save(later, 10); }, ErrorCode::kAlreadyExists, {"overwrite"}));
+  later.save(20, version(21).state);
+  EXPECT_TRUE(fails([&] { save(run, 20); }, ErrorCode::kAlreadyExists, {"overwrite"}));
+  EXPECT_EQ(later.steps(), (Steps{10, 11, 20}));
+  EXPECT_EQ(restore(later, {.step = 30}), 30) << "it can still be asked for";
+}
+
+TEST_F(Managing, OfTwoJobsThatReplaceAnAbandonedStepTheFirstWins) {
+  save_all({10, 20});
+  Manager run = manager();
+  restore(run, {.step = 10});
+  save(run, 11);
+  Stall stall;
+  Engine slow(single_process(), stall.storage(), {});
+  Saving other = keeper_of(slow, root_).save_async(20, version(21).state);
+  save(run, 20);
+  stall.release();
+  EXPECT_TRUE(fails([&] { other.wait(); }, ErrorCode::kAlreadyExists, {"step-20"}));
+  EXPECT_EQ(restart(), 20);
+}
+
+TEST_F(Managing, OnlyTheLastRestoreCountsAndOnlyForTheStepsThatItSaw) {
+  save_all({10, 20});
+  Manager run = manager();
+  restore(run, {.step = 10});
+  restore(run);
+  save_all({30});
+  save(run, 25);
+  EXPECT_EQ(run.steps(), (Steps{10, 20, 25, 30}));
+}
+
+TEST_F(Managing, RetentionDropsAbandonedStepsFirstAndSparesTheirMilestones) {
+  save_all({10, 20, 30, 100});
+  Manager run = manager({.keep = 3, .keep_every = 100});
+  restore(run, {.step = 10});
+  EXPECT_EQ(save(run, 11).removed_steps, (Steps{20, 30}));
+  EXPECT_EQ(save(run, 12).removed_steps, Steps());
+  EXPECT_EQ(save(run, 13).removed_steps, Steps{10});
+  Manager next = manager({.keep = 1, .keep_every = 100});
+  EXPECT_EQ(save(next, 14).removed_steps, (Steps{11, 12, 13}));
+  EXPECT_TRUE(fs::exists(root_ / "step-100/manifest"));
+  EXPECT_EQ(restart(), 14);
+}
+
+TEST_F(Managing, RollbacksCanFollowOneAnotherAndGoBackToAnAbandonedStep) {
+  save_all({10, 20, 30});
+  for (const auto& [from, to] : {std::pair(20, 25), {10, 15}, {30, 31}, {15, 16}}) {
+    Manager run = manager();
+    restore(run, {.step = from});
+    save(run, to);
+    EXPECT_EQ(restart(), to);
+  }
+  EXPECT_EQ(manager().steps(), (Steps{10, 15, 16}));
+}
+
+TEST_F(Managing, ARollbackOutlastsCopyingAndDeletingSteps) {
+  save_all({10, 30});
+  Manager run = manager();
+  restore(run, {.step = 10});
+  for (const int step : {11, 12}) save(run, step);
+  fs::rename(root_, folder_ / "moved");
+  fs::create_directory(root_);
+  for (const char* name : {"step-12", "step-30"}) fs::copy(folder_ / "moved" / name, root_ / name);
+  EXPECT_EQ(restart(), 12);
+
+  Manager(checkpointer_, folder_ / "other").save(30, version(30).state);
+  fs::remove_all(root_ / "step-30");
+  fs::copy(folder_ / "other/step-30", root_ / "step-30");
+  EXPECT_EQ(restart(), 30) << "only the save that was there is abandoned";
+}
+
+TEST_F(Managing, DamageToTheNewHistoryDoesNotBringTheOldOneBack) {
+  for (const bool is_lost : {false, true}) {
+    fs::remove_all(root_);
+    save_all({10, 30});
+    Manager run = manager();
+    restore(run, {.step = 10});
+    save(run, 11);
+    is_lost ? void(fs::remove(root_ / "step-11/manifest")) : flip(root_ / "step-11/manifest", 20);
+    Manager next = manager({.keep = 2});
+    EXPECT_TRUE(fails([&] { restore(next); }, ErrorCode::kCorrupt, {"step-11/manifest"}));
+    EXPECT_EQ(restore(next, {.fall_back = true}), 10);
+    EXPECT_EQ(save(next, 12).removed_steps, Steps{30});
+    EXPECT_EQ(restart(), 12);
+  }
+}
+
+TEST_F(Managing, AManifestThatCannotBeReadJustNowMayBeThatOfARollback) {
+  save_all({10, 30});
+  Manager run = manager();
+  restore(run, {.step = 10});
+  save(run, 11);
+  Engine engine(single_process(),
+                faulty_storage([&](auto operation, const Path& path, std::int64_t /*bytes*/) {
+                  if (operation == "read" && path.parent_path() == root_ / "step-11")
+                    fail(ErrorCode::kStorage, "injected");
+                }),
+                kSmall);
+  Memory memory = blank_version();
+  EXPECT_TRUE(fails([&] { keeper_of(engine, root_).restore(memory.state); }, ErrorCode::kStorage,
+                    {"which step", "injected"}));
+}
+
+TEST_F(Managing, AStepThatWasPassedOverIsAbandonedByTheNextSave) {
+  save_all({10, 20});
+  flip(data_of(20));
+  Manager run = manager();
+  restore(run, {.fall_back = true});
+  save(run, 11);
+  EXPECT_EQ(restart(), 11);
+}
+
+TEST_F(Managing, WhatAUserKeptBesideARemovedStepIsNotAStep) {
+  save_all({10, 30});
+  overwrite(root_ / "step-10/sampler.pt", "mine");
+  overwrite(root_ / "step-30/model.safetensors", "an export");
+  Manager run = manager({.keep = 1});
+  restore(run, {.step = 10});
+  for (const int step : {11, 12}) save(run, step);
+  EXPECT_EQ(run.steps(), Steps{12});
+  EXPECT_EQ(restart(), 12);
+}
+
+TEST_F(Managing, AfterAKillAnywhereTheNextSaveNeedsRoomForOneMoreStepOnly) {
+  const std::vector<std::tuple<int, const char*, const char*>> deaths = {
+      {3, "create_locked", "claim"}, {3, "create", "data"},  {3, "sync", "data"},
+      {3, "rename", "manifest"},     {3, "remove", "claim"}, {3, "remove", "manifest"},
+      {3, "create", "committed"},    {3, "remove", "data"},  {3, "remove", "tombstone"},
+      {2, "sync", "data"},           {2, "remove", "data"}};
+  for (const auto& [step, operation, prefix] : deaths) {
+    SCOPED_TRACE(fmt::format("{} {} of step {}", operation, prefix, step));
+    fs::remove_all(root_);
+    save_all({1, 2});
+    die_saving(step, operation, prefix, {.keep = 2});
+    Engine engine(single_process(),
+                  faulty_storage([&](auto made, const Path& path, std::int64_t /*bytes*/) {
+                    if (made == "create" && is_named(path, "data") && count_data_files() > 2)
+                      fail(ErrorCode::kStorage, "the disk is full");
+                  }),
+                  kSmall);
+    EXPECT_TRUE(keeper_of(engine, root_, {.keep = 2}).save(4, version(4).state).warnings.empty());
+    EXPECT_EQ(files_in(root_).size(), 2);
+    for (const Path& folder : files_in(root_)) EXPECT_EQ(files_in(folder).size(), 4) << folder;
+  }
+}
+
+TEST_F(Managing, ASweepThatIsKilledIsFinishedByTheNextSave) {
+  die_saving(1, "sync", "data");
+  die_saving(2, "remove", "data");
+  save_all({3});
+  EXPECT_EQ(files_in(root_), std::vector{root_ / "step-3"});
+}
+
+TEST_F(Managing, AJobThatDiesMeanwhileIsClearedAwayToo) {
+  Manager run = manager();
+  save(run, 1);
+  die_saving(7, "sync", "data");
+  save(run, 2);
+  EXPECT_FALSE(fs::exists(root_ / "step-7"));
+}
+
+TEST_F(Managing, NeitherASaveNorASweepHarmsAnotherJobsSave) {
+  Stall stall;
+  Engine slow(single_process(), stall.storage("sync"), {});
+  Saving other = keeper_of(slow, root_).save_async(1, version(1).state);
+  Manager run = manager();
+  save(run, 2);
+  EXPECT_EQ(run.sweep().files, 0);
+  stall.release();
+  other.wait();
+  EXPECT_EQ(restore(run, {.step = 1}), 1);
+}
+
+TEST_F(Managing, AStepThatIsBeingCopiedInIsLeftAlone) {
+  save_all({1});
+  fs::rename(root_ / "step-1", folder_ / "archived");
+  fs::create_directory(root_ / "step-1");
+  fs::copy(files_in(folder_ / "archived", "data")[0], root_ / "step-1");
+  save_all({2});
+  EXPECT_EQ(files_in(root_ / "step-1").size(), 1);
+}
+
+TEST_F(Managing, StepsThatAreNumberedInOtherWaysAreResumedOrRefused) {
+  for (const char* name : {"step-007", "step_7", "checkpoint-7"}) {
+    fs::remove_all(root_);
+    checkpointer_.save(version(7).state, root_ / name);
+    Manager run = manager({.keep = 1});
+    EXPECT_EQ(restore(run), 7);
+    save(run, 8);
+    EXPECT_EQ(run.steps(), (Steps{7, 8}));
+    EXPECT_EQ(restart(), 8);
+  }
+  for (const char* name : {"iter_0000007", "global_step7", "7", "epoch=1-step=7", "step-7.bak"}) {
+    fs::remove_all(root_);
+    checkpointer_.save(version(7).state, root_ / name);
+    Manager run = manager();
+    EXPECT_TRUE(fails([&] { restore(run); }, ErrorCode::kInvalidArgument, {name}));
+    EXPECT_TRUE(fails([&] { run.latest(); }, ErrorCode::kInvalidArgument, {name}));
+  }
+}
+
+TEST_F(Managing, AUrlIsNoRoot) {
+  EXPECT_TRUE(fails([&] { Manager(checkpointer_, "gs://bucket/run"); }, ErrorCode::kUnsupported,
+                    {"URL", "'gs'"}));
+}
+
 TEST_F(Managing, AWrongRootOrOptionIsSaidToBeSo) {
-  checkpointer_.save(version(1).state, root_ / "step-001");
+  checkpointer_.save(version(1).state, root_ / "base");
   Manager run = manager();
   EXPECT_EQ(restore(run), kNothing);
-  EXPECT_TRUE(mentions(restored_.warnings, "'step-001'"));
+  EXPECT_TRUE(mentions(restored_.warnings, "'base'"));
   const auto refused = [](const std::function<void()>& work, const char* words) {
     return fails(work, ErrorCode::kInvalidArgument, {words});
   };
-  EXPECT_TRUE(
-      refused([&] { Manager(checkpointer_, root_ / "step-001").latest(); }, "one checkpoint"));
+  EXPECT_TRUE(refused([&] { Manager(checkpointer_, root_ / "base").latest(); }, "one checkpoint"));
   EXPECT_TRUE(refused([&] { run.save(-1, version(1).state); }, "negative"));
   EXPECT_TRUE(refused([&] { manager({.keep = -1}); }, "negative"));
   EXPECT_TRUE(refused([&] { manager({.keep_every = 5}); }, "keep is 0"));
   EXPECT_TRUE(
       refused([&] { manager({.save_on_signals = {SIGTERM, SIGKILL}}); }, "9 is not a signal"));
   EXPECT_TRUE(refused([&] { Manager(checkpointer_, ""); }, "empty"));
-  EXPECT_TRUE(fails([&] { Manager(checkpointer_, root_ / "step-001/manifest").latest(); },
+  EXPECT_TRUE(fails([&] { Manager(checkpointer_, root_ / "base/manifest").latest(); },
                     ErrorCode::kStorage, {"Not a directory"}));
 }
 

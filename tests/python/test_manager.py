@@ -1,9 +1,15 @@
+import functools
+import json
 import os
+import pathlib
 import signal
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, refusal
+from safetensors.torch import save_file
 
 import shardkeep
 
@@ -95,3 +101,110 @@ def make_it_too_early(folder):
 def test_a_manager_from_before_the_job_was_formed_is_refused(tmp_path):
     on_ranks(2, make_it_too_early, tmp_path)
     assert shardkeep.read(tmp_path / "run/step-1")["rank"].value == [0, 1]
+
+
+def roll_back(folder):
+    manager = shardkeep.Manager(folder, keep=2)
+    state = {"w": torch.zeros(999, dtype=torch.long), "log": []}
+    manager.restore(state, 5)
+    manager.save_async(6, {"w": torch.full([999], -6), "log": []}).wait()
+    return manager.steps()
+
+
+def test_a_rollback_on_other_ranks_is_what_a_restart_resumes(tmp_path):
+    save_steps(shardkeep.Manager(tmp_path), [5, 6, 7])
+    assert on_ranks(2, roll_back, tmp_path) == [[5, 6]] * 2
+    state = {"w": torch.zeros(999, dtype=torch.long), "log": []}
+    assert (shardkeep.Manager(tmp_path).restore(state), state["w"][0]) == (6, -6)
+    assert sorted(os.listdir(tmp_path)) == ["step-5", "step-6"]
+
+
+def write_dcp(state, folder):
+    dcp.save(state, checkpoint_id=folder)
+
+
+def write_safetensors(state, folder):
+    folder.mkdir(parents=True)
+    save_file(state, folder / "model.safetensors")
+
+
+def write_shards(state, folder):
+    folder.mkdir(parents=True)
+    torch.save(state, folder / "part-a.bin")
+    index = {"weight_map": dict.fromkeys(state, "part-a.bin")}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+
+
+def write_torch_save(state, folder):
+    folder.mkdir(parents=True)
+    torch.save(state, folder / "model.pt")
+
+
+other_formats = pytest.mark.parametrize(
+    "write", [write_dcp, write_safetensors, write_shards, write_torch_save]
+)
+
+
+@other_formats
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_run_in_another_format_is_resumed_rolled_back_and_left_as_it_is(tmp_path, write):
+    for step in [9, 20, 100]:
+        write({"w": torch.full([3], step)}, tmp_path / f"checkpoint-{step}")
+    before = set(tmp_path.glob("*/*"))
+    manager, state = shardkeep.Manager(tmp_path, keep=1), {"w": torch.zeros(3, dtype=torch.long)}
+    assert (manager.restore(state), state["w"][0]) == (100, 100)
+    assert (manager.restore(state, 20), state["w"][0]) == (20, 20)
+    manager.save(21, {"w": torch.full([3], 21)})
+    assert (shardkeep.Manager(tmp_path).restore(state), state["w"][0]) == (21, 21)
+    assert before < set(tmp_path.glob("*/*"))
+
+
+def test_a_run_of_numbered_files_is_refused(tmp_path):
+    torch.save({"w": torch.ones(3)}, tmp_path / "epoch_3.pt")
+    assert "'epoch_3.pt'" in refusal("INVALID_ARGUMENT", shardkeep.Manager(tmp_path).restore, {})
+
+
+@other_formats
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_overwrite_removes_a_model_in_another_format_and_nothing_else(tmp_path, write):
+    folder = tmp_path / "latest"
+    write({"w": torch.zeros(3)}, folder)
+    beside = {"config.json", "run_config.yaml", "train_state.pt", "optimizer.pt"}
+    for name in beside:
+        torch.save({"mine": 1}, folder / name)
+    shardkeep.save({"w": torch.ones(3)}, folder, overwrite=True)
+    left = {name for name in os.listdir(folder) if not name.startswith(("data-", "index-"))}
+    assert left == {"manifest", *beside}
+    assert shardkeep.read(folder)["w"].all()
+
+
+def test_an_overwrite_refuses_a_file_that_may_be_the_model_or_may_be_data(tmp_path):
+    torch.save({"iteration": 3}, tmp_path / "train_state.pt")
+    torch.save({"w": torch.zeros(3)}, tmp_path / "vectors.pt")
+    save = functools.partial(shardkeep.save, {"w": torch.ones(3)}, tmp_path, overwrite=True)
+    assert "'vectors.pt'" in refusal("ALREADY_EXISTS", save)
+    (tmp_path / "vectors.pt").unlink()
+    save()
+    assert torch.load(tmp_path / "train_state.pt") == {"iteration": 3}
+
+
+@pytest.mark.parametrize("url", ["gs://a/b", pathlib.Path("hdfs://a/b"), "cache::az://a/b"])
+def test_a_url_is_never_a_local_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for call in [shardkeep.save, shardkeep.save_async, shardkeep.load]:
+        assert "is a URL" in refusal("UNSUPPORTED", call, {"step": 1}, url)
+    for call in [shardkeep.read, shardkeep.Manager]:
+        assert "is a URL" in refusal("UNSUPPORTED", call, url)
+    assert not os.listdir()
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shardkeep.Manager("~/run").save(1, {"step": 1})
+    shardkeep.save(shardkeep.read("~/run/step-1"), pathlib.Path("~/copy"))
+    assert shardkeep.read(tmp_path / "home/copy") == {"step": 1}
+    assert "full path" in refusal("INVALID_ARGUMENT", shardkeep.save, {}, "~other/run")
+    monkeypatch.delenv("HOME")
+    assert "HOME" in refusal("INVALID_ARGUMENT", shardkeep.save, {}, "~/run")
+    assert os.listdir() == ["home"]

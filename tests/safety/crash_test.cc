@@ -147,9 +147,11 @@ TEST_P(Crash, SoDoesAnOverwriteOfWhatACrashInACommitLeft) {
   std::set<Image> starts;
   for (std::size_t done = 0; done <= disk_->operations(); ++done) {
     const Image image = disk_->after_crash(done).back();
-    const auto is_commit = [](const auto& file) {
+    const bool has_begun = !starts.empty();
+    const auto is_commit = [&](const auto& file) {
       const std::string name = file.first.filename();
-      return name == "manifest.new" || (GetParam() && name.starts_with("pending"));
+      return name == "manifest.new" || (GetParam() && name.starts_with("pending")) ||
+             (GetParam() && has_begun && name.starts_with("claim"));
     };
     if (std::ranges::any_of(image, is_commit)) starts.insert(image);
   }
@@ -171,6 +173,91 @@ TEST_P(Crash, RetentionLeavesTheOldStepsOrTheNewOneAndNoHalfOfAny) {
   settle();
   save(4, 4, {.keep = 1});
   EXPECT_TRUE(survives([&](bool returned) { keeps_steps(returned); }));
+}
+
+TEST_P(Crash, ARollbackLeavesTheOldHistoryOrTheNewOne) {
+  for (const int step : {1, 3, 4}) save(step, step);
+  const Image start = disk_->image();
+  for (const int step : {2, 3}) {
+    disk_->reset(start);
+    Engine engine(single_process(), disk_, kSmall);
+    StepKeeper keeper = keeper_of(engine, kRoot, {.keep = 2});
+    Memory memory = blank_version();
+    keeper.restore(memory.state, {.step = 1});
+    keeper.save(step, version(9).state);
+    EXPECT_TRUE(survives([&](bool returned) {
+      StepKeeper restarted = keeper_of(engine_, kRoot);
+      const std::vector<std::int64_t> steps = restarted.steps();
+      const bool is_old = !returned && steps == std::vector<std::int64_t>{1, 3, 4};
+      require(is_old || steps == std::vector<std::int64_t>{1, step}, "the histories are mixed");
+      for (const std::int64_t number : steps) {
+        require(
+            version_at(engine_, restarted.path_of(number)) == (is_old || number == 1 ? number : 9),
+            "a step is wrong");
+      }
+    }));
+  }
+}
+
+TEST_P(Crash, ClearingAwayAKilledSaveLosesNoStep) {
+  save(1, 1);
+  settle();
+  save(2, 2, {.keep = 1});
+  std::set<Image> starts;
+  for (std::size_t done = 0; done <= disk_->operations(); ++done) {
+    const Image image = disk_->after_crash(done).back();
+    // The first state in which both steps are committed, and the first in which only the new is.
+    const bool has_old = image.contains(kRoot / "step-1/manifest");
+    if (image.contains(kRoot / "step-2/manifest") && starts.size() == (has_old ? 0 : 1))
+      starts.insert(image);
+  }
+  ASSERT_EQ(starts.size(), 2);
+  Engine engine(single_process(), disk_, kSmall);
+  for (const Image& start : starts) {
+    disk_->reset(start);
+    keeper_of(engine, kRoot, {.keep = 1}).save(3, version(3).state);
+    EXPECT_TRUE(survives([&](bool returned) {
+      Memory memory = blank_version();
+      keeper_of(engine_, kRoot).restore(memory.state);
+      require(version_in(memory) == 3 || (version_in(memory) == 2 && !returned), "it is lost");
+    }));
+  }
+}
+
+TEST_P(Crash, WithoutLocksWhatACrashLeftIsClearedAwayAfterADay) {
+  using std::chrono::hours;
+  disk_->has_locks = false;
+  save(1, 1);
+  disk_->reset(disk_->after_crash(disk_->operations() / 2).back());
+  int step = 1;
+  for (const hours age : {hours(23), hours(25)}) {
+    disk_->changed = std::chrono::system_clock::now() - age;
+    save(++step, 2);
+    EXPECT_EQ(disk_->image().contains(kPath), age < hours(24));
+  }
+}
+
+TEST_P(Crash, AnOverwriteOfAnotherFormatLeavesOneOfTheTwoAndThenOnlyTheNew) {
+  if (!GetParam()) GTEST_SKIP() << "an export needs rename";
+  save(1, 1);
+  save(2, 2);
+  const Image sources = disk_->image();
+  const auto old_tensors = tensors_at(*disk_, kRoot / "step-1");
+  const auto new_tensors = tensors_at(*disk_, kRoot / "step-2");
+  using Target = ConvertOptions::Target;
+  for (const Target target : {Target::kDcp, Target::kSafetensorsFolder}) {
+    Monitor monitor;
+    disk_->reset(sources);
+    convert(*disk_, kRoot / "step-1", "/out", {.target = target, .max_file_bytes = 72}, monitor);
+    settle();
+    convert(*disk_, kRoot / "step-2", "/out", {.overwrite = true}, monitor);
+    EXPECT_TRUE(survives([&](bool returned) {
+      const auto found = tensors_at(*after_, "/out");
+      require(found == new_tensors || (found == old_tensors && !returned), "it is neither");
+      after_->remove("/out/manifest");
+      require(!returned || !tensors_at(*after_, "/out"), "the old model is still there");
+    }));
+  }
 }
 
 TEST_P(Crash, ASweepAfterAKillDoesNotTrustWhatWasNeverSynced) {

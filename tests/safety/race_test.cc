@@ -87,6 +87,20 @@ class Race : public testing::Test {
     EXPECT_GT(schedules, 50);
   }
 
+  /// Fewer schedules: all of `second` runs before each operation of `first` in turn.
+  void for_each_pause(const Contender::Work& first, const Contender::Work& second,
+                      const std::function<void()>& check) {
+    const Image start = disk_->image();
+    int i = 0;
+    for (bool paused = true; paused && !HasFailure(); ++i) {
+      SCOPED_TRACE(fmt::format("the first pauses at {}", i));
+      disk_->reset(start);
+      paused = first_.run(first, i, [&] { second_.run(second, -1, {}); });
+      check();
+    }
+    EXPECT_GT(i, 10);
+  }
+
   const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>(Image{{kRoot, {}}});
   int all_schedules_ = 0;
   Contender first_{disk_};
@@ -112,7 +126,35 @@ TEST_F(Race, TwoOverwritesLeaveOneOfThemWhole) {
   });
 }
 
-TEST_F(Race, ASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) {
+TEST_F(Race, NeitherASweepNorAManagersSaveHarmsASaveThatIsAlive) {
+  const auto save_step = [](int step) {
+    return [=](Engine& engine) { keeper_of(engine, kRoot).save(step, version(step).state); };
+  };
+  const auto is_unharmed = [&] {
+    for (const auto& error : {first_.error, second_.error}) EXPECT_FALSE(error) << error->what();
+    EXPECT_EQ(version_at(engine_, kPath), 1);
+  };
+  const Image start = disk_->image();
+  for_each_pause(save_step(1), save_step(2), is_unharmed);
+  disk_->reset(start);
+  for_each_schedule(
+      save(1, false), [](Engine& engine) { keeper_of(engine, kRoot).sweep(); }, is_unharmed);
+}
+
+TEST_F(Race, ARestoreDuringARollbackGetsTheLatestOfOneHistory) {
+  for (const int step : {1, 5}) keeper_of(engine_, kRoot).save(step, version(step).state);
+  const auto roll_back = [](Engine& engine) {
+    StepKeeper keeper = keeper_of(engine, kRoot, {.keep = 2});
+    Memory memory = blank_version();
+    keeper.restore(memory.state, {.step = 1});
+    keeper.save(2, version(2).state);
+  };
+  const auto latest = [](Engine& engine) { EXPECT_NE(keeper_of(engine, kRoot).steps().back(), 1); };
+  for_each_pause(latest, roll_back, [&] { EXPECT_FALSE(first_.error || second_.error); });
+}
+
+TEST_F(Race, WithoutLocksASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) {
+  disk_->has_locks = false;
   keeper_of(engine_, kRoot).save(0, version(1).state);
   const auto next = [](Engine& engine) {
     keeper_of(engine, kRoot, {.keep = 1}).save(1, version(2).state);

@@ -62,7 +62,6 @@ void run(const std::vector<std::string>& arguments, int rank, int ranks) {
   if (is_struck && (arguments[4] == "-1" || std::stoi(arguments[4]) == rank)) {
     strike_after(signal, std::stoll(arguments[3]));
   }
-  manager.sweep();
 
   // Each step is saved twice, so overwrites and retention take turns too.
   for (int version = first + 1; version <= first + std::stoi(arguments.at(1)); ++version) {

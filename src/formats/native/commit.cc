@@ -1,6 +1,7 @@
 #include "formats/native/commit.h"
 
 #include "formats/native/filenames.h"
+#include "formats/superseded.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
 
@@ -33,15 +34,25 @@ void Commit::check() {
   check_destination();
 }
 
+// Until the claim is locked, another job may take it or the empty folder for the waste of a crash.
 std::vector<std::string> Commit::prepare() {
-  made_folders_ = make_folders(storage_, folder_);
-  auto warnings = made_folders_.empty() ? check_destination() : std::vector<std::string>();
-  storage_.create(folder_ / claim_name(save_id_))->close();
-  return warnings;
+  constexpr int kMostTries = 4;
+  for (int tries = 1;; ++tries) {
+    try {
+      const std::vector<Path> made = make_folders(storage_, folder_);
+      if (made.size() > made_folders_.size()) made_folders_ = made;
+      auto warnings = made.empty() ? check_destination() : std::vector<std::string>();
+      claim_ = storage_.create_locked(folder_ / claim_name(save_id_));
+      return warnings;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kNotFound || tries == kMostTries) throw;
+    }
+  }
 }
 
 std::vector<std::string> Commit::check_destination() {
-  if (has_manifest(storage_, folder_)) {
+  const bool is_native = has_manifest(storage_, folder_);
+  if (is_native) {
     if (!overwrite_) refuse_existing(folder_);
     inspect_existing_manifest();
   }
@@ -49,15 +60,19 @@ std::vector<std::string> Commit::check_destination() {
   // since it looks just like the work of another job that is saving here now.
   std::int64_t remains = 0;
   std::string example;
+  std::vector<std::string> others;
   storage_.list(folder_, [&](const std::string& name) {
     const auto id = save_id_of(name);
     if (id && id != replaced_id_ && remains++ == 0) example = name;
-    if (id || name == kSpareName || overwrite_) return;
+    if (id || name == kSpareName) return;
+    if (overwrite_) return others.push_back(name);
     if (name == kManifestName) refuse_existing(folder_);
     fail(ErrorCode::kAlreadyExists,
          "{} is not empty: it has {}; set overwrite to save beside what is there", quote(folder_),
          quote(name));
   });
+  superseded_ = find_superseded(storage_, folder_, others);
+  if (!is_native && superseded_.empty()) refuse_unnamed_model(storage_, folder_, others);
   if (remains == 0) return {};
   return {fmt::format(
       "{} has files of saves that were never committed, which only take up room: {}, such as {}",
@@ -82,11 +97,12 @@ void Commit::stage(const Manifest& manifest) {
   manifest_ = encode_manifest(manifest);
   write_file(storage_, folder_ / pending_manifest_name(save_id_), manifest_);
   check_claim();
-  storage_.remove(folder_ / claim_name(save_id_));
   storage_.sync_folder(folder_);
   if (!overwrite_) return;
   if (const auto spare = read_spare(storage_, folder_)) retire_spare(*spare, true);
+  const std::optional<std::string> found = replaced_id_;
   inspect_existing_manifest();  // Another job may have saved here meanwhile.
+  if (spares_newcomer_ && replaced_id_ && replaced_id_ != found) refuse_existing(folder_);
 }
 
 void Commit::publish() {
@@ -96,6 +112,20 @@ void Commit::publish() {
     if (error.code() != ErrorCode::kUnsupported) throw;
     copy_into_place();
   }
+  if (!superseded_.empty()) remove_superseded();
+  claim_.reset();
+  remove_quietly(storage_, {folder_ / claim_name(save_id_)});
+}
+
+// A file that has been written since this save began is not part of the older model.
+void Commit::remove_superseded() {
+  const auto began = storage_.status(folder_ / claim_name(save_id_)).value_or(FileStatus()).changed;
+  std::erase_if(superseded_, [&](const std::string& name) {
+    const auto status = storage_.status(folder_ / name);
+    return !status || status->is_folder || (began && status->changed > began);
+  });
+  for (const std::string& name : superseded_) storage_.remove(folder_ / name);
+  storage_.sync_folder(folder_);
 }
 
 void Commit::rename_into_place() {
@@ -160,6 +190,7 @@ Leftovers Commit::leftovers() const {
 }
 
 void Commit::abandon() {
+  claim_.reset();
   error_from([&] { remove_files_of(storage_, folder_, save_id_, [] {}); });
   remove_quietly(storage_, made_folders_);
 }

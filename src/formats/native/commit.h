@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,19 +16,23 @@ class Commit {
  public:
   Commit(Storage& storage, Path folder, std::string save_id, bool overwrite);
 
+  /// As `overwrite`, but only for the save that `prepare` finds. Call it first.
+  void replace_current() { overwrite_ = spares_newcomer_ = true; }
+
   /// Refuses a destination that is taken. It changes nothing.
   void check();
 
   /// Checks again, makes the folder and claims it. Returns any warnings.
   std::vector<std::string> prepare();
 
-  /// Throws if another job has swept this save. See sweep_folder.
+  /// Throws if another job has swept this save. See sweep.h.
   void check_claim() const;
 
   /// Once all other files are synced: makes their names and the new manifest durable, unpublished.
   void stage(const Manifest& manifest);
 
-  /// The moment of commit. If it throws, ask `may_have_published` before `abandon`.
+  /// The moment of commit, after which it removes a model in another format that it replaces. If it
+  /// throws, ask `may_have_published` before `abandon`.
   void publish();
 
   /// The save that `publish` replaced, for removal.h.
@@ -44,6 +49,7 @@ class Commit {
  private:
   void inspect_existing_manifest();
   std::vector<std::string> check_destination();
+  void remove_superseded();
   void rename_into_place();
   void copy_into_place();
   void retire_spare(ByteSpan bytes, bool replace);
@@ -52,8 +58,11 @@ class Commit {
   Storage& storage_;
   const Path folder_;
   const std::string save_id_;
-  const bool overwrite_;
+  bool overwrite_;
+  bool spares_newcomer_ = false;
   std::vector<Path> made_folders_;
+  std::unique_ptr<FileLock> claim_;
+  std::vector<std::string> superseded_;  ///< See superseded.h.
   Bytes manifest_;
   std::optional<std::string> replaced_id_;
   bool replaced_is_damaged_ = false;

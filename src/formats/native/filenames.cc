@@ -3,12 +3,13 @@
 #include <fmt/core.h>
 
 #include <charconv>
+#include <memory>
 
 namespace shardkeep::native {
 namespace {
 
 constexpr std::size_t kIdLength = 32;
-constexpr std::string_view kStepPrefix = "step-";
+constexpr std::string_view kDigits = "0123456789";
 
 bool consists_of(std::string_view text, std::string_view letters) {
   return !text.empty() && text.find_first_not_of(letters) == std::string_view::npos;
@@ -38,29 +39,41 @@ bool is_receipt(std::string_view name) {
   return name.starts_with("committed-") && save_id_of(name);
 }
 
+std::string tombstone_name(std::string_view save_id) {
+  return fmt::format("tombstone-{}-0", save_id);
+}
+
+bool is_tombstone(std::string_view name) {
+  return name.starts_with("tombstone-") && save_id_of(name);
+}
+
 bool is_save_id(std::string_view text) {
   return text.size() == kIdLength && consists_of(text, "0123456789abcdef");
 }
 
 std::optional<std::string> save_id_of(std::string_view name) {
-  for (const std::string_view prefix : {"data-", "index-", "pending-", "claim-", "committed-"}) {
+  for (const std::string_view prefix :
+       {"data-", "index-", "pending-", "claim-", "committed-", "tombstone-"}) {
     if (!name.starts_with(prefix) || name.size() <= prefix.size() + kIdLength) continue;
     const std::string_view id = name.substr(prefix.size(), kIdLength);
     const std::string_view rest = name.substr(prefix.size() + kIdLength);
-    if (is_save_id(id) && rest[0] == '-' && consists_of(rest.substr(1), "0123456789")) {
+    if (is_save_id(id) && rest[0] == '-' && consists_of(rest.substr(1), kDigits)) {
       return std::string(id);
     }
   }
   return std::nullopt;
 }
 
-std::string step_name(std::int64_t step) { return fmt::format("{}{}", kStepPrefix, step); }
+std::string step_name(std::int64_t step) { return fmt::format("step-{}", step); }
 
 std::optional<std::int64_t> step_of(std::string_view name) {
-  if (!name.starts_with(kStepPrefix)) return std::nullopt;
-  std::int64_t step = -1;
-  std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), step);
-  return step >= 0 && step_name(step) == name ? std::optional(step) : std::nullopt;
+  for (const std::string_view prefix : {"step-", "step_", "checkpoint-", "checkpoint_"}) {
+    if (!name.starts_with(prefix) || !consists_of(name.substr(prefix.size()), kDigits)) continue;
+    std::int64_t step = 0;
+    const auto parsed = std::from_chars(&name[prefix.size()], std::to_address(name.end()), step);
+    if (parsed.ec == std::errc()) return step;
+  }
+  return std::nullopt;
 }
 
 }  // namespace shardkeep::native

@@ -20,23 +20,29 @@ std::string index_name(std::string_view save_id, int part);
 /// The manifest's name until it is committed.
 std::string pending_manifest_name(std::string_view save_id);
 
-/// An empty file that is there while the save is under way.
+/// A file that the save keeps locked while it is under way.
 std::string claim_name(std::string_view save_id);
 
-/// An empty file that a Manager adds after the commit, so that a manifest that is lost can be told
+/// A file that a Manager adds after the commit, so that a manifest that is lost can be told
 /// from one that was never written.
 std::string receipt_name(std::string_view save_id);
 bool is_receipt(std::string_view name);
 
+/// An empty file that is there while the files of the save are being removed, so that a removal
+/// that was cut short can be told from a copy that is under way.
+std::string tombstone_name(std::string_view save_id);
+bool is_tombstone(std::string_view name);
+
 bool is_save_id(std::string_view text);
 
-/// The save that `name` belongs to, if it is one of the five kinds above.
+/// The save that `name` belongs to, if it is one of the six kinds above.
 std::optional<std::string> save_id_of(std::string_view name);
 
 /// The folder of a step of a run.
 std::string step_name(std::int64_t step);
 
-/// The inverse, for steps that are not negative.
+/// The number in such a name, or in one that trainers give their steps, such as "checkpoint-500"
+/// or "step_0500".
 std::optional<std::int64_t> step_of(std::string_view name);
 
 }  // namespace shardkeep::native

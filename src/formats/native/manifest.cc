@@ -13,6 +13,7 @@ namespace shardkeep::native {
 namespace {
 
 constexpr std::size_t kSealBytes = sizeof(std::uint64_t);
+constexpr std::int64_t kMaxStepNameBytes = 255;
 
 /// Whether `bytes` end with the checksum of the rest.
 bool is_sealed(ByteSpan bytes) {
@@ -48,10 +49,15 @@ Bytes encode_manifest(const Manifest& manifest) {
   check_limit("ranks", manifest.ranks, kMaxRanks);
 
   flatbuffers::FlatBufferBuilder builder;
+  std::vector<flatbuffers::Offset<fb::StepId>> abandoned;
+  abandoned.reserve(manifest.abandoned.size());
+  for (const StepId& id : manifest.abandoned) {
+    abandoned.push_back(fb::CreateStepIdDirect(builder, id.folder.c_str(), id.save_id.c_str()));
+  }
   fb::FinishManifestBuffer(
       builder, fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
                                         manifest.ranks, std::string(kRouting).c_str(), &parts,
-                                        manifest.step));
+                                        manifest.step, abandoned.empty() ? nullptr : &abandoned));
   Bytes bytes = finished_bytes(builder);
   const std::uint64_t sum = checksum(bytes);
   const ByteSpan trailer = std::as_bytes(std::span(&sum, 1));
@@ -79,6 +85,12 @@ Manifest decode_manifest(ByteSpan bytes) {
     if (part.length() < 0) fail(ErrorCode::kCorrupt, "an index part has {} bytes", part.length());
     check_limit("bytes in an index part", part.length(), kMaxTableBytes);
     manifest.index.push_back({part.length(), part.checksum()});
+  }
+  for (std::size_t i = 0; stored.abandoned() != nullptr && i < stored.abandoned()->size(); ++i) {
+    const fb::StepId& id = *stored.abandoned()->Get(i);
+    check_limit("bytes in the name of a step", id.folder()->size(), kMaxStepNameBytes);
+    check_limit("bytes in the name of a step", id.save_id()->size(), kMaxStepNameBytes);
+    manifest.abandoned.push_back({id.folder()->str(), id.save_id()->str()});
   }
   if (!is_save_id(manifest.save_id) || manifest.ranks < 1 || manifest.index.empty()) {
     fail(ErrorCode::kCorrupt, "it lacks a save id, ranks or an index");

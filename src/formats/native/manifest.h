@@ -19,7 +19,17 @@ struct IndexPart {
   std::uint64_t checksum = 0;
 };
 
+/// Tells a step from those that had its folder before it, or will have.
+struct StepId {
+  static auto fields(auto& self) { return std::tie(self.folder, self.save_id); }
+  auto operator<=>(const StepId&) const = default;
+
+  std::string folder;   ///< Its name in the folder of the run.
+  std::string save_id;  ///< Empty if it is in another format, or too damaged to say.
+};
+
 struct Manifest {
+  /// Without `abandoned`, which no load needs.
   static auto fields(auto& self) {
     return std::tie(self.save_id, self.ranks, self.index, self.step);
   }
@@ -28,6 +38,7 @@ struct Manifest {
   int ranks = 0;
   std::vector<IndexPart> index;
   std::optional<std::int64_t> step = {};  ///< If a Manager saved it.
+  std::vector<StepId> abandoned = {};     ///< The steps that a rollback has left behind.
 };
 
 Bytes encode_manifest(const Manifest& manifest);

@@ -1,10 +1,8 @@
 #include "formats/native/removal.h"
 
 #include <limits>
-#include <set>
 
 #include "formats/native/filenames.h"
-#include "formats/native/manifest.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
 
@@ -15,36 +13,39 @@ Path folder_of(const Obsolete& save, const Path& new_folder) {
   return save.folder.empty() ? new_folder : parent_of(new_folder) / save.folder;
 }
 
-// The names are not gathered first, since there is one for each rank. Some file systems then skip
-// names, so the folder is read again for as long as that finds fewer.
-void for_each_file_of(Storage& storage, const Path& folder, const std::string& save_id,
-                      const std::function<void(const Path&)>& remove) {
-  for (auto before = std::numeric_limits<std::int64_t>::max(); before > 0;) {
-    std::int64_t found = 0;
-    storage.list(folder, [&](const std::string& name) {
-      if (save_id_of(name) != save_id) return;
-      remove(folder / name);
-      ++found;
-    });
-    before = found < before ? found : 0;
-  }
-}
-
-/// Throws if there is a manifest that cannot be read, since any of the files may then be its.
-std::optional<std::string> committed_id(Storage& storage, const Path& folder, bool is_expected) {
-  if (!is_expected && !has_manifest(storage, folder)) return std::nullopt;
-  return read_manifest(storage, folder).save_id;
-}
-
 }  // namespace
 
+void add_tombstone(Storage& storage, const Path& folder, const std::string& save_id) {
+  error_from([&] { storage.create(folder / tombstone_name(save_id))->close(); });
+}
+
 void withdraw(Storage& storage, const Path& folder, const std::string& save_id) {
+  add_tombstone(storage, folder, save_id);
   storage.remove(folder / receipt_name(save_id));
   storage.remove(folder / kManifestName);
   storage.sync_folder(folder);
   if (!storage.status(folder / kSpareName)) return;
   storage.remove(folder / kSpareName);
   storage.sync_folder(folder);
+}
+
+// The names are not gathered first, since there is one for each rank. Some file systems then skip
+// names, so the folder is read again for as long as that finds fewer.
+void for_each_file_of(Storage& storage, const Path& folder, const std::string& save_id,
+                      const Remove& remove) {
+  const std::string claim = claim_name(save_id);
+  const std::string tombstone = tombstone_name(save_id);
+  for (auto before = std::numeric_limits<std::int64_t>::max(); before > 0;) {
+    std::int64_t found = 0;
+    storage.list(folder, [&](const std::string& name) {
+      if (save_id_of(name) != save_id || name == claim || name == tombstone) return;
+      remove(folder / name);
+      ++found;
+    });
+    before = found < before ? found : 0;
+  }
+  remove(folder / claim);
+  remove(folder / tombstone);
 }
 
 void remove_files_of(Storage& storage, const Path& folder, const std::string& save_id,
@@ -70,47 +71,13 @@ std::vector<std::string> remove_rest(Storage& storage, const Path& folder,
   std::vector<std::string> warnings;
   for (const Obsolete& save : saves) {
     const Path place = folder_of(save, folder);
-    if (const auto error =
-            error_from([&] { remove_files_of(storage, place, save.save_id, tick); })) {
+    const auto error = error_from([&] { remove_files_of(storage, place, save.save_id, tick); });
+    if (error && error->code() != ErrorCode::kNotFound) {  // Or else another job was quicker.
       warnings.push_back(fmt::format("files of an old checkpoint were left: {}", error->what()));
     }
     if (!save.folder.empty()) remove_quietly(storage, {place});
   }
   return warnings;
-}
-
-// A save makes its claim before any other file, and checks it once it has written its pending
-// manifest. So when both have been removed, in that order, the save has committed or never will.
-void sweep_folder(Storage& storage, const Path& folder, const Tick& tick, Swept& swept) {
-  const auto remove = [&](const Path& file) {
-    const auto status = storage.status(file);
-    storage.remove(file);
-    swept.files += status ? 1 : 0;
-    swept.bytes += status ? status->size : 0;
-    tick();
-  };
-  std::set<std::string> ids;
-  bool was_committed = false;
-  storage.list(folder, [&](const std::string& name) {
-    if (const auto id = save_id_of(name)) ids.insert(*id);
-    was_committed = was_committed || name == kManifestName || is_receipt(name);
-  });
-  ids.erase(committed_id(storage, folder, was_committed).value_or(""));
-  for (const std::string& id : ids) {
-    remove(folder / claim_name(id));
-    remove(folder / pending_manifest_name(id));
-  }
-  const auto committed = committed_id(storage, folder, was_committed);
-  ids.erase(committed.value_or(""));
-  // Whoever wrote or removed the manifest may have died before it made that durable. The bytes of a
-  // spare cannot be synced from here, so the save that it replaces has to stay.
-  if (read_spare(storage, folder)) return;
-  if (!ids.empty()) {
-    storage.sync_folder(folder);
-    remove(folder / kSpareName);
-  }
-  for (const std::string& id : ids) for_each_file_of(storage, folder, id, remove);
-  if (!committed) remove_quietly(storage, {folder});
 }
 
 }  // namespace shardkeep::native

@@ -8,13 +8,14 @@
 #include <tuple>
 #include <vector>
 
-#include "shardkeep/manager.h"
 #include "storage/storage.h"
 
 namespace shardkeep::native {
 
 /// Called after each file, as a sign of life. It may throw.
 using Tick = std::function<void()>;
+
+using Remove = std::function<void(const Path&)>;
 
 /// A save that no manifest leads to any more, even after a crash.
 struct Obsolete {
@@ -24,7 +25,7 @@ struct Obsolete {
   std::string save_id;
 };
 
-/// What a commit leaves to be cleared away.
+/// What a commit or a crash leaves to be cleared away.
 struct Leftovers {
   static auto fields(auto& self) { return std::tie(self.saves, self.steps, self.warnings); }
 
@@ -33,13 +34,16 @@ struct Leftovers {
   std::vector<std::string> warnings;
 };
 
-/// A report that can be sent.
-struct Swept : SweepReport {
-  static auto fields(auto& self) { return std::tie(self.files, self.bytes, self.warnings); }
-};
+/// See tombstone_name. It does not throw, since a full disk must not prevent a removal.
+void add_tombstone(Storage& storage, const Path& folder, const std::string& save_id);
 
 /// Removes the manifest of `folder`, durably, so that its other files can go.
 void withdraw(Storage& storage, const Path& folder, const std::string& save_id);
+
+/// Calls `remove` with each file of a save. Its claim and its tombstone come last, whether they are
+/// there or not, since they show that what is left after a crash is waste.
+void for_each_file_of(Storage& storage, const Path& folder, const std::string& save_id,
+                      const Remove& remove);
 
 void remove_files_of(Storage& storage, const Path& folder, const std::string& save_id,
                      const Tick& tick);
@@ -52,10 +56,5 @@ void remove_share(Storage& storage, const Path& folder, const std::vector<Obsole
 /// Removes all other files of `saves`, and the folders that this empties. Returns any warnings.
 std::vector<std::string> remove_rest(Storage& storage, const Path& folder,
                                      const std::vector<Obsolete>& saves, const Tick& tick);
-
-/// Removes the files of every save in `folder` but the committed one, and the folder if that
-/// empties it. A save that is under way either commits whole, or fails. It throws if the
-/// manifest is damaged or lost.
-void sweep_folder(Storage& storage, const Path& folder, const Tick& tick, Swept& swept);
 
 }  // namespace shardkeep::native

@@ -1,157 +1,235 @@
 #include "formats/native/steps.h"
 
-#include <algorithm>
+#include <fnmatch.h>
 
+#include <algorithm>
+#include <set>
+
+#include "formats/dcp/metadata.h"
+#include "formats/detect.h"
+#include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
-#include "formats/native/manifest.h"
+#include "formats/native/limits.h"
 #include "storage/files.h"
 #include "tensor/errors.h"
 
 namespace shardkeep::native {
 namespace {
 
-/// What a link leads to may be another run's.
-bool is_plain_folder(Storage& storage, const Path& path) {
-  const auto status = storage.status(path);
-  return status && status->is_folder && !status->is_link;
+/// How trainers and training scripts number their checkpoints.
+constexpr const char* kNumberedNames =
+    "?(*@(step|checkpoint|ckpt|iter|iteration|epoch|model|snapshot|state)?(s)*([-_=.]))"
+    "+([0-9])?([-_.]*)";
+
+/// These are not opened, since there may be one for each rank.
+constexpr const char* kLogs = "*.@(log|out|err|txt|csv|json|jsonl)";
+
+bool matches(const char* pattern, const std::string& name) {
+  return ::fnmatch(pattern, name.c_str(), FNM_EXTMATCH | FNM_CASEFOLD) == 0;
 }
 
-/// The id of the save in `folder`, if a Manager saved it as that very step.
-std::optional<std::string> managed_id(Storage& storage, const Path& folder, std::int64_t step) {
-  if (!is_plain_folder(storage, folder)) return std::nullopt;
-  const Manifest manifest = read_manifest(storage, folder);
-  return manifest.step == step ? std::optional(manifest.save_id) : std::nullopt;
+enum class Contents : std::uint8_t {
+  kNothing,
+  /// Files that may be a checkpoint, or what a user kept beside one that has been removed.
+  kLooseFiles,
+  kLostManifest,
+  kCheckpoint,
+};
+
+/// A folder that is named like a step.
+struct Candidate {
+  Step step;
+  Contents contents = Contents::kNothing;
+  std::vector<StepId> abandons = {};
+};
+
+/// A checkpoint that is damaged, or in a format that cannot be read, counts.
+bool holds_checkpoint(Storage& storage, const Path& folder) {
+  const auto error = error_from([&] { detect_format(storage, folder); });
+  if (error && error->code() == ErrorCode::kStorage) throw Error(*error);
+  return !error || error->code() != ErrorCode::kNotFound || find_inner_checkpoint(storage, folder);
 }
 
-void remark_on(const Retention& retention, const Survey& survey,
-               std::vector<std::string>& warnings) {
-  if (retention.replaces_damaged) {
-    warnings.push_back(fmt::format("step {} was damaged, and has been replaced", retention.step));
-  }
-  if (!survey.committed.empty() && survey.committed.back() > retention.step) {
-    warnings.push_back(fmt::format("step {} is below step {}, which is still the latest",
-                                   retention.step, survey.committed.back()));
-  }
+bool marks_whole_model(const std::string& name) {
+  return dcp::is_metadata_name(name) ||
+         std::ranges::any_of(
+             std::array{hub::kSafetensors, hub::kTorchSave}, [&](const auto& usual) {
+               return name == usual.single || name == usual.index || name == usual.adapter;
+             });
 }
 
-bool has_receipt(Storage& storage, const Path& folder) {
-  const auto status = storage.status(folder);
-  if (!status || !status->is_folder) return false;
-  bool found = false;
-  const auto error = error_from([&] {
-    found = has_name(storage, folder, [](const std::string& name) { return is_receipt(name); });
+/// For a folder with no manifest that can be read. A receipt then stands in for that.
+void examine_names(Storage& storage, const Path& folder, Candidate& found) {
+  std::vector<std::string> receipts;
+  bool has_model = false;
+  bool has_others = false;
+  storage.list(folder, [&](const std::string& name) {
+    if (is_receipt(name)) receipts.push_back(name);
+    if (save_id_of(name) || name == kSpareName) return;
+    has_model = has_model || marks_whole_model(name);
+    has_others = true;
   });
-  if (error && error->code() != ErrorCode::kNotFound) throw Error(*error);
-  return found;
+  if (receipts.size() == 1) {
+    found.step.id.save_id = save_id_of(receipts[0]).value_or("");
+    error_from([&] {  // It is empty unless the save abandons steps.
+      found.abandons =
+          decode_manifest(read_file(storage, folder / receipts[0], kMaxManifestBytes)).abandoned;
+    });
+  }
+  if (found.contents == Contents::kCheckpoint) return;
+  if (!receipts.empty()) {
+    found.contents = Contents::kLostManifest;
+    found.step.is_native = true;
+    found.step.fault_code = ErrorCode::kCorrupt;
+    found.step.fault = fmt::format("{} is missing", quote(folder / kManifestName));
+  } else if (has_model) {
+    found.contents = Contents::kCheckpoint;
+  } else if (has_others && holds_checkpoint(storage, folder)) {
+    found.contents = Contents::kLooseFiles;
+  }
 }
 
-Survey survey_once(Storage& storage, const Path& root, const Tick& tick) {
-  Survey survey;
-  if (!storage.status(root)) return survey;
-  std::vector<std::string> others;
-  std::set<std::int64_t, std::greater<>> steps;
-  for (std::string& name : sorted_names(storage, root)) {
-    if (const auto step = step_of(name)) {
-      steps.insert(*step);
-    } else {
-      others.push_back(std::move(name));
+void examine(Storage& storage, const Path& folder, Candidate& found) {
+  const auto status = storage.status(folder);
+  if (!status || !status->is_folder) return;
+  Step& step = found.step;
+  // What a link leads to may be another run's.
+  const bool may_be_managed = !status->is_link && step.id.folder == step_name(step.number);
+  if (has_manifest(storage, folder)) {
+    Manifest manifest;
+    const auto error = error_from([&] { manifest = read_manifest(storage, folder); });
+    if (error && error->code() == ErrorCode::kNotFound) return;  // It has just been withdrawn.
+    found.contents = Contents::kCheckpoint;
+    step.is_native = true;
+    if (!error) {
+      step.id.save_id = manifest.save_id;
+      step.is_managed = may_be_managed && manifest.step == step.number;
+      found.abandons = std::move(manifest.abandoned);
+      return;
     }
+    step.fault_code = error->code();
+    step.fault = error->what();
   }
-  bool is_newest = true;
-  for (const std::int64_t step : steps) {
-    const Path folder = root / step_name(step);
-    // An older step that cannot be looked at is listed, and fails only whoever uses it.
-    bool is_there = true;
-    const auto error = error_from([&] { is_there = has_manifest(storage, folder); });
-    if (error && is_newest) throw Error(*error);
-    const bool is_lost = is_newest && !is_there && has_receipt(storage, folder);
-    (is_there || is_lost ? survey.committed : survey.uncommitted).push_back(step);
-    is_newest = is_newest && !is_there;
-    tick();
-  }
-  std::ranges::reverse(survey.committed);
-  std::ranges::reverse(survey.uncommitted);
-  if (!survey.committed.empty()) return survey;
+  examine_names(storage, folder, found);
+  step.is_managed = may_be_managed && step.fault_code == ErrorCode::kCorrupt;
+}
 
-  const auto is_checkpoint = [&](const Path& folder) {
-    tick();
-    return !error_from([&] { read_manifest(storage, folder); });
-  };
-  if (is_checkpoint(root)) {
-    fail(ErrorCode::kInvalidArgument, "it is one checkpoint; give the folder that has the steps");
-  }
-  for (const std::string& name : others) {
-    if (is_checkpoint(root / name)) survey.stranger = name;
-  }
-  return survey;
+/// By ascending number. Of two with one number, `step-N` is last.
+std::vector<Candidate> list_candidates(Storage& storage, const Path& root) {
+  std::vector<Candidate> candidates;
+  if (!storage.status(root)) return candidates;
+  storage.list(root, [&](const std::string& name) {
+    if (const auto number = step_of(name)) candidates.push_back({{*number, {name, ""}}});
+  });
+  std::ranges::sort(candidates, {}, [](const Candidate& candidate) {
+    const Step& step = candidate.step;
+    return std::tuple(step.number, step.id.folder == step_name(step.number), step.id.folder);
+  });
+  return candidates;
+}
+
+/// Files in another format count, since they may be all that a removal has left of the step.
+bool is_listed(const Step& step, const std::vector<StepId>& sorted_ids) {
+  if (step.is_native) return std::ranges::binary_search(sorted_ids, step.id);
+  return std::ranges::binary_search(sorted_ids, step.id.folder, {}, &StepId::folder);
 }
 
 }  // namespace
+
+const Step* Survey::latest() const {
+  const auto last = std::find_if(steps.rbegin(), steps.rend(),
+                                 [](const Step& step) { return !step.is_abandoned; });
+  return last == steps.rend() ? nullptr : &*last;
+}
+
+void Survey::check_latest() const {
+  for (const Step& step : steps) {
+    if (!step.fault_code || step.fault_code == ErrorCode::kCorrupt || step.is_abandoned) continue;
+    // An older folder that cannot even be entered fails only whoever uses it.
+    if (step.is_native || &step == latest()) throw Error(*step.fault_code, step.fault);
+  }
+}
+
+void Survey::abandon(const std::vector<StepId>& ids) {
+  std::set<StepId> all(abandoned.begin(), abandoned.end());
+  all.insert(ids.begin(), ids.end());
+  const std::vector<StepId> sorted(all.begin(), all.end());
+  std::set<std::string> in_use;
+  for (const std::int64_t number : uncommitted) in_use.insert(step_name(number));
+  for (Step& step : steps) {
+    step.is_abandoned = is_listed(step, sorted);
+    if (step.is_abandoned || step.fault_code) in_use.insert(step.id.folder);
+  }
+  abandoned = sorted;
+  std::erase_if(abandoned, [&](const StepId& id) { return !in_use.contains(id.folder); });
+}
+
+Survey survey_once(Storage& storage, const Path& root, const Tick& tick) {
+  std::vector<Candidate> candidates = list_candidates(storage, root);
+  std::set<StepId> ids;
+  for (Candidate& found : candidates) {
+    const auto error = error_from([&] { examine(storage, root / found.step.id.folder, found); });
+    if (error && error->code() != ErrorCode::kNotFound) {
+      found.contents = Contents::kCheckpoint;
+      found.step.fault_code = error->code();
+      found.step.fault = error->what();
+    }
+    for (StepId& id : std::exchange(found.abandons, {})) ids.insert(std::move(id));
+    tick();
+  }
+  const std::vector<StepId> abandoned(ids.begin(), ids.end());
+  const bool has_managed =
+      std::ranges::any_of(candidates, [](const Candidate& found) { return found.step.is_managed; });
+
+  Survey survey;
+  bool is_below_latest = false;
+  std::ranges::reverse(candidates);
+  for (const Candidate& found : candidates) {
+    const Step& step = found.step;
+    if (found.contents == Contents::kCheckpoint ||
+        (found.contents == Contents::kLostManifest && !is_below_latest) ||
+        (found.contents == Contents::kLooseFiles && !has_managed)) {
+      survey.steps.push_back(step);
+    } else if (step.id.folder == step_name(step.number)) {
+      survey.uncommitted.push_back(step.number);
+    }
+    is_below_latest |= found.contents == Contents::kCheckpoint && !is_listed(step, abandoned);
+  }
+  std::ranges::reverse(survey.steps);
+  std::ranges::reverse(survey.uncommitted);
+  survey.abandon(abandoned);
+  return survey;
+}
 
 // Between the listing and a look, another job may commit a step and withdraw the one before it.
 Survey survey_steps(Storage& storage, const Path& root, const Tick& tick) {
   for (Survey earlier;;) {
     Survey survey = survey_once(storage, root, tick);
-    const bool ends_well =
-        survey.uncommitted.empty() ||
-        (!survey.committed.empty() && survey.committed.back() > survey.uncommitted.back());
-    if (ends_well || survey == earlier) return survey;
+    if (survey.uncommitted.empty() || survey == earlier) return survey;
     earlier = std::move(survey);
   }
 }
 
-std::optional<std::string> identify_step(Storage& storage, const Path& root, std::int64_t step) {
-  try {
-    return managed_id(storage, root / step_name(step), step);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kCorrupt && error.code() != ErrorCode::kNotFound) throw;
-    return "";
+void refuse_unknown_steps(Storage& storage, const Path& root, const Tick& tick) {
+  if (!storage.status(root)) return;
+  if (!error_from([&] { read_manifest(storage, root); }) ||
+      storage.status(root / dcp::kMetadataName)) {
+    fail(ErrorCode::kInvalidArgument, "it is one checkpoint; give the folder that has the steps");
   }
-}
-
-void withdraw_expired(Storage& storage, const Path& root, const Retention& retention,
-                      const Tick& tick, Leftovers& leftovers) {
-  const Survey survey = survey_steps(storage, root, tick);
-  remark_on(retention, survey, leftovers.warnings);
-  if (retention.keep == 0) return;
-  int kept = 1;
-  const auto consider = [&](std::int64_t step) {
-    const bool is_milestone = retention.keep_every > 0 && step % retention.keep_every == 0;
-    if (kept == retention.keep && is_milestone) return;
-    const std::string name = step_name(step);
-    const auto id = managed_id(storage, root / name, step);
-    if (!id) return;
-    if (kept < retention.keep) {
-      kept += retention.damaged.contains(*id) ? 0 : 1;
-      return;
-    }
-    withdraw(storage, root / name, *id);
-    leftovers.saves.push_back({name, *id});
-    leftovers.steps.insert(leftovers.steps.begin(), step);
-  };
-  for (auto below = std::ranges::lower_bound(survey.committed, retention.step);
-       below != survey.committed.begin(); tick()) {
-    const std::int64_t step = *--below;
-    if (const auto error = error_from([&] { consider(step); })) {
-      leftovers.warnings.push_back(fmt::format("step {} was left: {}", step, error->what()));
-    }
+  for (const std::string& name : sorted_names(storage, root)) {
+    if (!matches(kNumberedNames, name) || matches(kLogs, name)) continue;
+    tick();
+    const auto status = storage.status(root / name);
+    if (!status) continue;
+    const bool is_checkpoint = status->is_folder
+                                   ? !step_of(name) && holds_checkpoint(storage, root / name)
+                                   : !error_from([&] { detect_format(storage, root / name); });
+    if (!is_checkpoint) continue;
+    fail(ErrorCode::kInvalidArgument,
+         "it has the checkpoint {}, but no folder that is named like 'step-100'; convert or rename "
+         "it to resume from it, or move it away to start afresh",
+         quote(name));
   }
-}
-
-Swept sweep_steps(Storage& storage, const Path& root, const Tick& tick) {
-  Swept swept;
-  const Survey survey = survey_steps(storage, root, tick);
-  for (const auto* steps : {&survey.uncommitted, &survey.committed}) {
-    for (const std::int64_t step : *steps) {
-      const Path folder = root / step_name(step);
-      const auto error = error_from([&] {
-        if (is_plain_folder(storage, folder)) sweep_folder(storage, folder, tick, swept);
-      });
-      if (error) swept.warnings.push_back(fmt::format("step {} was left: {}", step, error->what()));
-      tick();
-    }
-  }
-  return swept;
 }
 
 }  // namespace shardkeep::native

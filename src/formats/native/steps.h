@@ -1,49 +1,63 @@
 #pragma once
 
-// The folder of a run: checkpoints named by their steps.
+// The folder of a run: checkpoints named by their steps. docs/format.md has the rules.
 
 #include <cstdint>
-#include <set>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "formats/native/manifest.h"
 #include "formats/native/removal.h"
+#include "shardkeep/error.h"
 
 namespace shardkeep::native {
 
-struct Survey {
+/// A checkpoint of a run, in any format, however it has fared since it was committed.
+struct Step {
   static auto fields(auto& self) {
-    return std::tie(self.committed, self.uncommitted, self.stranger);
+    return std::tie(self.number, self.id, self.is_native, self.is_managed, self.is_abandoned,
+                    self.fault_code, self.fault);
   }
+  bool operator==(const Step&) const = default;
+
+  std::int64_t number = 0;
+  StepId id;
+  bool is_native = false;
+  /// Whether a Manager saved it in this very folder, as far as damage lets that be told.
+  bool is_managed = false;
+  bool is_abandoned = false;
+  std::optional<ErrorCode> fault_code = {};  ///< If its manifest cannot be read,
+  std::string fault = {};                    ///< and why.
+};
+
+struct Survey {
+  static auto fields(auto& self) { return std::tie(self.steps, self.uncommitted, self.abandoned); }
   bool operator==(const Survey&) const = default;
 
-  std::vector<std::int64_t> committed;    ///< Ascending,
-  std::vector<std::int64_t> uncommitted;  ///< as are these, which have no manifest.
-  std::string stranger;  ///< If none is committed, a checkpoint with another name, if there is one.
+  /// The step that the run resumes from, or null.
+  const Step* latest() const;
+
+  /// Throws if `latest` may be wrong, because a manifest that is not damaged cannot be read.
+  void check_latest() const;
+
+  /// Marks the steps `ids` as abandoned, if they are still there.
+  void abandon(const std::vector<StepId>& ids);
+
+  std::vector<Step> steps;                ///< By ascending number,
+  std::vector<std::int64_t> uncommitted;  ///< as are the folders `step-N` with no checkpoint.
+  std::vector<StepId> abandoned;          ///< What the next manifest has to list. Sorted.
 };
 
-/// A root that does not exist has no steps. A step that has lost its manifest is listed as
-/// committed if it is above all that have one.
+/// A root that does not exist has no steps. A step that has lost its manifest is listed unless a
+/// higher one has taken its place as the latest.
 Survey survey_steps(Storage& storage, const Path& root, const Tick& tick);
 
-/// The id of the save that a Manager made as `step`, which is empty if its manifest is damaged or
-/// lost. Nothing if the folder is a link, or holds another's checkpoint.
-std::optional<std::string> identify_step(Storage& storage, const Path& root, std::int64_t step);
+/// The same in one pass, which may be inconsistent if another job is saving to the run.
+Survey survey_once(Storage& storage, const Path& root, const Tick& tick);
 
-struct Retention {
-  std::int64_t step = 0;  ///< That is being saved.
-  int keep = 0;           ///< See ManagerOptions.
-  std::int64_t keep_every = 0;
-  std::set<std::string> damaged = {};  ///< Ids of saves that do not count among those kept.
-  bool replaces_damaged = false;
-};
-
-/// Once `retention.step` is durable, withdraws the steps below it that need not be kept, and adds
-/// them to `leftovers`. A step that it cannot withdraw is a warning.
-void withdraw_expired(Storage& storage, const Path& root, const Retention& retention,
-                      const Tick& tick, Leftovers& leftovers);
-
-/// See sweep_folder. A step that it cannot sweep is a warning.
-Swept sweep_steps(Storage& storage, const Path& root, const Tick& tick);
+/// For a root that has no steps. Throws if it is a checkpoint itself, or has one that is numbered
+/// in a way that `step_of` does not know, such as "iter_0000500" or "epoch-3.pt".
+void refuse_unknown_steps(Storage& storage, const Path& root, const Tick& tick);
 
 }  // namespace shardkeep::native

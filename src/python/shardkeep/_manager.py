@@ -19,7 +19,7 @@ from shardkeep._saving import Saving
 class Manager:
     """Keeps the checkpoints of a run as the folders `root`/step-N.
 
-    It deletes only what a Manager wrote, and a step only once a higher one is durable. Making one
+    It deletes only what a Manager wrote, and a step only once a newer one is durable. Making one
     is collective, as are all its methods but `path_of`.
 
     Args:
@@ -101,7 +101,8 @@ class Manager:
         """Loads `step`, or else the latest, and returns which. See `Checkpointer.load`.
 
         If the run has no step yet, it returns None and leaves `state` as it is. With `fall_back`,
-        a damaged step is passed over for the one before it.
+        a damaged step is passed over for the one before it. Once this Manager has gone on to save,
+        the steps above the one that it restored are abandoned.
         """
         calls = self._checkpointer._calls
         with calls.turn():
@@ -111,7 +112,7 @@ class Manager:
             loaded = _core.LoadReport()
             while (step := restoration.next()) is not None:
                 try:
-                    loaded, _ = calls.load_once(planner_for(state), self.path_of(step), options)
+                    loaded, _ = calls.load_once(planner_for(state), restoration.path(), options)
                     break
                 except Error as error:
                     try:
@@ -122,7 +123,7 @@ class Manager:
             return step
 
     def steps(self) -> list[int]:
-        """The steps that have been committed, in ascending order."""
+        """The steps that have been committed and not abandoned, in ascending order."""
         with self._checkpointer._calls.turn():
             return self._keeper.steps()
 
@@ -130,7 +131,11 @@ class Manager:
         return max(self.steps(), default=None)
 
     def sweep(self) -> SweepReport:
-        """Removes what saves that were cut short have left. No other job may be saving here."""
+        """Removes what crashes have left, even where a save cannot tell that it is waste.
+
+        Nothing may be copied into the run meanwhile. Where the file system has no locks, no other
+        job may be saving here.
+        """
         with self._checkpointer._calls.turn():
             return SweepReport(*self._keeper.sweep())
 

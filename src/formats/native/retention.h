@@ -1,0 +1,62 @@
+#pragma once
+
+// What saving a step does to the other steps of its run.
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "formats/native/steps.h"
+
+namespace shardkeep::native {
+
+/// What a Manager brings to a save.
+struct Retention {
+  std::int64_t step = 0;  ///< That is being saved.
+  int keep = 0;           ///< See ManagerOptions.
+  std::int64_t keep_every = 0;
+  std::vector<StepId> abandons = {};  ///< The steps above the one that the job restored.
+  std::vector<StepId> damaged = {};   ///< Steps that do not count among those kept.
+  /// Whether the Manager's last save went through. Only the coordinator keeps it up to date.
+  std::shared_ptr<std::atomic<bool>> is_tidy = std::make_shared<std::atomic<bool>>(false);
+};
+
+/// The coordinator's part in that, beside a Commit. Make the calls in this order.
+class RunUpdate {
+ public:
+  RunUpdate(Storage& storage, Path root, Retention retention)
+      : storage_(storage), root_(std::move(root)), retention_(std::move(retention)) {}
+
+  /// What crashes have left, for removal before the new step needs the room. It looks only before
+  /// a Manager's first save, and after one that failed. Failures are warnings.
+  Leftovers find_crash_leftovers(const Tick& tick);
+
+  /// Whether the folder of the new step holds an abandoned one, which needs no `overwrite`.
+  bool replaces_abandoned(const Tick& tick);
+
+  /// Adds the step's number and the abandoned steps, so that one commit records both.
+  void complete(Manifest& manifest, const Tick& tick);
+
+  /// Once `manifest` is durable: withdraws the steps that need not be kept, and leaves a receipt.
+  /// It adds those steps and any dead saves to `leftovers`. Failures are warnings.
+  void finish(const Manifest& manifest, const Tick& tick, Leftovers& leftovers);
+
+ private:
+  bool is_damaged(const Step& step) const;
+  std::vector<Step> in_order_of_worth(const Survey& survey, std::int64_t newest) const;
+  void withdraw_expired(const Survey& survey, std::int64_t newest, const Tick& tick,
+                        Leftovers& leftovers) const;
+  void withdraw_step(const Step& step, Leftovers& leftovers) const;
+  void resume_retention(const Survey& survey, const Tick& tick, Leftovers& leftovers) const;
+  void add_dead_saves(std::int64_t step, const Tick& tick, Leftovers& leftovers) const;
+  void write_receipt(const Path& folder, const Manifest& manifest) const;
+
+  Storage& storage_;
+  const Path root_;
+  const Retention retention_;
+  Survey survey_;  ///< From just before the commit.
+};
+
+}  // namespace shardkeep::native
