@@ -6,6 +6,7 @@
 #include "cli/progress.h"
 #include "convert/latest.h"
 #include "convert/sizes.h"
+#include "storage/paths.h"
 #include "storage/posix_storage.h"
 
 namespace shardkeep::cli {
@@ -60,8 +61,11 @@ int run_conversion(const ConvertArguments& arguments, ConvertOptions options) {
     return source;
   };
   Conversion done;
-  const auto error = error_from(
-      [&] { done = convert(*storage, arguments.source, arguments.destination, options, monitor); });
+  const auto error = error_from([&] {
+    options.config = resolve_path(options.config);
+    done = convert(*storage, resolve_path(arguments.source), resolve_path(arguments.destination),
+                   options, monitor);
+  });
   bar.reset();
   if (error && (speaks || error->code() == ErrorCode::kCommunication)) throw Error(*error);
   if (!speaks) return error ? kFailedOrDifferent : kDone;

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 from shardkeep._saving import Saving
@@ -22,9 +21,9 @@ def _wait(saving: Saving) -> None:
         saving.wait()
 
 
-def request_for(saving: Saving, tidy: Callable[[], None]) -> Any:
+def request_for(saving: Saving) -> Any:
     """It has no work for another process, and is right in any queue, though others block on it."""
-    return request_class()(None, (saving,), [lambda: _wait(saving), tidy])
+    return request_class()(None, (saving,), [lambda: _wait(saving)])
 
 
 def _saving_of(request: Any) -> Saving | None:

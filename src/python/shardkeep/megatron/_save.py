@@ -20,7 +20,6 @@ from shardkeep._tensors import Views
 from shardkeep._wrappers import Shard
 from shardkeep.megatron import _job, _objects, _queue
 from shardkeep.megatron._job import COMMON_KEY, CONTENT_KEY, Job, as_megatron_errors, check_local
-from shardkeep.megatron._stored import remove_torch_dist
 
 
 def _is_data_parallel_copy(tensor: Any) -> bool:
@@ -126,10 +125,6 @@ def save(
             _queue.request_class()
         return _Contents(sharded_state_dict, content_metadata, job.rank == 0)
 
-    def tidy() -> None:
-        if job.rank == 0:
-            remove_torch_dist(checkpoint_dir)
-
     with as_megatron_errors():
         job, action = Job(), describe("save", checkpoint_dir)
         calls = job.calls
@@ -147,6 +142,6 @@ def save(
             state = calls.agreed(action, lambda: contents.for_core(shares))
             if not async_sharded_save:
                 calls.session.save(state, checkpoint_dir, options.for_core())
-                return calls.agreed(action, tidy, "; the new checkpoint is in place")
+                return None
             pending = calls.session.save_async(state, checkpoint_dir, options.for_core())
-            return _queue.request_for(calls.follow(pending, options), tidy)
+            return _queue.request_for(calls.follow(pending, options))

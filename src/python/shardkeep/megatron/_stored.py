@@ -24,13 +24,6 @@ def is_ours(folder: PathLike) -> bool:
     return os.path.exists(os.path.join(folder, "manifest"))
 
 
-def remove_torch_dist(folder: PathLike) -> None:
-    """The files of the checkpoint that ours has replaced, beginning with the one that marks it."""
-    for pattern in (_THEIR_MARK, ".metadata", "common.pt", "*.distcp"):
-        for file in pathlib.Path(folder).glob(pattern):
-            file.unlink(missing_ok=True)
-
-
 def _refuse_if_replaced(folder: pathlib.Path) -> None:
     """Megatron's own save leaves our files where they are."""
     with contextlib.suppress(FileNotFoundError):
