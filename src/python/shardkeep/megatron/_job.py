@@ -55,6 +55,9 @@ def _as_lost_contact() -> Iterator[None]:
 def check_local(path: PathLike) -> None:
     if "://" in os.fspath(path):
         raise Error(ErrorCode.UNSUPPORTED, f"{path!r} is not a path of a file system")
+    if os.fspath(path).startswith("~"):
+        reason = f"Megatron would take {path!r} for a folder named '~'; give the full path"
+        raise Error(ErrorCode.INVALID_ARGUMENT, reason)
 
 
 class Job:
