@@ -1,6 +1,6 @@
 #include "engine/own_copies.h"
 
-#include "formats/batch.h"
+#include "engine/tie_check.h"
 #include "plan/reserved_keys.h"
 #include "tensor/errors.h"
 #include "tensor/grid.h"
@@ -23,6 +23,9 @@ bool has_tag(const Value& value, std::string_view name) {
 OwnCopies::OwnCopies(const std::vector<Entry>& stored, const Layout& layout, LoadOptions options,
                      int rank, int ranks)
     : options_(std::move(options)), rank_(rank) {
+  for (const Holding& holding : layout.holdings()) {
+    if (holding.tied_to) ties_.emplace_back(*holding.tied_to, holding.key);
+  }
   for (const Entry& copies : stored) {
     const Holding* holding = layout.find(RankCopiesKey::parse(copies.key)->original);
     if (holding == nullptr ||
@@ -94,6 +97,22 @@ void OwnCopies::take_own(const Wanted& wanted) {
   tensors_.emplace_back(&wanted, array);
 }
 
+/// The load compares those that are both in the remainder.
+void OwnCopies::check_ties() const {
+  const auto own_copy = [&](const Key& key) -> const Value* {
+    const auto found = wanted_.find(key);
+    if (found == wanted_.end() || found->second.choice != Choice::kOwn) return nullptr;
+    return is_stacked(found->second.copies) ? nullptr : &own.value(found->second.copies.key);
+  };
+  for (const auto& [first, second] : ties_) {
+    const Value* one = own_copy(first);
+    const Value* other = own_copy(second);
+    if (one != other && (one == nullptr || other == nullptr || *one != *other)) {
+      refuse_tie(first, second);
+    }
+  }
+}
+
 State OwnCopies::remainder(const State& state) {
   State rest;
   for (auto& [key, wanted] : wanted_) {
@@ -124,6 +143,7 @@ State OwnCopies::remainder(const State& state) {
       rest.add(copies.key, view, row);
     }
   }
+  check_ties();
   const auto stays = [&](const Key& key) {
     return !wanted_.contains(key) || wanted_.at(key).choice == Choice::kFirst;
   };

@@ -52,12 +52,14 @@ class OwnCopies {
 
   /// For a rank that has no copy of its own.
   Choice choose_other(const Wanted& wanted, const std::string& why_none) const;
+  void check_ties() const;
   void take_own(const Wanted& wanted);
   void check_fit(const Holding& holding, DType dtype, const Dims& shape);
 
   const LoadOptions options_;
   const int rank_;
   std::map<Key, Wanted> wanted_;
+  std::vector<std::pair<Key, Key>> ties_;  ///< The destinations that are the same memory.
   Findings findings_;
   std::vector<std::pair<const Wanted*, InlineArray>> tensors_;  ///< They refer to `own`.
   std::map<Key, Value> values_;

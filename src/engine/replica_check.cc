@@ -21,7 +21,8 @@ ReplicaCheck::ReplicaCheck(const State& state, const Layout& layout, const SaveP
       continue;
     }
     const View& view = layout.views(holding)[copy.shard];
-    const bool in_full = is_strict || byte_size(view.dtype, view.shape) <= kSmallTensorBytes;
+    const bool in_full =
+        is_strict || holding.is_buffer || byte_size(view.dtype, view.shape) <= kSmallTensorBytes;
     views_.push_back(in_full ? view : sample_of(view, wire::digest(seed, holding.key).low));
   }
 }

@@ -14,8 +14,8 @@ namespace shardkeep {
 /// One rank's part in comparing the replicas of one save. Call the methods in their order here.
 class ReplicaCheck {
  public:
-  /// Unless `is_strict`, large tensors are compared by a sample that `seed` chooses, which must be
-  /// the same on all ranks. `layout` and `plan` must outlive the check.
+  /// Unless `is_strict`, large tensors other than buffers are compared by a sample that `seed`
+  /// chooses, which must be the same on all ranks. `layout` and `plan` must outlive the check.
   ReplicaCheck(const State& state, const Layout& layout, const SavePlan& plan, bool is_strict,
                std::uint64_t seed);
 

@@ -27,14 +27,16 @@ void read_box(const Reading& reading, const Window& into, Reader& reader, const 
 
 }  // namespace
 
+void refuse_tie(const Key& first, const Key& second) {
+  fail(ErrorCode::kMismatch,
+       "{} and {} are the same memory here, but differ in the checkpoint; untie them, or ask for "
+       "only one",
+       quote(first), quote(second));
+}
+
 void check_tie(const Layout& layout, const Reading& reading, const Reading& twin, Reader& reader,
                Staging staging, Monitor& monitor) {
-  const auto refuse = [&] {
-    fail(ErrorCode::kMismatch,
-         "{} and {} are the same memory here, but differ in the checkpoint; untie them, or ask "
-         "for only one",
-         quote(twin.match.stored.key), quote(reading.match.stored.key));
-  };
+  const auto refuse = [&] { refuse_tie(twin.match.stored.key, reading.match.stored.key); };
   if (reading.match.stored.shape != twin.match.stored.shape) refuse();
 
   // Half of the memory is for the pipeline, and a quarter for each of the two.

@@ -262,6 +262,55 @@ def test_optimizer_state_follows_the_sharding_of_its_parameter(tmp_path):
     on_ranks(3, load_moments, tmp_path)
 
 
+def save_what_only_one_rank_has(path):
+    rank = dist.get_rank()
+
+    def make():
+        model = nn.ParameterList([torch.ones(2), torch.ones(2)])
+        return {"model": model, "optimizer": optim.Adam(model), "object": Holder({"pending": None})}
+
+    state, fresh = make(), make()
+    state["model"][rank].sum().backward()
+    state["optimizer"].step()
+    state["object"].state = {"n": torch.ones(1)} | ({} if rank else {"pending": "a batch"})
+    shardkeep.save(state | {"seen": {"a": 1} | ({"b": 2} if rank else {})}, path)
+    shardkeep.load(fresh, path)
+    for key in ["optimizer", "object"]:
+        assert describe(fresh[key].state_dict()) == describe(state[key].state_dict())
+    assert "'seen.b' was saved by other" in refusal(
+        "MISMATCH", shardkeep.load, {"seen": {"a": 0, "b": 0}}, path
+    )
+
+    state = {"head": nn.Linear(2, 2) if rank else None}
+    shardkeep.save(state, path, overwrite=True)
+    shardkeep.load(state, path)
+    assert (state["head"] is None) == (rank == 0)
+
+
+def test_no_rank_gets_a_key_that_only_another_saved(path):
+    on_ranks(2, save_what_only_one_rank_has, path)
+    assert shardkeep.load({"head": nn.Linear(2, 2)}, path).unused == []
+
+
+def save_slight_differences(path):
+    def make(mark):
+        model = nn.Module()
+        model.register_buffer("queue", torch.zeros(4096, 128))
+        model.queue[[0, -1], 5] = mark
+        return model
+
+    saved, fresh = make(dist.get_rank() + 1), make(0)
+    shardkeep.save({"model": saved, "a": saved.queue[0, 5].clone(), "b": torch.tensor(1.0)}, path)
+    shardkeep.load({"model": fresh}, path)
+    assert torch.equal(fresh.queue, saved.queue)
+    tied = dict.fromkeys("ab", torch.tensor(0.0))
+    assert "same memory" in refusal("MISMATCH", shardkeep.load, tied, path)
+
+
+def test_a_buffer_is_compared_in_full_and_a_ranks_own_copy_cannot_share_memory(path):
+    on_ranks(2, save_slight_differences, path)
+
+
 def resume_stage(path):
     def stage(rate):
         model = nn.ModuleDict({f"layer{dist.get_rank()}": nn.Linear(2, 2)})

@@ -144,6 +144,64 @@ def test_a_loader_that_starts_when_asked_for_its_state_is_not_asked(path, wrap):
     assert list(fresh) == [[n, n + 1, n + 2] for n in range(3, 30, 3)]
 
 
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def state_dict(self):
+        return self.inner.state_dict() if isinstance(self.inner, nn.Module) else self.inner
+
+    def load_state_dict(self, state):
+        if isinstance(self.inner, nn.Module):
+            self.inner.load_state_dict(state)
+        else:
+            self.inner = state
+
+
+def test_a_wrapper_of_a_smaller_model_is_refused_before_it_changes(path):
+    shardkeep.save({"m": Wrapper(blocks(3))}, path)
+    model = blocks(2)
+    assert "'m.2.weight' is stored" in refused_unchanged({"m": Wrapper(model)}, path, model)
+
+
+@pytest.mark.parametrize("keys", ["", "amz"])
+def test_an_objects_tensors_come_back_in_their_order(path, keys):
+    shardkeep.save({"cache": Wrapper({key: torch.ones(1) for key in "zam"})}, path)
+    fresh = Wrapper({key: torch.zeros(1) for key in keys})
+    shardkeep.load({"cache": fresh}, path)
+    assert list(fresh.inner) == list("zam")
+
+
+def test_a_module_in_a_per_rank_is_not_cast_to_infinity(path):
+    shardkeep.save({"m": shardkeep.PerRank({"0.weight": torch.full((2, 2, 1), 1e6)})}, path)
+    model = blocks(1).half()
+    assert "too large" in refusal("MISMATCH", shardkeep.load, {"m": shardkeep.PerRank(model)}, path)
+    assert model[0].weight.isfinite().all()
+
+
+def test_a_scheduler_whose_fresh_state_shares_tensors_resumes(path):
+    def make():
+        optimizer = optim.SGD(blocks(1).parameters(), lr=torch.tensor(1.0))
+        parts = [
+            optim.lr_scheduler.LinearLR(optimizer),
+            optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        ]
+        return {"o": optimizer, "s": optim.lr_scheduler.SequentialLR(optimizer, parts, [2])}
+
+    def rates(state):
+        for _ in range(4):
+            state["o"].step()
+            state["s"].step()
+            yield float(state["o"].param_groups[0]["lr"])
+
+    used, fresh = make(), make()
+    list(rates(used))
+    shardkeep.save(used, path)
+    shardkeep.load(fresh, path)
+    assert describe(fresh["s"].state_dict()) == describe(used["s"].state_dict())
+    assert list(rates(fresh)) == list(rates(used))
+
+
 class PrecisionAware(optim.Optimizer):
     """As Transformer Engine's FusedAdam, it keeps narrow moments and exports them in float32."""
 

@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "engine/contents.h"
 #include "engine/flows.h"
 #include "engine/pipeline.h"
 #include "scale/meter.h"
@@ -104,6 +105,14 @@ std::int64_t run_pipeline(Batcher& batcher, Source& source, Sink& sink, const St
     monitor.advance(batch.payload());
   }
   return 0;
+}
+
+std::vector<std::uint64_t> ViewReader::checksums(std::span<const View> views) const {
+  return std::vector<std::uint64_t>(views.size());
+}
+
+std::vector<Bytes> ViewReader::bytes(std::span<const View> views) const {
+  return std::vector<Bytes>(views.size());
 }
 
 Clock::duration move_flows(const Flows& flows, Team& team, Workspace& /*workspace*/,

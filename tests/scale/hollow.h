@@ -2,8 +2,8 @@
 
 // Checkpoints of terabytes whose tensors are holes.
 //
-// Linking this replaces the two functions that move tensor bytes, run_pipeline and move_flows. The
-// first still forms every batch and lists every chunk, but only values, which are U8, have
+// Linking this replaces what moves or reads tensor bytes: run_pipeline, move_flows and ViewReader.
+// The first still forms every batch and lists every chunk, but only values, which are U8, have
 // contents. So all metadata is made, written, read and checked by the real code, and no view is
 // touched.
 

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from shardkeep import _dtypes
+from shardkeep._core import ErrorCode
+from shardkeep._errors import UnfitError
 from shardkeep._kinds import (
     Kind,
     is_plain,
@@ -47,6 +50,17 @@ def copy_containers(item: Any) -> Any:
     return copy.copy(item) if isinstance(item, set | collections.deque) else item
 
 
+def _check_casts(own: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    """A module's `load_state_dict` casts whatever it is given."""
+    for name in own.keys() & stored.keys():
+        old, new = own[name], stored[name]
+        if not (is_torch_tensor(old) and is_torch_tensor(new)) or old.dtype == new.dtype:
+            continue
+        is_cast = all(_dtypes.code_of(tensor.dtype) in _dtypes.CAST for tensor in (old, new))
+        if is_cast and (new.isfinite() & new.to(old.dtype).isinf()).any():
+            raise UnfitError(f"{name!r} has a number too large for {old.dtype}", ErrorCode.MISMATCH)
+
+
 class Absorber:
     """For one load. An object that stands at two keys is filled once, and then replaced."""
 
@@ -80,7 +94,10 @@ class Absorber:
             return self._absorb_tensor(old, new)
         if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
             if needs_template(old, new, is_exact):
-                new = self.absorb(copy_containers(state_of(old)), new, is_exact)
+                template = state_of(old)
+                if kind is Kind.MODULE:
+                    _check_casts(template, new)
+                new = self.absorb(copy_containers(template), new, is_exact)
             set_state(old, new)
             return old
         if kind is Kind.DICT and isinstance(new, Mapping):

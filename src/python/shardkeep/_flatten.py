@@ -75,7 +75,7 @@ class Flattened:
             except Exception as cause:
                 raise as_error(cause, quoted(key)) from cause
         self._notes.store(self.state)
-        if ranks > 1 and self._own_steps:
+        if ranks > 1:
             self.state.set(_notes.OWN_STEPS, self._own_steps, False)
             self.state.mark_as_buffer(_notes.OWN_STEPS)
 
@@ -141,10 +141,13 @@ class Flattened:
     def _add_dict(self, key: Key, item: Mapping[Any, Any], in_object: bool, role: _Role) -> None:
         check_steps(item)
         has_only_values = bool(key) and not in_object and is_plain(item)
-        if has_only_values and list(item) != in_order(item):
+        grows_in_object = in_object and may_grow(item)
+        if (has_only_values and list(item) != in_order(item)) or (
+            grows_in_object and len(item) > 1
+        ):
             self._notes.orders[key] = list(item)
-        if has_only_values or (in_object and may_grow(item)):
-            self._own_steps[key] = in_order(item)
+        if has_only_values or grows_in_object:
+            self._own_steps[key] = list(item)
         for name, part in item.items():
             self._add((*key, name), part, in_object, role)
 
@@ -177,8 +180,13 @@ class Flattened:
             self._add(key, packed, in_object=True)
             return
         for slot in slots:
-            self.state.set((*key, "members", slot.group, slot.name), None, False)
-            if state := packed["state"].get(slot.position):
+            state, member = (
+                packed["state"].get(slot.position),
+                (*key, "members", slot.group, slot.name),
+            )
+            self.state.set(member, None if state else False, False)
+            self.state.mark_as_buffer(member)
+            if state:
                 self._add_parameter_state((*key, "state", slot.name), state, slot)
         for index, group in enumerate(packed["param_groups"]):
             settings = _optimizers.settings_of(group)

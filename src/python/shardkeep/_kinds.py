@@ -101,7 +101,8 @@ def is_plain(item: object) -> bool:
 
 def may_grow(item: Any) -> bool:
     """Beside shards or models, what else is stored is another rank's, or is far too large."""
-    if is_sharded(item) or kind_of(item) in (Kind.MODULE, Kind.OPTIMIZER):
+    is_modules_dict = isinstance(item, dict) and hasattr(item, "_metadata")
+    if is_modules_dict or is_sharded(item) or kind_of(item) in (Kind.MODULE, Kind.OPTIMIZER):
         return False
     return all(may_grow(part) for part in parts_of(item))
 

@@ -1,8 +1,10 @@
 """Matches an optimizer against what is stored, for a load.
 
-A save stores `state.NAME.FIELD`, the settings of each group in `param_groups.INDEX`, and the mere
-key `members.INDEX.NAME` for each parameter. A `state_dict` that the caller took has no `members`,
-goes by positions, and has them in its groups. DCP makes those text, or has names within the model.
+A save stores `state.NAME.FIELD`, the settings of each group in `param_groups.INDEX`, and the value
+`members.INDEX.NAME` for each parameter, which is False if it has no state and otherwise None.
+
+A `state_dict` that the caller took has no `members`, goes by positions, and has them in its groups.
+DCP makes those text, or has names within the model.
 """
 
 from __future__ import annotations
@@ -90,7 +92,9 @@ class OptimizerPlan:
                     f"the parameter {name!r} is in group {slot.group}, but was in {stored[name]}"
                 )
             self._requests.value(members[slot.group][name], None)
-            if name in stored:
+            if members[slot.group][name].is_false_here:  # Only other ranks had state for it.
+                states[slot.position] = dict
+            elif name in stored:
                 states[slot.position] = self._plan_state(self._node["state"][name], slot)
             else:
                 states[slot.position] = functools.partial(self._packed["state"].get, slot.position)

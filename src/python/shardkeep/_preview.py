@@ -63,6 +63,7 @@ class Preview:
                     child.own_steps = []  # It was a leaf here, whatever it was on other ranks.
         for node, key in self._own_copies:
             own = self.state.value(key)
+            node.is_false_here = own is False
             if tensor := _values.describe_tensor(own):
                 node.entry, (node.code, node.shape) = Entry.TENSOR, tensor
             elif not _values.is_absent(own):

@@ -143,6 +143,12 @@ class Requests:
             self._passed_over += (node[step] for step in node.children.keys() - steps)
         return steps
 
+    def is_only_others(self, node: Node, step: Step) -> bool:
+        """Whether the container at `node` had `step` on other ranks, but not on this one."""
+        if node.own_steps is None or not self._takes_own_steps(node):
+            return False
+        return step in node.children and step not in node.own_steps
+
     def pass_over(self, node: Node) -> None:
         """Lets a strict load leave out what is at `node` and below it."""
         self._passed_over.append(node)
@@ -183,8 +189,12 @@ class Requests:
             notes.add_stored(self.state.value(key))
         return notes
 
+    def saved_order(self, node: Node) -> list[Step]:
+        """Empty if the checkpoint does not say."""
+        return node.own_steps or self.notes.orders.get(node.key, [])
+
     def order_of(self, node: Node) -> list[Step]:
-        noted = [step for step in self.notes.orders.get(node.key, ()) if step in node.children]
+        noted = [step for step in self.saved_order(node) if step in node.children]
         return list(dict.fromkeys([*noted, *in_order(node.children)]))
 
     def _once_loaded(self, node: Node, old: Any, is_absorbed: bool = True) -> Finish:

@@ -36,6 +36,7 @@ class Node:
     copies: Copies | None = None
     has_differences = False  # Whether it or a key below it has copies, and is no buffer.
     own_steps: list[Step] | None = None  # See _notes.OWN_STEPS.
+    is_false_here = False  # Whether it has copies, and this rank's is False.
     preview: Any = None  # Its value, if planning needs that.
 
     def __init__(self, key: Key) -> None:

@@ -11,7 +11,8 @@ from typing import Any, cast
 
 from shardkeep import _dtypes, _optimizers, _values
 from shardkeep._absorb import copy_containers
-from shardkeep._errors import UnfitError, naming
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error, UnfitError, naming
 from shardkeep._flatten import check_root, check_steps
 from shardkeep._kinds import (
     Kind,
@@ -26,7 +27,7 @@ from shardkeep._kinds import (
 )
 from shardkeep._names import Unwrapper, find_renamed, is_extra_state
 from shardkeep._optimizer_plan import OptimizerPlan
-from shardkeep._paths import Step, index_step, integers_as_text, is_step
+from shardkeep._paths import Step, index_step, integers_as_text, is_step, quoted
 from shardkeep._requests import Finish, Requests
 from shardkeep._stored import Entry, Node
 from shardkeep._tensors import check_gathered
@@ -77,6 +78,7 @@ class Unflattener:
     def __init__(self, requests: Requests) -> None:
         self._requests = requests
         self._names = _optimizers.ParameterNames()
+        self._scalars: dict[int, object] = {}  # Those in objects, by their ids.
         self._optimizers: list[tuple[Node, Any, list[Finish]]] = []
 
     def plan(self, root: object, stored: Node) -> Finish:
@@ -101,11 +103,14 @@ class Unflattener:
             self._names.add_tensor(item, node.key)
             if in_object and not getattr(item, "requires_grad", False) and _is_outgrown(item, node):
                 return self._requests.whole(node, item)
+            if in_object and self._is_alias(item, node):
+                return self._alias(node, item)
             return self._requests.tensor(node, item)
         if kind is Kind.PER_RANK:
             return self._requests.per_rank(node, item)
         if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
             self._requests.check_object(node)
+            self._requests.pass_over_value(node)
         if kind is Kind.MODULE:
             return self._module(node, item)
         if kind is Kind.OPTIMIZER:
@@ -124,6 +129,19 @@ class Unflattener:
             return (self._dict if kind is Kind.DICT else self._sequence)(node, item, in_object)
         return self._requests.whole(node, item)
 
+    def _is_alias(self, item: Any, node: Node) -> bool:
+        """Whether it is a scalar that stands at an earlier key too, as a fresh scheduler's do."""
+        if not is_torch_tensor(item) or is_sharded(item) or item.numel() != 1 or item.requires_grad:
+            return False
+        is_known = id(item) in self._scalars
+        self._scalars[id(item)] = item
+        return is_known and node.exists
+
+    def _alias(self, node: Node, item: Any) -> Finish:
+        own = item.clone()
+        filled = self._requests.tensor(node, own)
+        return lambda: item if own.equal(item) else filled()
+
     @staticmethod
     def _asks_by_key(node: Node, item: Any, in_object: bool) -> bool:
         """Whether a plain container says which keys it wants, and is not just a placeholder."""
@@ -141,23 +159,30 @@ class Unflattener:
         parts = {}
         for name, part in item.items():
             child = node[renamed.get(name, name)]
-            if child.exists or not in_object or not is_plain(part):
+            if is_plain(part) and self._requests.is_only_others(node, name):
+                self._refuse_unless_dropped(child, in_object)
+            elif child.exists or not in_object or not is_plain(part):
                 parts[name] = self._plan(child, part, in_object)
         further = self._further_keys(node, item, in_object) - set(renamed.values())
         parts.update({step: self._requests.whole(node[step]) for step in further})
-        if not further:
-            return lambda: self._requests.absorber.refill_dict(
-                item, {name: part() for name, part in parts.items()}
-            )
-        self._requests.ask_for_notes()
+        if further or in_object:
+            self._requests.ask_for_notes()
 
         def finish() -> Any:
-            order = dict.fromkeys([*self._requests.order_of(node), *parts])
+            is_ordered = further or (in_object and self._requests.saved_order(node))
+            order = dict.fromkeys([*(self._requests.order_of(node) if is_ordered else ()), *parts])
             return self._requests.absorber.refill_dict(
                 item, {name: parts[name]() for name in order if name in parts}
             )
 
         return finish
+
+    @staticmethod
+    def _refuse_unless_dropped(node: Node, in_object: bool) -> None:
+        """An object is given what it saved, so it loses a key that only other ranks had."""
+        if not in_object:
+            reason = f"{quoted(node.key)} was saved by other ranks, but not by this one"
+            raise Error(ErrorCode.MISMATCH, reason)
 
     def _further_keys(self, node: Node, item: Mapping[Any, Any], in_object: bool) -> set[Step]:
         """The stored keys that `item` lacks and takes. Another rank must ask for the rest."""
@@ -179,6 +204,9 @@ class Unflattener:
         steps = self._requests.steps_to_take(node) if grows else set()
         while grows and in_object and steps and nodes and nodes[-1].key[-1] not in steps:
             nodes.pop()
+        for child in nodes:
+            if self._requests.is_only_others(node, child.key[-1]):
+                self._refuse_unless_dropped(child, in_object)
         parts = [
             self._plan(child, part, in_object) for child, part in zip(nodes, item, strict=False)
         ]

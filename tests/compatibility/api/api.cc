@@ -253,6 +253,18 @@ void use_megatron() {
   CHECK(state.shards().size() >= 3);
 }
 
+void use_differences(Checkpointer& checkpointer, int rank, const Path& path) {
+  State state;
+  state.set("mean", rank);
+  state.mark_as_buffer("mean");
+  CHECK(state.buffers().contains("mean"));
+  bool captured = false;
+  checkpointer.save_async(state, path, {.lazy = true, .on_captured = [&] { captured = true; }})
+      .wait();
+  checkpointer.load(state, path, {.per_rank = LoadOptions::PerRank::kFirst, .complete = true});
+  CHECK(captured && state.get<int>("mean") == rank);
+}
+
 void use_all(int rank, const Path& folder) {
   use_names();
   use_keys();
@@ -267,6 +279,7 @@ void use_all(int rank, const Path& folder) {
   use_saves(checkpointer, rank, folder / "one");
   use_loads(checkpointer, rank, folder / "one");
   use_gathers(checkpointer, rank);
+  use_differences(checkpointer, rank, folder / "two");
   use_manager(checkpointer, rank, folder / "run");
 }
 
