@@ -257,16 +257,16 @@ void Load::add_value(const Reading& reading) {
 /// Finds missing, short and foreign files, and ties that do not hold, while the destinations are
 /// still as they were.
 void Load::check_files(Monitor& monitor) {
-  const std::vector<Reading> readings = std::exchange(readings_, {});
-  for (const Reading& reading : readings) {
+  for (const Reading& reading : readings_) {
     if (reading.twin) {
-      check_tie(layout(), reading, readings[*reading.twin], *reader_, workspace_->staging(false),
+      check_tie(layout(), reading, readings_[*reading.twin], *reader_, workspace_->staging(false),
                 monitor);
     } else {
       reading.match.stored.kind == EntryKind::kTensor ? add_tensor(reading) : add_value(reading);
     }
     monitor.advance();
   }
+  readings_ = std::vector<Reading>();
   for (const std::size_t i : storage_order(fetches_)) {
     reader_->check(fetches_[i]);
     monitor.advance();

@@ -29,8 +29,6 @@ class Operation : public std::enable_shared_from_this<Operation> {
     }
   }
 
-  bool has_log() const { return recorder_.has_log(); }
-
  protected:
   /// The work of a step may use neither `team` nor the recorder.
   Operation(const char* verb, Team& team, std::shared_ptr<Workspace> workspace,

@@ -24,7 +24,6 @@ class Recorder {
 
   void warn(const std::string& warning);
   void log(LogLevel level, const std::string& message);
-  bool has_log() const { return static_cast<bool>(observer_.log); }
 
   /// Ends the last phase. The call is taken to have blocked throughout.
   Report finish();
