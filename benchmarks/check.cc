@@ -11,19 +11,19 @@ namespace {
 void measure(const Run& run) {
   const Workload workload(run.gibibytes, 0, 1);
   workload.describe(run);
-  Team team(mpi::communicator(MPI_COMM_WORLD), std::chrono::minutes(10));
-  const Router router(team);
+  ProcessGroup group(mpi::communicator(MPI_COMM_WORLD), std::chrono::minutes(10));
+  const Router router(group);
   const Layout layout(workload.state, run.rank, run.ranks);
   const SavePlan plan = plan_save(layout, router);
   const Devices devices;
-  Loan loan;
+  MemoryLease lease;
   Bytes buffer(kMaxBlockBytes);
   std::uint64_t seed = 0;
   const auto check = [&] {
     ReplicaCheck replicas(workload.state, layout, plan, false, ++seed);
-    team.run("checking",
-             [&](Monitor& monitor) { replicas.read_replicas({devices, loan, buffer, monitor}); });
-    if (replicas.compare(team, router)) fail(ErrorCode::kInternal, "the replicas differ");
+    group.run("checking",
+              [&](Monitor& monitor) { replicas.read_replicas({devices, lease, buffer, monitor}); });
+    if (replicas.compare(group, router)) fail(ErrorCode::kInternal, "the replicas differ");
   };
 
   Checkpointer checkpointer(mpi::communicator(MPI_COMM_WORLD));

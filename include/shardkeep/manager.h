@@ -11,7 +11,7 @@
 
 namespace shardkeep {
 
-class StepKeeper;
+class ManagerImpl;
 
 struct ManagerOptions {
   /// Once a step is committed, so many are kept of it and those below it. 0 keeps all.
@@ -82,7 +82,7 @@ class Manager {
   std::filesystem::path path_of(std::int64_t step) const;
 
  private:
-  std::unique_ptr<StepKeeper> keeper_;
+  std::unique_ptr<ManagerImpl> impl_;
 };
 
 }  // namespace shardkeep

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "convert/crew.h"
+#include "convert/conversion_group.h"
 #include "convert/fit_config.h"
 #include "convert/megatron/maps.h"
 #include "convert/target.h"
@@ -65,20 +65,20 @@ class Converter {
         source_(source),
         destination_(destination),
         options_(options),
-        crew_(options.communicator,
-              fmt::format("convert {} to {}", quote(source), quote(destination)), monitor) {}
+        group_(options.communicator,
+               fmt::format("convert {} to {}", quote(source), quote(destination)), monitor) {}
 
   Conversion run() {
-    crew_.step("reading the source's index", [&](Monitor& monitor) { plan(monitor); });
-    crew_.agree_on(fingerprint());
-    crew_.lead("checking the destination", [&](Monitor& /*monitor*/) {
+    group_.step("reading the source's index", [&](Monitor& monitor) { plan(monitor); });
+    group_.agree_on(fingerprint());
+    group_.on_coordinator("checking the destination", [&](Monitor& /*monitor*/) {
       target_->check();
       if (!options_.dry_run) clear_leftovers();
       if (!target_->shares_files())
         check_room(storage_, destination_, bytes_in(files_) + bytes_in(companions_->files()));
     });
-    const std::vector<std::size_t> share = crew_.share_of(files_);
-    crew_.step("showing the plan", [&](Monitor& /*monitor*/) { show_plan(share); });
+    const std::vector<std::size_t> share = group_.share_of(files_);
+    group_.step("showing the plan", [&](Monitor& /*monitor*/) { show_plan(share); });
     std::int64_t bytes = bytes_in(files_);
     if (!options_.dry_run) {
       const std::vector<Written> written = write_or_undo(share);
@@ -112,14 +112,14 @@ class Converter {
     if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
       companions_->supply_megatrons_mark();
     job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,
-                            crew_.id(), notes_, indexes_});
+                            group_.id(), notes_, indexes_});
     target_ = options_.target == Kind::kShardkeep ? shardkeep_target(*job_)
               : options_.target == Kind::kDcp     ? dcp_target(*job_)
                                                   : safetensors_target(*job_);
     files_ = target_->files();
-    if (std::ssize(files_) < crew_.size()) {
+    if (std::ssize(files_) < group_.size()) {
       notes_.push_back(fmt::format("a file has one writer, so only {} of the {} processes had work",
-                                   files_.size(), crew_.size()));
+                                   files_.size(), group_.size()));
     }
     if (for_data_ < kLeastConvertMemory) {
       notes_.push_back(
@@ -174,7 +174,7 @@ class Converter {
   }
 
   Digest fingerprint() const {
-    if (crew_.size() == 1) return {};
+    if (group_.size() == 1) return {};
     Digest digest = wire::digest(source_.string(), options_.dry_run);
     for (const auto& [key, entry] : checkpoint_.entries) digest = wire::digest(digest, entry);
     for (const OutputFile& file : files_) digest = wire::digest(digest, file.name, file.bytes);
@@ -187,14 +187,14 @@ class Converter {
 
   std::vector<Written> write_or_undo(const std::vector<std::size_t>& share) {
     try {
-      crew_.lead("making the folder", [&](Monitor& /*monitor*/) { target_->prepare(); });
+      group_.on_coordinator("making the folder", [&](Monitor& /*monitor*/) { target_->prepare(); });
       std::vector<Written> written;
-      crew_.step("writing", [&](Monitor& monitor) { written = write(share, monitor); });
-      written = crew_.collect(written);
-      crew_.lead("committing", [&](Monitor& monitor) { commit(written, monitor); });
+      group_.step("writing", [&](Monitor& monitor) { written = write(share, monitor); });
+      written = group_.collect(written);
+      group_.on_coordinator("committing", [&](Monitor& monitor) { commit(written, monitor); });
       return written;
     } catch (const Error& error) {
-      if (crew_.rank() > 0 || error.code() == ErrorCode::kCommunication) throw;
+      if (group_.rank() > 0 || error.code() == ErrorCode::kCommunication) throw;
       if (!target_->may_have_published()) companions_->abandon();
       target_->abandon();
       throw;
@@ -203,7 +203,7 @@ class Converter {
 
   std::vector<Written> write(const std::vector<std::size_t>& share, Monitor& monitor) {
     // Files that are shared or copied whole pass through no reader.
-    if (target_->shares_files()) require_intact(checkpoint_, crew_.rank(), crew_.size(), monitor);
+    if (target_->shares_files()) require_intact(checkpoint_, group_.rank(), group_.size(), monitor);
     if (share.empty()) return {};
     await_visible(
         options_.target == Kind::kSafetensorsFile ? parent_of(destination_) : destination_, {},
@@ -217,7 +217,7 @@ class Converter {
   void commit(const std::vector<Written>& written, Monitor& monitor) {
     for (const Written& file : written) await_visible(file.path, file.length, monitor);
     update_config(monitor);
-    const FileChanges companions = companions_->stage(destination_, crew_.id(), monitor);
+    const FileChanges companions = companions_->stage(destination_, group_.id(), monitor);
     target_->stage(written);
     monitor.advance();
     target_->publish(companions);
@@ -236,7 +236,7 @@ class Converter {
   }
 
   void await_visible(const Path& path, std::optional<std::int64_t> size, Monitor& monitor) const {
-    if (crew_.size() == 1) return;
+    if (group_.size() == 1) return;
     for (const Backoff backoff(options_.storage_lag, std::chrono::milliseconds(200));;
          monitor.advance()) {
       const auto status = storage_.status(path);
@@ -253,7 +253,7 @@ class Converter {
   Path source_;
   const Path& destination_;
   const ConvertOptions& options_;
-  Crew crew_;
+  ConversionGroup group_;
   Checkpoint checkpoint_;
   Edited edited_;
   std::optional<Companions> companions_;

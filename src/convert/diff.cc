@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "convert/tally.h"
+#include "convert/element_diff.h"
 #include "formats/checkpoint_source.h"
 #include "formats/dcp/leaves.h"
 #include "tensor/errors.h"
@@ -77,13 +77,13 @@ std::string describe(const Leaf& leaf) {
 }
 
 std::string compare_elements(Side& first, const Entry& a, Side& second, const Entry& b) {
-  Tally tally(a.dtype, b.dtype);
+  ElementDiff elements(a.dtype, b.dtype);
   const DType wider = bit_width(a.dtype) > bit_width(b.dtype) ? a.dtype : b.dtype;
   const Grid grid = slabs(wider, Box::whole(a.shape), kSlabBytes);
   for (std::int64_t slab = 0; slab < grid.size(); ++slab) {
-    tally.add(first.read(a, grid.cell(slab)), second.read(b, grid.cell(slab)));
+    elements.add(first.read(a, grid.cell(slab)), second.read(b, grid.cell(slab)));
   }
-  return tally.describe();
+  return elements.describe();
 }
 
 /// How the two differ; empty if they do not.
@@ -102,7 +102,7 @@ std::string compare(Side& first, const Leaf& a, Side& second, const Leaf& b) {
   }
   const Entry& one = *a.tensor;
   const Entry& other = *b.tensor;
-  if (one.shape != other.shape || !Tally::can_compare(one.dtype, other.dtype)) return both();
+  if (one.shape != other.shape || !ElementDiff::can_compare(one.dtype, other.dtype)) return both();
   std::string elements = compare_elements(first, one, second, other);
   if (one.dtype == other.dtype) return elements;
   return fmt::format("{}; {}", both(), elements.empty() ? "the numbers are equal" : elements);

@@ -34,13 +34,13 @@ struct ConvertJob {
 /// A file that has been written and synced.
 struct Written {
   static auto fields(auto& self) {
-    return std::tie(self.file, self.path, self.length, self.receipt);
+    return std::tie(self.file, self.path, self.length, self.summary);
   }
 
   std::size_t file = 0;  ///< Its position in Target::files.
   std::string path;
   std::int64_t length = 0;
-  std::string receipt = {};  ///< What the format's index needs to know of it.
+  std::string summary = {};  ///< What the format's index needs to know of it.
 };
 
 /// Making one plans the files, in the same way on every process, and touches no storage. Any
@@ -87,13 +87,13 @@ inline void add_all(std::vector<std::string>& notes, const std::vector<std::stri
 }
 
 template <typename T>
-std::string receipt_of(const T& item) {
+std::string encode_summary(const T& item) {
   return std::string(text_of(wire::encode(item)));
 }
 
 template <typename T>
-T from_receipt(const Written& written) {
-  return wire::decode<T>(bytes_of(written.receipt));
+T decode_summary(const Written& written) {
+  return wire::decode<T>(bytes_of(written.summary));
 }
 
 }  // namespace shardkeep

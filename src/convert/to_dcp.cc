@@ -60,12 +60,12 @@ class DcpTarget final : public Target {
     run_pipeline(writer, boxes, writer, staging, monitor);
     const std::vector<dcp::Span> spans = writer.finish();
     return {rank, path, spans.empty() ? 0 : spans.back().offset + spans.back().length,
-            receipt_of(spans)};
+            encode_summary(spans)};
   }
 
   void stage(const std::vector<Written>& written) override {
     for (const Written& file : written) {
-      const auto spans = from_receipt<std::vector<dcp::Span>>(file);
+      const auto spans = decode_summary<std::vector<dcp::Span>>(file);
       auto span = spans.begin();
       const auto place = [&](dcp::Record& record, const Box& box) {
         record.items.push_back({box, publisher_.data_name(file.file), span->offset, span->length});

@@ -23,7 +23,7 @@ class NativeTarget : public Target {
   void stage(const std::vector<Written>& written) override {
     std::vector<native::DataFile> files;
     files.reserve(written.size());
-    for (const Written& file : written) files.push_back(from_receipt<native::DataFile>(file));
+    for (const Written& file : written) files.push_back(decode_summary<native::DataFile>(file));
     commit_.stage({job_.id, ranks_, write_index(files)});
   }
 
@@ -131,7 +131,7 @@ class NewFiles final : public NativeTarget {
     native::DataWriter writer(create, job_.id, rank, std::move(pieces));
     run_pipeline(writer, boxes, writer, staging, monitor);
     const native::DataFile row = writer.finish();
-    return {rank, path_of(row), row.length, receipt_of(row)};
+    return {rank, path_of(row), row.length, encode_summary(row)};
   }
 
  private:
@@ -183,7 +183,7 @@ class SharedFiles final : public NativeTarget {
       copy->sync();
       copy->close();
     }
-    return {file, path_of(row), row.length, receipt_of(row)};
+    return {file, path_of(row), row.length, encode_summary(row)};
   }
 
  private:

@@ -22,9 +22,9 @@ void Devices::prepare(const Layout& layout) {
     at(location).follow(location.stream);
     in_use_.push_back(location);
   };
-  for (const Holding& holding : layout.holdings()) {
-    for (const View& view : layout.views(holding)) {
-      if (!view.location.is_host()) about([&] { return quote(holding.key); }, [&] { use(view); });
+  for (const LocalEntry& local : layout.entries()) {
+    for (const View& view : layout.views(local)) {
+      if (!view.location.is_host()) about([&] { return quote(local.key); }, [&] { use(view); });
     }
   }
 }

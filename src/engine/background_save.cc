@@ -28,16 +28,17 @@ void stand_back() {
 
 }  // namespace
 
-BackgroundSave::BackgroundSave(Team& team, std::shared_ptr<Save> save, Clock::time_point start)
-    : team_(team), save_(std::move(save)) {
-  team_.communicator().set_background(true);
+BackgroundSave::BackgroundSave(ProcessGroup& group, std::shared_ptr<Save> save,
+                               Clock::time_point start)
+    : group_(group), save_(std::move(save)) {
+  group_.communicator().set_background(true);
   try {
     running_ = std::async(std::launch::async, [save = save_.get()] {
       stand_back();
       return save->guard([&] { return save->finish(); });
     });
   } catch (...) {
-    team_.communicator().set_background(false);
+    group_.communicator().set_background(false);
     throw;
   }
   staged_ = save_->capture_early();
@@ -52,7 +53,7 @@ bool BackgroundSave::done() {
   if (!save_) return true;
   {
     const Stopwatch stopwatch(blocked_);
-    team_.communicator().serve();
+    group_.communicator().serve();
     if (!has_ended({})) return false;
   }
   finish();
@@ -68,7 +69,7 @@ void BackgroundSave::wait_staged() noexcept {
 void BackgroundSave::finish() noexcept {
   if (!save_) return;
   const Stopwatch stopwatch(blocked_);
-  Communicator& communicator = team_.communicator();
+  Communicator& communicator = group_.communicator();
   while (communicator.needs_serving() && !has_ended({})) {
     for (const Backoff backoff(Duration(0)); !has_ended({}) && !communicator.serve();)
       backoff.pause();

@@ -11,11 +11,11 @@
 namespace shardkeep {
 
 /// The rest of a save that has begun, on a thread of its own. See Saving for the contract. Until
-/// `finish` has returned, the team belongs to that thread.
+/// `finish` has returned, the group belongs to that thread.
 class BackgroundSave {
  public:
   /// Returns once what must be captured at once has been. `start` is when the caller called.
-  BackgroundSave(Team& team, std::shared_ptr<Save> save, Clock::time_point start);
+  BackgroundSave(ProcessGroup& group, std::shared_ptr<Save> save, Clock::time_point start);
   BackgroundSave(const BackgroundSave&) = delete;
   BackgroundSave& operator=(const BackgroundSave&) = delete;
 
@@ -38,7 +38,7 @@ class BackgroundSave {
  private:
   bool has_ended(Clock::duration patience) const;
 
-  Team& team_;
+  ProcessGroup& group_;
   const ProcessIdentity process_;
   std::shared_ptr<Save> save_;  ///< Null once finished.
   std::future<Report> running_;

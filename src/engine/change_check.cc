@@ -7,7 +7,7 @@ namespace shardkeep {
 ChangeCheck::ChangeCheck(const Layout& layout, const Outgoing& outgoing, std::uint64_t seed,
                          const ViewReader& reader) {
   for (const Part& part : outgoing.late_parts) {
-    keys_.push_back(&layout.holdings()[part.holding].key);
+    keys_.push_back(&layout.entries()[part.local].key);
     samples_.push_back(sample_of(layout.view_of(part), wire::digest(seed, samples_.size()).low));
   }
   checksums_ = reader.checksums(samples_);

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "engine/contents.h"
 #include "engine/outgoing.h"
+#include "engine/view_reader.h"
 
 namespace shardkeep {
 

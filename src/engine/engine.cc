@@ -10,7 +10,7 @@ Engine::Engine(const std::shared_ptr<Communicator>& communicator, std::shared_pt
                const Options& options)
     : workspace_(
           std::make_shared<Workspace>(std::move(storage), options, communicator->ranks_on_host())),
-      team_(communicator, workspace_->timeout()) {}
+      group_(communicator, workspace_->timeout()) {}
 
 void Engine::finish_background() noexcept {
   if (!background_) return;
@@ -27,9 +27,9 @@ std::optional<Error> Engine::take_unreported_failure() {
 
 template <typename Kind, typename... Args>
 std::shared_ptr<Kind> Engine::start(const Args&... args) {
-  team_.communicator().finish_background();
+  group_.communicator().finish_background();
   finish_background();
-  return std::make_shared<Kind>(team_, workspace_, args...);
+  return std::make_shared<Kind>(group_, workspace_, args...);
 }
 
 Report Engine::save(const State& state, const Path& path, const SaveOptions& options,
@@ -47,9 +47,9 @@ Saving Engine::save_async(const State& state, const Path& path, const SaveOption
   const Clock::time_point called = Clock::now();
   save->guard([&] {
     save->begin(state, path, plans_, take_unreported_failure());
-    background_ = std::make_shared<BackgroundSave>(team_, save, called);
+    background_ = std::make_shared<BackgroundSave>(group_, save, called);
   });
-  team_.communicator().finish_background = [weak = std::weak_ptr(background_)] {
+  group_.communicator().finish_background = [weak = std::weak_ptr(background_)] {
     if (const auto running = weak.lock()) running->finish();
   };
   return Saving(background_);
@@ -85,10 +85,10 @@ Inventory Engine::take_inventory(const Path& path) {
 }
 
 void Engine::agree(const std::string& action, const std::optional<Error>& error) {
-  team_.communicator().finish_background();
+  group_.communicator().finish_background();
   finish_background();
-  if (const auto shared = error_from([&] { team_.open({action, "", error}); })) {
-    throw team_.account_for(*shared);
+  if (const auto shared = error_from([&] { group_.open({action, "", error}); })) {
+    throw group_.account_for(*shared);
   }
 }
 
@@ -103,19 +103,19 @@ GatheredBatches Engine::gather_batches(const View& batch, const GatherOptions& o
 }
 
 Bytes Engine::on_coordinator(const char* verb, const Path& path, const std::string& options,
-                             const Errand::Work& work) {
-  const auto errand = start<Errand>(verb, work, Errand::Doers::kCoordinator);
-  return errand->guard([&] { return errand->run(path, options); });
+                             const CoordinatorCall::Work& work) {
+  const auto call = start<CoordinatorCall>(verb, work, CoordinatorCall::Doers::kCoordinator);
+  return call->guard([&] { return call->run(path, options); });
 }
 
-void Engine::on_all_ranks(const char* verb, const Path& path, const Errand::Work& work) {
-  const auto errand = start<Errand>(verb, work, Errand::Doers::kAllRanks);
-  errand->guard([&] { return errand->run(path, " on all ranks"); });
+void Engine::on_all_ranks(const char* verb, const Path& path, const CoordinatorCall::Work& work) {
+  const auto call = start<CoordinatorCall>(verb, work, CoordinatorCall::Doers::kAllRanks);
+  call->guard([&] { return call->run(path, " on all ranks"); });
 }
 
 std::shared_ptr<Communicator> Engine::duplicate_communicator() {
-  team_.communicator().finish_background();
-  auto duplicate = team_.communicator().duplicate();
+  group_.communicator().finish_background();
+  auto duplicate = group_.communicator().duplicate();
   if (!duplicate) fail(ErrorCode::kUnsupported, "this communicator cannot be duplicated");
   return duplicate;
 }
@@ -126,16 +126,16 @@ void Engine::serve_background() {
 
 void Engine::set_limits(std::size_t staging_bytes, Duration timeout) {
   finish_background();
-  if (team_.has_straggler(workspace_->timeout() / 2)) {
+  if (group_.has_straggler(workspace_->timeout() / 2)) {
     fail(ErrorCode::kTimeout, "a thread of an earlier call is still stuck in I/O");
   }
   workspace_->set_limits(staging_bytes, timeout);
-  team_.set_timeout(workspace_->timeout());
+  group_.set_timeout(workspace_->timeout());
 }
 
 void Engine::release() {
   finish_background();
-  if (team_.has_straggler()) {
+  if (group_.has_straggler()) {
     fail(ErrorCode::kTimeout,
          "cannot release the pool: a thread of an earlier call is stuck in I/O");
   }

@@ -3,10 +3,10 @@
 #include <memory>
 
 #include "comm/communicator.h"
-#include "engine/errand.h"
+#include "engine/coordinator_call.h"
+#include "engine/process_group.h"
 #include "engine/process_identity.h"
 #include "engine/rank_plan.h"
-#include "engine/team.h"
 #include "engine/unreported_failure.h"
 #include "engine/workspace.h"
 #include "formats/native/retention.h"
@@ -52,13 +52,13 @@ class Engine {
   /// Gives one outcome to work that each rank has done by itself, for `action`.
   void agree(const std::string& action, const std::optional<Error>& error);
 
-  /// See Team::interrupt.
-  void interrupt(bool wanted) noexcept { team_.interrupt(wanted); }
+  /// See ProcessGroup::interrupt.
+  void interrupt(bool wanted) noexcept { group_.interrupt(wanted); }
 
-  /// See Errand. `options` must be the same on all ranks.
+  /// See CoordinatorCall. `options` must be the same on all ranks.
   Bytes on_coordinator(const char* verb, const Path& path, const std::string& options,
-                       const Errand::Work& work);
-  void on_all_ranks(const char* verb, const Path& path, const Errand::Work& work);
+                       const CoordinatorCall::Work& work);
+  void on_all_ranks(const char* verb, const Path& path, const CoordinatorCall::Work& work);
   std::shared_ptr<Communicator> duplicate_communicator();
 
   /// Lets a background save get on, where it needs the caller's thread for that. It never blocks.
@@ -77,7 +77,7 @@ class Engine {
 
   const ProcessIdentity process_;
   std::shared_ptr<Workspace> workspace_;
-  Team team_;
+  ProcessGroup group_;
   RankPlans plans_;
   std::shared_ptr<BackgroundSave> background_;
   std::optional<UnreportedFailure> failure_;  ///< Of the last background save.

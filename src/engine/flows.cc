@@ -63,16 +63,16 @@ class Lanes {
 
 // All ranks work through the distances together, least first. So whenever a rank sends, its peer is
 // ready to receive, and no message waits in a buffer of MPI's.
-Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace, Recorder& recorder,
-                           std::int64_t moved) {
-  const int rank = team.rank();
-  const int ranks = team.size();
+Clock::duration move_flows(const Flows& flows, ProcessGroup& group, Workspace& workspace,
+                           Recorder& recorder, std::int64_t moved) {
+  const int rank = group.rank();
+  const int ranks = group.size();
   Lanes out(flows.sends, [&](int peer) { return (peer - rank + ranks) % ranks; });
   Lanes in(flows.receives, [&](int peer) { return (rank - peer + ranks) % ranks; });
   const Staging staging = workspace.staging(false);
   const std::span scratch = staging.memory.first(staging.scratch_bytes);
   const std::span buffers = staging.memory.subspan(scratch.size());
-  const std::size_t size = team.least(std::min(std::ssize(buffers) / 2, kLargestSlice), {});
+  const std::size_t size = group.least(std::min(std::ssize(buffers) / 2, kLargestSlice), {});
 
   std::optional<Error> error;
   Clock::duration busy = {};
@@ -93,14 +93,14 @@ Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace,
       sending_to = out.nearest();
       error = error_from([&] { copy(sending = out.take(buffers.first(size)), true); });
     }
-    const std::uint64_t distance = team.least(std::min(sending_to, in.nearest()), error);
+    const std::uint64_t distance = group.least(std::min(sending_to, in.nearest()), error);
     if (distance == kNoDistance) return busy;
     const ByteSpan sent = sending_to == distance ? sending.bytes : ByteSpan();
     const Slice receiving =
         in.nearest() == distance ? in.take(buffers.subspan(size, size)) : Slice();
     const auto steps = static_cast<int>(distance);
     try {
-      team.transfer((rank + steps) % ranks, sent, (rank - steps + ranks) % ranks, receiving.bytes);
+      group.transfer((rank + steps) % ranks, sent, (rank - steps + ranks) % ranks, receiving.bytes);
     } catch (...) {
       workspace.abandon_pool();
       throw;

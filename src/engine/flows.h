@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/process_group.h"
 #include "engine/recorder.h"
-#include "engine/team.h"
 #include "engine/workspace.h"
 
 namespace shardkeep {
@@ -34,7 +34,7 @@ struct Flows {
 /// Collective. In each round a rank sends one slice and receives one, of at most 4 MiB, and all
 /// hear of any failure. Progress counts on from `moved`. Returns the time that this rank spent on
 /// copies.
-Clock::duration move_flows(const Flows& flows, Team& team, Workspace& workspace, Recorder& recorder,
-                           std::int64_t moved = 0);
+Clock::duration move_flows(const Flows& flows, ProcessGroup& group, Workspace& workspace,
+                           Recorder& recorder, std::int64_t moved = 0);
 
 }  // namespace shardkeep

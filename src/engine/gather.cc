@@ -84,19 +84,19 @@ void Gather::open(const char* what, const State& state) {
     layout().refuse_repeats();
     provide_pool();
   });
-  team_.open(call);
+  group_.open(call);
 }
 
 // The plan is that of a save, with the root in place of the files.
 GatheredTensors Gather::tensors(const State& state) {
   open("tensors", state);
-  const SavePlan plan = plan_save(layout(), Router(team_));
+  const SavePlan plan = plan_save(layout(), Router(group_));
   wire::Outbox outbox;
   for (const Record& record : plan.records) outbox.send(root_, record);
-  const std::vector<Message> records = team_.exchange(outbox.take());
+  const std::vector<Message> records = group_.exchange(outbox.take());
 
   GatheredTensors result;
-  team_.attempt([&] {
+  group_.attempt([&] {
     prepare_tensors(join_records(wire::decode_all<Record>(records)), result.tensors, flows_);
     for (const Assignment& assignment : plan.assignments) {
       flows_.sends.push_back({root_, layout().view_of(assignment.part)});
@@ -110,17 +110,17 @@ GatheredBatches Gather::batches(const View& batch) {
   State state;
   state.add("batch", batch);
   open("batches", state);
-  team_.attempt([&] {
+  group_.attempt([&] {
     if (batch.shape.empty()) fail(ErrorCode::kInvalidArgument, "a batch needs at least one axis");
   });
   const auto shapes = wire::decode_all<BatchShape>(
-      team_.exchange({{root_, wire::encode(BatchShape{batch.dtype, batch.shape})}}));
+      group_.exchange({{root_, wire::encode(BatchShape{batch.dtype, batch.shape})}}));
   GatheredBatches result;
-  team_.attempt(
+  group_.attempt(
       [&] {
         if (rank_ == root_) prepare_batches(shapes, result, flows_);
       },
-      Team::Blame::kNobody);
+      ProcessGroup::Blame::kNobody);
   flows_.sends = {{root_, batch}};
   static_cast<Report&>(result) = transfer();
   return result;
@@ -128,7 +128,8 @@ GatheredBatches Gather::batches(const View& batch) {
 
 Report Gather::transfer() {
   recorder_.enter("transfer", flows_.bytes());
-  recorder_.report.slowest_rank = team_.slowest(move_flows(flows_, team_, *workspace_, recorder_));
+  recorder_.report.slowest_rank =
+      group_.slowest(move_flows(flows_, group_, *workspace_, recorder_));
   recorder_.report.bytes = (rank_ == root_ ? Flows{{}, flows_.receives} : flows_).bytes();
   return recorder_.finish();
 }

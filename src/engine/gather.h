@@ -9,8 +9,8 @@ namespace shardkeep {
 /// One rank's part in one gather.
 class Gather final : public Operation {
  public:
-  Gather(Team& team, std::shared_ptr<Workspace> workspace, const GatherOptions& options)
-      : Operation("gather", team, std::move(workspace), options.observer), root_(options.dst) {}
+  Gather(ProcessGroup& group, std::shared_ptr<Workspace> workspace, const GatherOptions& options)
+      : Operation("gather", group, std::move(workspace), options.observer), root_(options.dst) {}
 
   GatheredTensors tensors(const State& state);
   GatheredBatches batches(const View& batch);

@@ -39,7 +39,7 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
       provide_pool();
     });
   }
-  team_.open(call);
+  group_.open(call);
 
   open(version);
   open_directory();
@@ -47,7 +47,7 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   plan(options_, own_copies_ ? own_copies_->findings() : Findings());
   check_findings();
   if (!is_foreign()) fetch_file_table();
-  team_.run("opening the data", step(&Load::check_files));
+  group_.run("opening the data", step(&Load::check_files));
 
   modified_ = true;
   try {
@@ -65,23 +65,23 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
 void Load::choose_replicas() {
   using Replicas = LoadOptions::Replicas;
   if (options_.replicas != Replicas::kAuto) return;
-  const bool once = options_.transport || team_.communicator().ranks_on_host() < ranks_;
+  const bool once = options_.transport || group_.communicator().ranks_on_host() < ranks_;
   options_.replicas = once ? Replicas::kReadOnce : Replicas::kReadEach;
 }
 
 void Load::fill_destinations() {
-  const Team::Outcome read =
+  const ProcessGroup::Outcome read =
       run_phase("read", bytes_to_read_, "reading its data", step(&Load::read_data));
   recorder_.report.bytes = read.bytes;
   recorder_.report.slowest_rank = read.slowest_rank;
   recorder_.report.pool_peak = pool_peak_;
   if (options_.replicas != LoadOptions::Replicas::kReadOnce) return;
 
-  handovers_->pass_on(team_, *workspace_, recorder_);
+  replica_exchange_->pass_on(group_, *workspace_, recorder_);
   if (!options_.transport) return;
   broadcasting_ = true;
   try {
-    run_phase("broadcast", handovers_->broadcast_bytes(), "broadcasting",
+    run_phase("broadcast", replica_exchange_->broadcast_bytes(), "broadcasting",
               step(&Load::broadcast_data));
   } catch (const Error& error) {
     fail(error.code(), "{}; abort the NCCL communicator before using or freeing the tensors",
@@ -99,23 +99,23 @@ void Load::let_go() noexcept {
 }
 
 void Load::broadcast_data(Monitor& monitor) {
-  handovers_->broadcast(workspace_->devices(), monitor);
+  replica_exchange_->broadcast(workspace_->devices(), monitor);
 }
 
 void Load::check_destinations() const {
-  for (const Holding& holding : layout().holdings()) {
-    for (const View& view : layout().views(holding)) {
+  for (const LocalEntry& local : layout().entries()) {
+    for (const View& view : layout().views(local)) {
       if (!may_overlap_itself(view)) continue;
       fail(ErrorCode::kInvalidArgument,
            "{}: a view of shape {} with strides {} has elements that share memory, so nothing can "
            "be loaded into it",
-           quote(holding.key), to_string(view.shape), to_string(view.strides));
+           quote(local.key), to_string(view.shape), to_string(view.strides));
     }
   }
 }
 
 void Load::open_directory() {
-  team_.attempt([&] {
+  group_.attempt([&] {
     about([] { return "its index is damaged"; },
           [&] {
             directory_.emplace(router_, owners_, std::move(bucket_.records));
@@ -127,38 +127,38 @@ void Load::open_directory() {
 /// If a key differed between the saving ranks, the layout becomes that of what is left to load once
 /// this rank has its own copy. No destination changes yet.
 void Load::turn_to_own_copies(const State& state) {
-  Mail<Sole<Entry>> held;
+  PacketMap<Sole<Entry>> held;
   for (Entry& entry : directory_->rank_copies()) {
     const Address address = RecordName(entry.key).digest();
     held.post(address, {std::move(entry)});
   }
   std::vector<Entry> stored;
-  for (auto& [entry] : team_.share_all(router_, std::move(held)))
+  for (auto& [entry] : group_.share_all(router_, std::move(held)))
     stored.push_back(std::move(entry));
   if (stored.empty()) return;
 
-  team_.attempt([&] { own_copies_.emplace(stored, layout(), options_, rank_, ranks_); },
-                Team::Blame::kNobody);
+  group_.attempt([&] { own_copies_.emplace(stored, layout(), options_, rank_, ranks_); },
+                 ProcessGroup::Blame::kNobody);
   std::vector<Directory::Question> questions;  // So that they count as used.
   for (const Key& key : own_copies_->keys()) questions.push_back({RecordName(key)});
   directory_->ask(std::move(questions));
   load_values(own_copies_->own, LoadOptions::PerRank::kOwn);
   load_values(own_copies_->all, LoadOptions::PerRank::kAll);
-  team_.attempt([&] {
+  group_.attempt([&] {
     take_in(own_copies_->remainder(state));
     prepare_destinations();
   });
 }
 
 void Load::load_values(State& values, LoadOptions::PerRank per_rank) {
-  if (team_.sum(values.values().size()) == 0) return;
-  team_.attempt([&] {
+  if (group_.sum(values.values().size()) == 0) return;
+  group_.attempt([&] {
     take_in(values);
     prepare_destinations();
   });
   plan({.per_rank = per_rank, .replicas = LoadOptions::Replicas::kReadEach}, {});
   if (!is_foreign()) fetch_file_table();
-  team_.run("reading what differed between the ranks", step(&Load::read_values));
+  group_.run("reading what differed between the ranks", step(&Load::read_values));
   set_values(values);
   fetches_.clear();
   bytes_to_read_ = 0;
@@ -166,16 +166,18 @@ void Load::load_values(State& values, LoadOptions::PerRank per_rank) {
 
 void Load::prepare_destinations() {
   check_destinations();
-  handovers_ = std::make_unique<Handovers>(rank_, ranks_, options_.transport, layout());
+  replica_exchange_ =
+      std::make_unique<ReplicaExchange>(rank_, ranks_, options_.transport, layout());
 }
 
 void Load::plan(const LoadOptions& options, const Findings& known) {
-  LoadPlan plan = plan_load(layout(), options, known, handovers_->group(), *directory_, router_);
+  LoadPlan plan = plan_load(layout(), options, known, replica_exchange_->transport_group(),
+                            *directory_, router_);
   per_rank_ = options.per_rank;
   readings_ = std::move(plan.readings);
   has_found_ = plan.has_found;
-  team_.attempt([&] { handovers_->adopt(std::move(plan.shared)); });
-  findings_ = team_.broadcast(plan.findings, ranks_ - 1);
+  group_.attempt([&] { replica_exchange_->adopt(std::move(plan.shared)); });
+  findings_ = group_.broadcast(plan.findings, ranks_ - 1);
 }
 
 /// The mismatches that are not about a key which is asked for.
@@ -184,18 +186,18 @@ void Load::check_findings() {
   std::erase_if(findings_.cast,
                 [](const Key& key) { return RankCopiesKey::parse(key).has_value(); });
   const std::vector<Key> redirected = own_copies_ ? own_copies_->keys() : std::vector<Key>();
-  if (!findings_.missing.empty() && team_.sum(has_found_ || !redirected.empty() ? 1 : 0) == 0) {
-    team_.attempt([&] { refuse_for_nothing_found(findings_); }, Team::Blame::kNobody);
+  if (!findings_.missing.empty() && group_.sum(has_found_ || !redirected.empty() ? 1 : 0) == 0) {
+    group_.attempt([&] { refuse_for_nothing_found(findings_); }, ProcessGroup::Blame::kNobody);
   }
   if (!options_.strict || findings_.unused.empty()) return;
-  team_.attempt(
+  group_.attempt(
       [&] {
         std::set<Key> tops;
-        for (const Holding& holding : layout().holdings()) tops.insert(top_of(holding.key));
+        for (const LocalEntry& local : layout().entries()) tops.insert(top_of(local.key));
         for (const Key& key : redirected) tops.insert(top_of(key));
         refuse_unused(findings_, tops, options_.complete);
       },
-      Team::Blame::kNobody);
+      ProcessGroup::Blame::kNobody);
 }
 
 /// A rank gets only the rows of the files that it will read.
@@ -221,36 +223,36 @@ void Load::fetch_file_table() {
 }
 
 void Load::add_tensor(const Reading& reading) {
-  const Holding& holding = layout().holdings()[reading.match.holding];
+  const LocalEntry& local = layout().entries()[reading.match.local];
   const Entry& stored = reading.match.stored;
   for (const Reading::Read& read : reading.reads) {
-    Fetch& fetch = fetches_.emplace_back(Fetch{&holding.key, stored.dtype, read.piece, {}});
+    Fetch& fetch = fetches_.emplace_back(Fetch{&local.key, stored.dtype, read.piece, {}});
     for (const std::size_t target : read.targets) {
       const Part& part = reading.targets[target];
       fetch.targets.push_back({part.box, layout().view_of(part)});
       bytes_to_read_ += byte_size(stored.dtype, intersect(part.box, read.piece.box)->extent);
     }
   }
-  if (stored.shape == holding.shape) return;
-  for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
-    for (const Box& beyond : subtract(holding.boxes[shard], Box::whole(stored.shape))) {
-      padding_.push_back(layout().window(holding, shard).view_of(beyond));
+  if (stored.shape == local.shape) return;
+  for (std::size_t shard = 0; shard < local.boxes.size(); ++shard) {
+    for (const Box& beyond : subtract(local.boxes[shard], Box::whole(stored.shape))) {
+      padding_.push_back(layout().box_view(local, shard).view_of(beyond));
     }
   }
 }
 
 void Load::add_value(const Reading& reading) {
-  const Holding& holding = layout().holdings()[reading.match.holding];
+  const LocalEntry& local = layout().entries()[reading.match.local];
   const bool as_list =
-      holding.kind == EntryKind::kPerRankValue && per_rank_ == LoadOptions::PerRank::kAll;
+      local.kind == EntryKind::kPerRankValue && per_rank_ == LoadOptions::PerRank::kAll;
   IncomingValue& incoming = values_.emplace_back(
-      IncomingValue{&holding.key, std::vector<Bytes>(reading.reads.size()), as_list});
+      IncomingValue{&local.key, std::vector<Bytes>(reading.reads.size()), as_list});
   for (const Reading::Read& read : reading.reads) {
     const Piece stored = reader_->bytes_of_value(read.piece);
     Bytes& bytes = incoming.pieces[reading.reads.size() > 1 ? read.piece.box.offset[0] : 0];
     bytes.resize(stored.box.extent[0]);
     bytes_to_read_ += std::ssize(bytes);
-    fetches_.push_back({&holding.key, DType::kU8, stored, {window_on(bytes)}});
+    fetches_.push_back({&local.key, DType::kU8, stored, {box_view_on(bytes)}});
   }
 }
 
@@ -279,10 +281,10 @@ bool Load::seems_sole_reader() const {
   if (options_.replicas == LoadOptions::Replicas::kReadOnce) return true;
   double whole = 0;
   double own = 0;
-  for (const Holding& holding : layout().holdings()) {
-    whole += static_cast<double>(byte_size(holding.dtype, holding.shape));
-    for (const Box& box : holding.boxes)
-      own += static_cast<double>(byte_size(holding.dtype, box.extent));
+  for (const LocalEntry& local : layout().entries()) {
+    whole += static_cast<double>(byte_size(local.dtype, local.shape));
+    for (const Box& box : local.boxes)
+      own += static_cast<double>(byte_size(local.dtype, box.extent));
   }
   return own * ranks_ <= 1.25 * whole;
 }
@@ -295,7 +297,7 @@ void Load::read_values(Monitor& monitor) {
 void Load::run_fetches(Monitor& monitor) {
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
   const Staging staging = workspace_->staging(seems_sole_reader() && scan->try_direct_io());
-  MemorySink sink(fetches_, workspace_->devices(), loan_);
+  MemorySink sink(fetches_, workspace_->devices(), lease_);
   pool_peak_ = run_pipeline(*scan, *scan, sink, staging, monitor);
 
   for (IncomingValue& incoming : values_) {
@@ -310,7 +312,7 @@ void Load::run_fetches(Monitor& monitor) {
 
 void Load::read_data(Monitor& monitor) {
   run_fetches(monitor);
-  const auto use = loan_.use();
+  const auto use = lease_.use();
   const std::span memory = workspace_->staging(false).memory;
   Transfer transfer(workspace_->devices(), memory.first(kMaxBlockBytes));
   if (own_copies_)

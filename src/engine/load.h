@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "engine/handover.h"
 #include "engine/opening.h"
 #include "engine/own_copies.h"
+#include "engine/replica_exchange.h"
 #include "plan/load_plan.h"
 #include "shardkeep/checkpointer.h"
 
@@ -17,8 +17,8 @@ inline constexpr const char* kModified = "; destinations were modified";
 /// One rank's part in one load. docs/architecture.md describes the steps.
 class Load final : public Opening {
  public:
-  Load(Team& team, std::shared_ptr<Workspace> workspace, const LoadOptions& options)
-      : Opening(team, std::move(workspace), options.observer), options_(options) {}
+  Load(ProcessGroup& group, std::shared_ptr<Workspace> workspace, const LoadOptions& options)
+      : Opening(group, std::move(workspace), options.observer), options_(options) {}
 
   /// With `version`, which is from an Inventory, it loads that checkpoint or none.
   LoadReport run(State& state, const Path& path, const std::optional<std::string>& version);
@@ -73,7 +73,7 @@ class Load final : public Opening {
   std::vector<Fetch> fetches_;
   std::vector<View> padding_;  ///< The parts of destinations that lie beyond what is stored.
   std::deque<IncomingValue> values_;
-  std::unique_ptr<Handovers> handovers_;
+  std::unique_ptr<ReplicaExchange> replica_exchange_;
 
   std::int64_t bytes_to_read_ = 0;
   std::int64_t pool_peak_ = 0;

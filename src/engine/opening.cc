@@ -7,9 +7,9 @@ namespace shardkeep {
 Inventory Opening::take_inventory(const Path& path) {
   Call call = describe_call("load", {}, path);
   call.options = ", beginning with its keys";
-  team_.open(call);
+  group_.open(call);
   open({});
-  Mail<Record> own;
+  PacketMap<Record> own;
   for (const Record& record : bucket_.records) {
     if (record.zone) continue;
     own.post(router_.address_at(ranks_ - 1, RecordName(record).digest()),
@@ -19,21 +19,21 @@ Inventory Opening::take_inventory(const Path& path) {
   for (auto& [address, record] : router_.deliver(std::move(own))) {
     inventory.entries.push_back(std::move(record.entry));
   }
-  return team_.broadcast(inventory, ranks_ - 1);
+  return group_.broadcast(inventory, ranks_ - 1);
 }
 
 void Opening::open(const std::optional<std::string>& version) {
-  team_.run("reading the manifest", step(&Opening::identify, is_coordinator()));
-  manifest_ = team_.broadcast(manifest_, 0);
-  if (version) team_.attempt([&] { expect(*version); }, Team::Blame::kNobody);
+  group_.run("reading the manifest", step(&Opening::identify, is_coordinator()));
+  manifest_ = group_.broadcast(manifest_, 0);
+  if (version) group_.attempt([&] { expect(*version); }, ProcessGroup::Blame::kNobody);
   if (is_foreign()) {
-    team_.run("reading the index", step(&Opening::read_foreign_index, !is_coordinator()));
+    group_.run("reading the index", step(&Opening::read_foreign_index, !is_coordinator()));
     return;
   }
   std::uint64_t index_bytes = 0;
   for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
   owners_ = Owners(ranks_, index_bytes);
-  team_.run("reading the index", step(&Opening::read_index, owners_.owner_at(rank_).has_value()));
+  group_.run("reading the index", step(&Opening::read_index, owners_.owner_at(rank_).has_value()));
 }
 
 void Opening::expect(const std::string& version) const {

@@ -23,8 +23,8 @@ struct Inventory {
 /// the index. A load begins so.
 class Opening : public Operation {
  public:
-  Opening(Team& team, std::shared_ptr<Workspace> workspace, const Observer& observer)
-      : Operation("load", team, std::move(workspace), observer) {}
+  Opening(ProcessGroup& group, std::shared_ptr<Workspace> workspace, const Observer& observer)
+      : Operation("load", group, std::move(workspace), observer) {}
 
   /// A whole call. Every rank gets the result, which grows with the keys but not with the job.
   Inventory take_inventory(const Path& path);
@@ -35,7 +35,7 @@ class Opening : public Operation {
   /// Collective. Throws kReplaced if the checkpoint is not `version`.
   void open(const std::optional<std::string>& version);
 
-  const Router router_{team_};
+  const Router router_{group_};
   native::Manifest manifest_;  ///< Of a foreign checkpoint, it has only an id.
   Owners owners_ = {1, 0};
   native::Index bucket_;            ///< If this rank is an owner.

@@ -14,7 +14,7 @@ Path normal_form(const Path& path) {
 }  // namespace
 
 void Operation::take_in(const State& state) {
-  if (team_.has_straggler(workspace_->timeout() / 2)) {
+  if (group_.has_straggler(workspace_->timeout() / 2)) {
     fail(ErrorCode::kTimeout, "a thread of an earlier call is still stuck in I/O");
   }
   layout_ = std::make_unique<Layout>(state, rank_, ranks_);
@@ -39,24 +39,24 @@ Call Operation::describe_call(const char* verb, const State& state, const Path& 
   return call;
 }
 
-Team::Outcome Operation::run_phase(const char* phase, std::int64_t bytes, const char* doing,
-                                   Task::Work work) {
+ProcessGroup::Outcome Operation::run_phase(const char* phase, std::int64_t bytes, const char* doing,
+                                           Task::Work work) {
   // The phase is announced once its work has started, so that a slow callback cannot hold that up.
   bool announced = false;
-  return team_.run(doing, std::move(work), [&](std::int64_t moved) {
+  return group_.run(doing, std::move(work), [&](std::int64_t moved) {
     if (!std::exchange(announced, true)) recorder_.enter(phase, bytes);
     recorder_.progress(moved);
   });
 }
 
 void Operation::let_go() noexcept {
-  loan_.end();
+  lease_.end();
   if (layout_) workspace_->devices().settle();
 }
 
 Error Operation::give_up(const Error& cause) {
   let_go();
-  Error error = team_.account_for(cause);
+  Error error = group_.account_for(cause);
   recorder_.finish();
   recorder_.log(LogLevel::kError, error.what());
   return error;

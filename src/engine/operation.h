@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
+#include "engine/process_group.h"
 #include "engine/recorder.h"
-#include "engine/team.h"
 #include "engine/workspace.h"
 #include "formats/memory/memory.h"
 #include "plan/layout.h"
@@ -30,12 +30,12 @@ class Operation : public std::enable_shared_from_this<Operation> {
   }
 
  protected:
-  /// The work of a step may use neither `team` nor the recorder.
-  Operation(const char* verb, Team& team, std::shared_ptr<Workspace> workspace,
+  /// The work of a step may use neither `group` nor the recorder.
+  Operation(const char* verb, ProcessGroup& group, std::shared_ptr<Workspace> workspace,
             const Observer& observer)
-      : team_(team),
-        rank_(team.rank()),
-        ranks_(team.size()),
+      : group_(group),
+        rank_(group.rank()),
+        ranks_(group.size()),
         workspace_(std::move(workspace)),
         recorder_(verb, observer) {}
 
@@ -45,7 +45,8 @@ class Operation : public std::enable_shared_from_this<Operation> {
   /// Readies the pool; see Workspace::provide_pool.
   void provide_pool(std::int64_t bytes_to_hold = 0);
 
-  /// Sets the folder, and does `take_in`. An error is left in the result, for Team::open to share.
+  /// Sets the folder, and does `take_in`. An error is left in the result, for ProcessGroup::open to
+  /// share.
   Call describe_call(const char* verb, const State& state, const Path& path);
 
   /// Returns once neither a thread nor a device will touch the caller's memory. Thread-safe.
@@ -60,20 +61,20 @@ class Operation : public std::enable_shared_from_this<Operation> {
   }
 
   /// A step that is a phase of its own, in which this rank moves about `bytes`.
-  Team::Outcome run_phase(const char* phase, std::int64_t bytes, const char* doing,
-                          Task::Work work);
+  ProcessGroup::Outcome run_phase(const char* phase, std::int64_t bytes, const char* doing,
+                                  Task::Work work);
 
   Storage& storage() const { return workspace_->storage(); }
   Layout& layout() const { return *layout_; }
   bool is_coordinator() const { return rank_ == 0; }
 
-  Team& team_;
+  ProcessGroup& group_;
   const int rank_;
   const int ranks_;
   const std::shared_ptr<Workspace> workspace_;
   Recorder recorder_;
   Path folder_;
-  Loan loan_;
+  MemoryLease lease_;
 
  private:
   Error give_up(const Error& cause);

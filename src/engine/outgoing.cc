@@ -9,21 +9,21 @@
 namespace shardkeep {
 namespace {
 
-/// By holding. A mark on either of two tied keys counts for the one that is written.
+/// By local entry. A mark on either of two tied keys counts for the one that is written.
 std::vector<bool> find_early(const State& state, const Layout& layout) {
   std::set<Key> marked;
   for (const State::Shard& shard : state.shards()) {
     if (shard.placement.changes_early) marked.insert(shard.key);
   }
-  for (const Holding& holding : layout.holdings()) {
-    if (holding.tied_to && marked.contains(holding.key)) marked.insert(*holding.tied_to);
+  for (const LocalEntry& local : layout.entries()) {
+    if (local.tied_to && marked.contains(local.key)) marked.insert(*local.tied_to);
   }
   std::vector<bool> early;
-  for (const Holding& holding : layout.holdings()) {
+  for (const LocalEntry& local : layout.entries()) {
     std::int64_t bytes = 0;
-    for (const Box& box : holding.boxes) bytes += byte_size(holding.dtype, box.extent);
-    early.push_back(holding.kind != EntryKind::kTensor ||
-                    marked.contains(holding.tied_to.value_or(holding.key)) ||
+    for (const Box& box : local.boxes) bytes += byte_size(local.dtype, box.extent);
+    early.push_back(local.kind != EntryKind::kTensor ||
+                    marked.contains(local.tied_to.value_or(local.key)) ||
                     bytes <= kSmallTensorBytes);
   }
   return early;
@@ -34,21 +34,21 @@ std::vector<bool> find_early(const State& state, const Layout& layout) {
 Outgoing::Outgoing(const State& state, const Layout& layout,
                    const std::vector<Assignment>& assignments, bool lazy, bool compress) {
   const std::vector<bool> early =
-      lazy ? find_early(state, layout) : std::vector(layout.holdings().size(), true);
+      lazy ? find_early(state, layout) : std::vector(layout.entries().size(), true);
   const auto add_those = [&](bool are_early) {
     for (const Assignment& assignment : assignments) {
       const Part& part = assignment.part;
-      if (early[part.holding] != are_early) continue;
-      const Holding& holding = layout.holdings()[part.holding];
+      if (early[part.local] != are_early) continue;
+      const LocalEntry& local = layout.entries()[part.local];
       if (!are_early) late_parts.push_back(part);
-      if (holding.kind == EntryKind::kTensor) {
-        windows.push_back(layout.window(holding, part.shard));
-        pieces.push_back({assignment.ordinal, holding.dtype, part.box, compress});
+      if (local.kind == EntryKind::kTensor) {
+        box_views.push_back(layout.box_view(local, part.shard));
+        pieces.push_back({assignment.ordinal, local.dtype, part.box, compress});
       } else {
-        windows.push_back(window_on(encoded_values_.emplace_back(
-            about([&] { return quote(holding.key); },
-                  [&] { return encode_value(state.value(holding.key)); }))));
-        pieces.push_back({assignment.ordinal, DType::kU8, windows.back().box});
+        box_views.push_back(box_view_on(encoded_values_.emplace_back(
+            about([&] { return quote(local.key); },
+                  [&] { return encode_value(state.value(local.key)); }))));
+        pieces.push_back({assignment.ordinal, DType::kU8, box_views.back().box});
       }
       bytes += byte_size(pieces.back().dtype, pieces.back().box.extent);
     }

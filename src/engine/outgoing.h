@@ -17,7 +17,7 @@ struct Outgoing {
            bool lazy, bool compress);
 
   std::vector<native::NewPiece> pieces;
-  std::vector<Window> windows;  ///< The memory of each piece.
+  std::vector<BoxView> box_views;  ///< The memory of each piece.
   std::int64_t bytes = 0;
   std::size_t early_pieces = 0;
   std::int64_t early_bytes = 0;

@@ -23,20 +23,20 @@ bool has_tag(const Value& value, std::string_view name) {
 OwnCopies::OwnCopies(const std::vector<Entry>& stored, const Layout& layout, LoadOptions options,
                      int rank, int ranks)
     : options_(std::move(options)), rank_(rank) {
-  for (const Holding& holding : layout.holdings()) {
-    if (holding.tied_to) ties_.emplace_back(*holding.tied_to, holding.key);
+  for (const LocalEntry& local : layout.entries()) {
+    if (local.tied_to) ties_.emplace_back(*local.tied_to, local.key);
   }
   for (const Entry& copies : stored) {
-    const Holding* holding = layout.find(RankCopiesKey::parse(copies.key)->original);
-    if (holding == nullptr ||
-        (holding->kind == EntryKind::kTensor && holding->boxes.empty() && !holding->is_whole())) {
+    const LocalEntry* local = layout.find(RankCopiesKey::parse(copies.key)->original);
+    if (local == nullptr ||
+        (local->kind == EntryKind::kTensor && local->boxes.empty() && !local->is_whole())) {
       continue;
     }
-    Wanted& wanted = wanted_[holding->key] = {copies, *holding, {}};
-    for (std::size_t shard = 0; shard < layout.views(*holding).size(); ++shard) {
-      wanted.windows.push_back(layout.window(*holding, shard));
+    Wanted& wanted = wanted_[local->key] = {copies, *local, {}};
+    for (std::size_t shard = 0; shard < layout.views(*local).size(); ++shard) {
+      wanted.box_views.push_back(layout.box_view(*local, shard));
     }
-    if (holding->kind == EntryKind::kPerRankValue && options_.per_rank == PerRank::kAll) {
+    if (local->kind == EntryKind::kPerRankValue && options_.per_rank == PerRank::kAll) {
       wanted.choice = Choice::kAll;
     } else if (copies.shape[0] != ranks) {
       wanted.choice = choose_other(
@@ -51,7 +51,7 @@ OwnCopies::Choice OwnCopies::choose_other(const Wanted& wanted, const std::strin
   if (RankCopiesKey::parse(wanted.copies.key)->is_buffer) return Choice::kFirst;
   if (options_.per_rank == PerRank::kFirst) return Choice::kFirst;
   if (options_.per_rank == PerRank::kOwnOrSkip) return Choice::kNothing;
-  const bool takes_list = wanted.holding.kind != EntryKind::kTensor;
+  const bool takes_list = wanted.local.kind != EntryKind::kTensor;
   if (options_.per_rank == PerRank::kAll && takes_list &&
       !own.values().contains(wanted.copies.key)) {
     return Choice::kAll;
@@ -59,7 +59,7 @@ OwnCopies::Choice OwnCopies::choose_other(const Wanted& wanted, const std::strin
   fail(ErrorCode::kMismatch,
        "{} differed between the ranks, and was saved for {}; the per_rank option can skip it or "
        "take the first, or load them all into a value",
-       quote(wanted.holding.key), why_none);
+       quote(wanted.local.key), why_none);
 }
 
 std::vector<Key> OwnCopies::keys() const {
@@ -69,31 +69,31 @@ std::vector<Key> OwnCopies::keys() const {
   return keys;
 }
 
-void OwnCopies::check_fit(const Holding& holding, DType dtype, const Dims& shape) {
+void OwnCopies::check_fit(const LocalEntry& local, DType dtype, const Dims& shape) {
   const std::string obstacle =
-      shape == holding.shape ? tensor_obstacle({.dtype = dtype, .shape = shape}, holding, options_)
-                             : "the shapes differ";
+      shape == local.shape ? tensor_obstacle({.dtype = dtype, .shape = shape}, local, options_)
+                           : "the shapes differ";
   if (!obstacle.empty()) {
     fail(ErrorCode::kMismatch, "{} is stored as {} for this rank, which asks for {}: {}",
-         quote(holding.key), describe(EntryKind::kTensor, dtype, shape),
-         describe(holding.kind, holding.dtype, holding.shape), obstacle);
+         quote(local.key), describe(EntryKind::kTensor, dtype, shape),
+         describe(local.kind, local.dtype, local.shape), obstacle);
   }
-  if (dtype != holding.dtype) findings_.cast.push_back(holding.key);
+  if (dtype != local.dtype) findings_.cast.push_back(local.key);
 }
 
 void OwnCopies::take_own(const Wanted& wanted) {
-  const Holding& holding = wanted.holding;
+  const LocalEntry& local = wanted.local;
   const Value& value = own.value(wanted.copies.key);
-  if (holding.kind != EntryKind::kTensor) {
-    values_[holding.key] = value;
+  if (local.kind != EntryKind::kTensor) {
+    values_[local.key] = value;
     return;
   }
   if (!has_tag(value, "tensor")) {
     fail(ErrorCode::kMismatch, "{} is stored as a value for this rank, which asks for {}",
-         quote(holding.key), describe(holding.kind, holding.dtype, holding.shape));
+         quote(local.key), describe(local.kind, local.dtype, local.shape));
   }
   const InlineArray array = array_in(*as_tagged(value));
-  check_fit(holding, array.dtype, array.shape);
+  check_fit(local, array.dtype, array.shape);
   tensors_.emplace_back(&wanted, array);
 }
 
@@ -132,12 +132,12 @@ State OwnCopies::remainder(const State& state) {
       take_own(wanted);
       continue;
     }
-    if (wanted.holding.kind != EntryKind::kTensor) {
+    if (wanted.local.kind != EntryKind::kTensor) {
       fail(ErrorCode::kMismatch, "{} is stored as a tensor, but is asked for as a value",
            quote(key));
     }
-    check_fit(wanted.holding, copies.dtype, {copies.shape.begin() + 1, copies.shape.end()});
-    for (const auto& [box, view] : wanted.windows) {
+    check_fit(wanted.local, copies.dtype, {copies.shape.begin() + 1, copies.shape.end()});
+    for (const auto& [box, view] : wanted.box_views) {
       Placement row = {copies.shape, box.offset};
       row.offset.insert(row.offset.begin(), rank_);
       rest.add(copies.key, view, row);
@@ -162,14 +162,14 @@ void OwnCopies::fill_tensors(Transfer& transfer, std::span<std::byte> buffer) co
   for (const auto& [wanted, array] : tensors_) {
     const View whole =
         dense_view(const_cast<std::byte*>(array.bytes.data()), array.dtype, array.shape);
-    for (const Window& window : wanted->windows) {
-      const Grid grid = slabs(array.dtype, window.box, std::ssize(buffer));
+    for (const BoxView& box_view : wanted->box_views) {
+      const Grid grid = slabs(array.dtype, box_view.box, std::ssize(buffer));
       for (std::int64_t n = 0; n < grid.size(); ++n) {
         const Box slab = grid.cell(n);
         const View staged = dense_view(buffer.data(), array.dtype, slab.extent);
         copy_elements(staged, subview(whole, slab));
-        about([&key = wanted->holding.key] { return quote(key); },
-              [&] { transfer.deliver(window.view_of(slab), staged); });
+        about([&key = wanted->local.key] { return quote(key); },
+              [&] { transfer.deliver(box_view.view_of(slab), staged); });
         Fences fences = transfer.finish();
         wait_for(fences);
       }

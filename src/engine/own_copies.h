@@ -45,8 +45,8 @@ class OwnCopies {
 
   struct Wanted {
     Entry copies;
-    Holding holding;
-    std::vector<Window> windows;
+    LocalEntry local;
+    std::vector<BoxView> box_views;
     Choice choice = Choice::kOwn;
   };
 
@@ -54,7 +54,7 @@ class OwnCopies {
   Choice choose_other(const Wanted& wanted, const std::string& why_none) const;
   void check_ties() const;
   void take_own(const Wanted& wanted);
-  void check_fit(const Holding& holding, DType dtype, const Dims& shape);
+  void check_fit(const LocalEntry& local, DType dtype, const Dims& shape);
 
   const LoadOptions options_;
   const int rank_;

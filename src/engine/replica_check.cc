@@ -12,18 +12,17 @@ ReplicaCheck::ReplicaCheck(const State& state, const Layout& layout, const SaveP
     : layout_(layout), plan_(plan), is_strict_(is_strict), checksums_(plan.replicas.size()) {
   views_.reserve(plan.replicas.size());
   for (const Copy& copy : plan.replicas) {
-    const Holding& holding = layout.holdings()[copy.holding];
-    if (holding.kind != EntryKind::kTensor) {
-      checksums_[views_.size()] =
-          checksum(about([&] { return quote(holding.key); },
-                         [&] { return encode_value(state.value(holding.key)); }));
+    const LocalEntry& local = layout.entries()[copy.local];
+    if (local.kind != EntryKind::kTensor) {
+      checksums_[views_.size()] = checksum(about(
+          [&] { return quote(local.key); }, [&] { return encode_value(state.value(local.key)); }));
       views_.push_back({.shape = {0}});
       continue;
     }
-    const View& view = layout.views(holding)[copy.shard];
+    const View& view = layout.views(local)[copy.shard];
     const bool in_full =
-        is_strict || holding.is_buffer || byte_size(view.dtype, view.shape) <= kSmallTensorBytes;
-    views_.push_back(in_full ? view : sample_of(view, wire::digest(seed, holding.key).low));
+        is_strict || local.is_buffer || byte_size(view.dtype, view.shape) <= kSmallTensorBytes;
+    views_.push_back(in_full ? view : sample_of(view, wire::digest(seed, local.key).low));
   }
 }
 
@@ -39,11 +38,11 @@ void ReplicaCheck::read_replicas(const ViewReader& reader) {
 }
 
 void ReplicaCheck::refuse_unless_kept(const Difference& difference) const {
-  const Holding& holding = layout_.holdings()[difference.holding];
-  if (holding.may_differ() && (holding.is_buffer || !is_strict_)) return;
-  const bool is_tensor = holding.kind == EntryKind::kTensor;
+  const LocalEntry& local = layout_.entries()[difference.local];
+  if (local.may_differ() && (local.is_buffer || !is_strict_)) return;
+  const bool is_tensor = local.kind == EntryKind::kTensor;
   fail(ErrorCode::kInvalidArgument, "{} {}{} differs between rank {} and rank {}; {}",
-       is_tensor ? "the tensor" : "the value", quote(holding.key),
+       is_tensor ? "the tensor" : "the value", quote(local.key),
        is_tensor && difference.box ? " " + to_string(*difference.box) : "", difference.first_rank,
        difference.other_rank, advice_on_replicas());
 }
@@ -56,31 +55,31 @@ void ReplicaCheck::Divergence::merge(const Divergence& later) {
 }
 
 // Every rank hears of every key that differs, since a value for each rank needs one from all.
-bool ReplicaCheck::compare(Team& team, const Router& router) {
+bool ReplicaCheck::compare(ProcessGroup& group, const Router& router) {
   const auto differences =
       compare_copies(layout_, plan_.replicas, checksums_, plan_.unlike, router);
   if (!differences) return false;
   std::map<Key, bool> is_alike;  // In dtype and shape, by the keys that differ.
-  team.attempt(
+  group.attempt(
       [&] {
         for (const Difference& difference : *differences) {
           refuse_unless_kept(difference);
-          is_alike[layout_.holdings()[difference.holding].key] = difference.box.has_value();
+          is_alike[layout_.entries()[difference.local].key] = difference.box.has_value();
         }
       },
-      Team::Blame::kNobody);
+      ProcessGroup::Blame::kNobody);
 
-  Mail<Divergence> own;
-  for (const Holding& holding : layout_.holdings()) {
-    auto found = is_alike.find(holding.key);
-    if (found == is_alike.end() && holding.tied_to) found = is_alike.find(*holding.tied_to);
+  PacketMap<Divergence> own;
+  for (const LocalEntry& local : layout_.entries()) {
+    auto found = is_alike.find(local.key);
+    if (found == is_alike.end() && local.tied_to) found = is_alike.find(*local.tied_to);
     if (found == is_alike.end()) continue;
-    const bool is_large = byte_size(holding.dtype, holding.shape) > kSmallTensorBytes;
-    own.post(RecordName(holding.key).digest(),
-             {holding.key, team.rank(), 1, holding.is_buffer, is_large && found->second});
+    const bool is_large = byte_size(local.dtype, local.shape) > kSmallTensorBytes;
+    own.post(RecordName(local.key).digest(),
+             {local.key, group.rank(), 1, local.is_buffer, is_large && found->second});
   }
-  ranks_ = team.size();
-  for (const Divergence& one : team.share_all(router, std::move(own))) divergences_[one.key] = one;
+  ranks_ = group.size();
+  for (const Divergence& one : group.share_all(router, std::move(own))) divergences_[one.key] = one;
   return true;
 }
 
@@ -89,19 +88,19 @@ bool ReplicaCheck::is_stacked(const Divergence& divergence) const {
 }
 
 void ReplicaCheck::read_own_copies(const ViewReader& reader) {
-  std::vector<const Holding*> holdings;
+  std::vector<const LocalEntry*> locals;
   std::vector<View> views;
-  for (const Holding& holding : layout_.holdings()) {
-    const auto found = divergences_.find(holding.key);
+  for (const LocalEntry& local : layout_.entries()) {
+    const auto found = divergences_.find(local.key);
     if (found == divergences_.end() || is_stacked(found->second)) continue;
-    if (holding.kind != EntryKind::kTensor || !holding.is_whole()) continue;
-    holdings.push_back(&holding);
-    views.push_back(holding.boxes.empty() ? View{.shape = {0}} : layout_.views(holding)[0]);
+    if (local.kind != EntryKind::kTensor || !local.is_whole()) continue;
+    locals.push_back(&local);
+    views.push_back(local.boxes.empty() ? View{.shape = {0}} : layout_.views(local)[0]);
   }
   std::vector<Bytes> bytes = reader.bytes(views);
-  for (std::size_t i = 0; i < holdings.size(); ++i) {
-    own_tensors_[holdings[i]->key] = tagged_array(
-        "tensor", {holdings[i]->dtype, holdings[i]->shape, std::exchange(bytes[i], {})});
+  for (std::size_t i = 0; i < locals.size(); ++i) {
+    own_tensors_[locals[i]->key] =
+        tagged_array("tensor", {locals[i]->dtype, locals[i]->shape, std::exchange(bytes[i], {})});
   }
 }
 
@@ -121,11 +120,11 @@ State ReplicaCheck::separate(const State& state, int rank) {
   for (const auto& [key, divergence] : divergences_) {
     const Key copies = RankCopiesKey{key, divergence.is_buffer}.key();
     if (is_stacked(divergence)) {
-      const Holding& holding = *layout_.find(key);
-      Placement row = {holding.shape, Dims(holding.shape.size() + 1), {}, false, true};
+      const LocalEntry& local = *layout_.find(key);
+      Placement row = {local.shape, Dims(local.shape.size() + 1), {}, false, true};
       row.global_shape.insert(row.global_shape.begin(), ranks_);
       row.offset[0] = rank;
-      result.add(copies, layout_.views(holding)[0], row);
+      result.add(copies, layout_.views(local)[0], row);
     } else if (own_tensors_.contains(key)) {
       result.set_per_rank(copies, std::move(own_tensors_.at(key)));
     } else {

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "engine/contents.h"
-#include "engine/team.h"
+#include "engine/process_group.h"
+#include "engine/view_reader.h"
 #include "plan/save_plan.h"
 
 namespace shardkeep {
@@ -25,7 +25,7 @@ class ReplicaCheck {
 
   /// Collective. Returns whether anything differs, on any rank. Throws kInvalidArgument if the
   /// ranks' copies of that cannot be kept.
-  bool compare(Team& team, const Router& router);
+  bool compare(ProcessGroup& group, const Router& router);
 
   /// Takes this rank's copies of the tensors that differ and will be stored as values.
   void read_own_copies(const ViewReader& reader);

@@ -20,15 +20,15 @@ std::string describe(const RestoreOptions& options) {
 }  // namespace
 
 std::optional<std::int64_t> Restoration::next() {
-  found_ = keeper_.survey(describe(options_));
+  found_ = manager_.survey(describe(options_));
   if (!options_.step) {
     if (const auto error = error_from([&] { found_.check_latest(); })) {
       give_up(error->code(), fmt::format("cannot tell which step of {} is the latest: {}",
-                                         quote(keeper_.root()), error->what()));
+                                         quote(manager_.root()), error->what()));
     }
   } else if (std::ranges::count(found_.steps, *options_.step, &native::Step::number) == 0) {
     const native::Step* latest = found_.latest();
-    fail(ErrorCode::kNotFound, "{} has no step {}{}", quote(keeper_.root()), *options_.step,
+    fail(ErrorCode::kNotFound, "{} has no step {}{}", quote(manager_.root()), *options_.step,
          latest == nullptr ? "" : fmt::format("; its latest is {}", latest->number));
   }
   const native::Step* chosen = choose();
@@ -36,7 +36,7 @@ std::optional<std::int64_t> Restoration::next() {
   folder_ = chosen == nullptr ? "" : chosen->id.folder;
   if (!report_.step && !(reasons_.empty() && spoilers_.empty())) {
     give_up(ErrorCode::kCorrupt,
-            fmt::format("no step of {} can be restored: {}", quote(keeper_.root()),
+            fmt::format("no step of {} can be restored: {}", quote(manager_.root()),
                         reasons_.empty() ? "they were removed" : reasons_[0]));
   }
   return report_.step;
@@ -89,7 +89,7 @@ void Restoration::note_history() {
     if (step.number > report_.step) higher.push_back(step.id);
     if (std::ranges::count(report_.damaged_steps, step.number) > 0) damaged.push_back(step.id);
   }
-  keeper_.note_restore(std::move(higher), damaged);
+  manager_.note_restore(std::move(higher), damaged);
 }
 
 void Restoration::give_up(ErrorCode code, const std::string& message) const {
@@ -120,7 +120,7 @@ void Restoration::warn_of_unusable() {
                     found_.uncommitted.back()));
   }
   if (report_.step) return;
-  if (const auto other = keeper_.find_other_checkpoint()) {
+  if (const auto other = manager_.find_other_checkpoint()) {
     report_.warnings.push_back(fmt::format(
         "the checkpoint {} was passed over, since it is not named like 'step-100'", quote(*other)));
   }

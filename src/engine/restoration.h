@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/step_keeper.h"
+#include "engine/manager_impl.h"
 
 namespace shardkeep {
 
@@ -12,15 +12,15 @@ namespace shardkeep {
 /// step, and calls `failed` and starts again, or else `finish`. `next` and `finish` are collective.
 class Restoration {
  public:
-  /// `keeper` must outlive it.
-  Restoration(StepKeeper& keeper, RestoreOptions options)
-      : keeper_(keeper), options_(std::move(options)) {}
+  /// `manager` must outlive it.
+  Restoration(ManagerImpl& manager, RestoreOptions options)
+      : manager_(manager), options_(std::move(options)) {}
 
   /// Nothing if the run has no step yet. Throws if none is left to try.
   std::optional<std::int64_t> next();
 
   /// The folder of the step that `next` gave.
-  Path path() const { return keeper_.root() / folder_; }
+  Path path() const { return manager_.root() / folder_; }
 
   /// Throws unless it is worth calling `next` again.
   void failed(const Error& error, const LoadAttempt& attempt);
@@ -34,7 +34,7 @@ class Restoration {
   void refuse_mixture() const;
   void warn_of_unusable();
 
-  StepKeeper& keeper_;
+  ManagerImpl& manager_;
   const RestoreOptions options_;
   native::Survey found_;
   std::string folder_;

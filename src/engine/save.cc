@@ -33,10 +33,10 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
   Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
   call.unchanged = plans.given && plans.given->fingerprint == fingerprint;
 
-  const Agreement agreement = team_.open(call);
+  const Agreement agreement = group_.open(call);
   id_ = agreement.id;
   use_plan(plans.given, agreement.unchanged, std::move(fingerprint));
-  team_.attempt([&] {
+  group_.attempt([&] {
     prepare_outgoing(state);
     replica_check_ = std::make_unique<ReplicaCheck>(state, layout(), *plan_, check_replicas_,
                                                     checksum(bytes_of(id_)));
@@ -45,13 +45,13 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
   });
   if (replicas_differ()) keep_own_copies(state, plans.separated);
   replica_check_.reset();
-  if (lazy_) team_.run("sampling its tensors", step(&Save::sample_late_tensors));
+  if (lazy_) group_.run("sampling its tensors", step(&Save::sample_late_tensors));
   if (run_) clear_after_crashes();
-  or_undo([&] { team_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
+  or_undo([&] { group_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
 
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
 
-  source_ = std::make_unique<MemorySource>(outgoing_->windows, workspace_->devices(), loan_,
+  source_ = std::make_unique<MemorySource>(outgoing_->box_views, workspace_->devices(), lease_,
                                            async_ ? Reuse::kNotSoon : Reuse::kSoon);
   if (async_) {
     capture_ = std::make_unique<Capture>(*source_, outgoing_->early_pieces, outgoing_->early_bytes,
@@ -81,13 +81,13 @@ bool Save::replicas_differ() {
   if (check_replicas_) {
     run_phase("check", replica_check_->bytes(), kDoing, step(&Save::read_replicas));
   } else if (ranks_ > 1) {
-    team_.run(kDoing, step(&Save::read_replicas, replica_check_->bytes() > 0));
+    group_.run(kDoing, step(&Save::read_replicas, replica_check_->bytes() > 0));
   }
-  return replica_check_->compare(team_, router_);
+  return replica_check_->compare(group_, router_);
 }
 
 void Save::keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& plan) {
-  team_.run("reading what differs between the ranks", step(&Save::read_own_copies));
+  group_.run("reading what differs between the ranks", step(&Save::read_own_copies));
   State separated;
   Bytes fingerprint;
   const auto error = error_from([&] {
@@ -95,9 +95,9 @@ void Save::keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& 
     take_in(separated);
     fingerprint = layout().fingerprint();
   });
-  const bool unchanged = team_.least(plan && plan->fingerprint == fingerprint ? 1 : 0, error) == 1;
+  const bool unchanged = group_.least(plan && plan->fingerprint == fingerprint ? 1 : 0, error) == 1;
   use_plan(plan, unchanged, std::move(fingerprint));
-  team_.attempt([&] { prepare_outgoing(separated); });
+  group_.attempt([&] { prepare_outgoing(separated); });
 }
 
 Report Save::finish() {
@@ -125,7 +125,7 @@ void Save::capture(Capture::Part part) noexcept {
 // A device copies in order, so once the samples have been read again, so has all the rest.
 void Save::confirm_unchanged(std::span<std::byte> scratch) {
   Monitor unwatched;
-  change_check_->verify({workspace_->devices(), loan_, scratch, unwatched});
+  change_check_->verify({workspace_->devices(), lease_, scratch, unwatched});
   if (on_captured_) on_captured_();
 }
 
@@ -144,7 +144,7 @@ void Save::or_undo(const std::function<void()>& steps) {
 }
 
 void Save::write_and_stage() {
-  const Team::Outcome written =
+  const ProcessGroup::Outcome written =
       run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data, has_file()));
   recorder_.report.bytes = written.bytes;
   recorder_.report.slowest_rank = written.slowest_rank;
@@ -152,16 +152,16 @@ void Save::write_and_stage() {
   recorder_.enter("commit");
 
   announce_file();
-  team_.run("writing the index", step(&Save::witness_and_index));
+  group_.run("writing the index", step(&Save::witness_and_index));
   collect_index_parts();
-  team_.run("writing the manifest", step(&Save::stage_manifest, is_coordinator()));
+  group_.run("writing the manifest", step(&Save::stage_manifest, is_coordinator()));
 }
 
 // Whether ranks are dealt to hosts in blocks or in turn, one of the two witnesses is on another
 // host.
 void Save::announce_file() {
   wire::Outbox to_witnesses;
-  Mail<Sole<native::DataFile>> to_owner;
+  PacketMap<Sole<native::DataFile>> to_owner;
   if (has_file()) {
     for (const int witness : std::set{(rank_ + 1) % ranks_, (rank_ + ranks_ / 2) % ranks_}) {
       to_witnesses.send(witness, own_file_);
@@ -169,14 +169,14 @@ void Save::announce_file() {
     const int owner = plan_->owners.rank_for(route_hash(own_file_.id));
     to_owner.post(router_.address_at(owner, {0, own_file_.id}), {own_file_});
   }
-  witnessed_files_ = wire::decode_all<native::DataFile>(team_.exchange(to_witnesses.take()));
+  witnessed_files_ = wire::decode_all<native::DataFile>(group_.exchange(to_witnesses.take()));
   for (auto& [address, row] : router_.deliver(std::move(to_owner))) {
     indexed_files_.push_back(std::move(row.item));
   }
 }
 
 void Save::collect_index_parts() {
-  Mail<Sole<native::IndexPart>> parts;
+  PacketMap<Sole<native::IndexPart>> parts;
   if (owner_) {
     parts.post(router_.address_at(0, {0, static_cast<std::uint64_t>(*owner_)}), {own_part_});
   }
@@ -188,7 +188,7 @@ void Save::collect_index_parts() {
 
 void Save::publish() {
   try {
-    team_.run("committing", step(&Save::publish_manifest, is_coordinator()));
+    group_.run("committing", step(&Save::publish_manifest, is_coordinator()));
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kCommunication) throw;
     if (native::Commit::may_have_published(error)) {
@@ -202,14 +202,14 @@ void Save::publish() {
 }
 
 void Save::clear_after_crashes() {
-  team_.run("looking for what crashes left", step(&Save::find_crash_leftovers, is_coordinator()));
+  group_.run("looking for what crashes left", step(&Save::find_crash_leftovers, is_coordinator()));
   remove_leftovers();
 }
 
 // The new checkpoint stands whatever happens here, so every failure is only a warning.
 void Save::clear_away() {
-  const auto error = team_.forgive([&] {
-    team_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
+  const auto error = group_.forgive([&] {
+    group_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
     remove_leftovers();
   });
   if (error) {
@@ -219,27 +219,27 @@ void Save::clear_away() {
 }
 
 void Save::remove_leftovers() {
-  leftovers_ = team_.broadcast(leftovers_, 0);
+  leftovers_ = group_.broadcast(leftovers_, 0);
   for (const std::string& warning : leftovers_.warnings) recorder_.warn(warning);
   for (const std::int64_t removed : leftovers_.steps) {
     recorder_.report.removed_steps.push_back(removed);
     recorder_.log(LogLevel::kInfo, fmt::format("save: removing step {}", removed));
   }
   if (leftovers_.saves.empty()) return;
-  team_.run("removing old files", step(&Save::remove_share));
-  team_.run("removing old files", step(&Save::remove_rest, is_coordinator()));
+  group_.run("removing old files", step(&Save::remove_share));
+  group_.run("removing old files", step(&Save::remove_rest, is_coordinator()));
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
 }
 
 void Save::undo() {
   let_go();
-  team_.tidy("removing its files", step(&Save::remove_own_files));
-  team_.tidy("removing the folder",
-             step(&Save::remove_remains, is_coordinator() && !team_.has_straggler()));
+  group_.tidy("removing its files", step(&Save::remove_own_files));
+  group_.tidy("removing the folder",
+              step(&Save::remove_remains, is_coordinator() && !group_.has_straggler()));
 }
 
 ViewReader Save::view_reader(Monitor& monitor) {
-  return {workspace_->devices(), loan_, workspace_->staging(false).memory, monitor};
+  return {workspace_->devices(), lease_, workspace_->staging(false).memory, monitor};
 }
 
 void Save::read_replicas(Monitor& monitor) { replica_check_->read_replicas(view_reader(monitor)); }
@@ -274,7 +274,8 @@ void Save::write_data(Monitor& monitor) {
                                        workspace_->staging_to_hold(outgoing_->bytes), monitor)
                         : run_pipeline(writer, *source_, writer,
                                        workspace_->staging(writer.is_direct()), monitor);
-    loan_.check();  // Had the caller given up waiting, a device copy might have seen a later state.
+    lease_
+        .check();  // Had the caller given up waiting, a device copy might have seen a later state.
     own_file_ = writer.finish();
   } catch (...) {
     if (capture_) capture_->close();  // The caller need not wait for the other ranks to hear of it.

@@ -20,9 +20,9 @@ class Save final : public Operation {
  public:
   enum class Mode : std::uint8_t { kBlocking, kAsync };
 
-  Save(Team& team, std::shared_ptr<Workspace> workspace, const SaveOptions& options, Mode mode,
-       std::optional<native::Retention> retention)
-      : Operation("save", team, std::move(workspace), options.observer),
+  Save(ProcessGroup& group, std::shared_ptr<Workspace> workspace, const SaveOptions& options,
+       Mode mode, std::optional<native::Retention> retention)
+      : Operation("save", group, std::move(workspace), options.observer),
         overwrite_(options.overwrite),
         compress_(options.compress),
         async_(mode == Mode::kAsync),
@@ -94,7 +94,7 @@ class Save final : public Operation {
   const bool check_replicas_;
   const std::function<void()> on_captured_;
   const std::optional<native::Retention> retention_;  ///< If this is a step of a run.
-  const Router router_{team_};
+  const Router router_{group_};
   std::string id_;
   std::shared_ptr<const RankPlan> plan_;
   std::optional<int> owner_;

@@ -10,7 +10,7 @@ namespace shardkeep {
 namespace {
 
 /// Fills `into`, which is on the host, from the pieces of `reading`.
-void read_box(const Reading& reading, const Window& into, Reader& reader, const Staging& staging,
+void read_box(const Reading& reading, const BoxView& into, Reader& reader, const Staging& staging,
               Monitor& monitor) {
   const Entry& stored = reading.match.stored;
   std::vector<Fetch> fetches;
@@ -19,8 +19,8 @@ void read_box(const Reading& reading, const Window& into, Reader& reader, const 
     fetches.push_back({&stored.key, stored.dtype, read.piece, {into}});
   }
   const Devices none;
-  Loan loan;
-  MemorySink sink(fetches, none, loan, Reuse::kSoon);
+  MemoryLease lease;
+  MemorySink sink(fetches, none, lease, Reuse::kSoon);
   const std::unique_ptr<Scan> scan = reader.scan(fetches);
   run_pipeline(*scan, *scan, sink, staging, monitor);
 }
@@ -44,7 +44,7 @@ void check_tie(const Layout& layout, const Reading& reading, const Reading& twin
   std::byte* const first = &staging.memory[2 * quarter];
   std::byte* const second = &staging.memory[3 * quarter];
   staging = {staging.memory.first(2 * quarter), staging.threads};
-  const DType dtype = layout.holdings()[twin.match.holding].dtype;
+  const DType dtype = layout.entries()[twin.match.local].dtype;
   for (const Part& target : twin.targets) {
     const Grid grid = slabs(dtype, target.box, quarter);
     for (std::int64_t n = 0; n < grid.size(); ++n) {

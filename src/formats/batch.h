@@ -56,7 +56,7 @@ struct Batch {
   Operand operand_of(const Block& block) const {
     return {buffer.data() + block.offset, block.dtype, block.box.extent};
   }
-  Window window_of(const Block& block) const {
+  BoxView box_view_of(const Block& block) const {
     return {block.box, dense_view(buffer.data() + block.offset, block.dtype, block.box.extent)};
   }
 

@@ -15,8 +15,8 @@ constexpr std::int64_t kLongBlockBytes = 64 << 10;
 
 /// Where `block` belongs, if that is one place that has its dtype and layout.
 std::byte* sole_place(const Block& block, const Fetch& fetch) {
-  const Window* sole = nullptr;
-  for (const Window& target : fetch.targets) {
+  const BoxView* sole = nullptr;
+  for (const BoxView& target : fetch.targets) {
     if (!intersect(block.box, target.box)) continue;
     if (std::exchange(sole, &target) != nullptr) return nullptr;
   }
@@ -34,8 +34,8 @@ void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std:
   const std::span scratch = space.subspan(kMaxBlockBytes);
   const std::unique_ptr<Scan> scan = reader.scan(fetches);
   const Devices none;
-  Loan loan;
-  MemorySink sink(fetches, none, loan, Reuse::kSoon);
+  MemoryLease lease;
+  MemorySink sink(fetches, none, lease, Reuse::kSoon);
   for (Batch batch; !(batch = scan->next(kLongBlockBytes)).blocks.empty();) {
     const Block& first = batch.blocks[0];
     std::byte* const place =
@@ -72,7 +72,7 @@ Fences CheckpointSource::fill(Batch& batch, std::span<std::byte> scratch) {
     const auto want = [&](const Piece& piece) {
       const auto [place, is_new] = positions.try_emplace({item.entry, piece}, fetches.size());
       if (is_new) fetches.push_back({&item.entry->key, item.stored, piece, {}});
-      fetches[place->second].targets.push_back(batch.window_of(block));
+      fetches[place->second].targets.push_back(batch.box_view_of(block));
     };
     if (item.index == nullptr) {
       want(item.bytes);
@@ -90,7 +90,7 @@ Value read_value(Reader& reader, const Entry& entry) {
   for (const Piece& piece : pieces_of(entry.runs)) {
     const Piece stored = reader.bytes_of_value(piece);
     Bytes bytes(stored.box.extent[0]);
-    fetch_now(reader, {{&entry.key, DType::kU8, stored, {window_on(bytes)}}},
+    fetch_now(reader, {{&entry.key, DType::kU8, stored, {box_view_on(bytes)}}},
               {space.get(), CheckpointSource::kScratchBytes});
     values[piece.box.axes() == 0 ? 0 : piece.box.offset[0]] =
         about([&] { return "the value " + quote(entry.key); }, [&] { return decode_value(bytes); });

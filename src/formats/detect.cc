@@ -106,7 +106,7 @@ Format detect_folder(Storage& storage, const Path& folder) {
   if (has_usual(hub::kTorchSave) && !has_usual(hub::kSafetensors)) return Format::kTorchSave;
   if (has_model(hub::kSafetensors)) return Format::kSafetensors;
   if (has(dcp::is_metadata_name)) return Format::kDcp;
-  if (has(native::is_receipt)) {
+  if (has(native::is_commit_marker)) {
     if (native::has_manifest(storage, folder)) return Format::kShardkeep;  // It has just come.
     fail(ErrorCode::kCorrupt, "{} is missing, though its save was committed",
          quote(folder / native::kManifestName));

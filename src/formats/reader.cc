@@ -7,7 +7,7 @@ namespace shardkeep {
 
 Box wanted_box(const Fetch& fetch) {
   Box box = fetch.targets[0].box;
-  for (const Window& target : fetch.targets) box = enclose(box, target.box);
+  for (const BoxView& target : fetch.targets) box = enclose(box, target.box);
   return intersect(box, fetch.piece.box).value_or(fetch.piece.box);
 }
 

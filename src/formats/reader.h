@@ -15,7 +15,7 @@ struct Fetch {
   const Key* key = nullptr;  ///< For error messages.
   DType dtype = DType::kU8;  ///< As stored.
   Piece piece;
-  std::vector<Window> targets;  ///< Each overlaps the piece, and may reach beyond it.
+  std::vector<BoxView> targets;  ///< Each overlaps the piece, and may reach beyond it.
 };
 
 /// Yields blocks that cover all that a list of fetches wants, and checks them if the format can.

@@ -15,7 +15,7 @@ namespace {
 /// Below this, reading the unwanted rest of a row costs less than another call would.
 constexpr std::int64_t kShortestRead = 2048;
 
-/// Of a stretch of the file that is read to pick elements out of.
+/// Of a range of the file that is read to pick elements out of.
 constexpr std::int64_t kLongestDetour = 512 << 10;
 
 std::int64_t element_at(const Dims& index, const Dims& strides) {
@@ -48,7 +48,7 @@ void read_rows(const StoredArray& array, const Box& box, std::span<std::byte> bu
 }
 
 /// Halves `box` until it lies close enough together in the file to be read at once.
-void read_strided(const StoredArray& array, const Box& box, const Window& target) {
+void read_strided(const StoredArray& array, const Box& box, const BoxView& target) {
   const std::int64_t width = bit_width(array.dtype) / 8;
   std::int64_t span = width;
   std::optional<std::size_t> outermost;

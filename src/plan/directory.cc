@@ -63,14 +63,14 @@ Address Directory::address_of(const RecordName& name) const {
 }
 
 std::vector<std::optional<Directory::Answer>> Directory::ask(std::vector<Question> questions) {
-  std::vector<Letter<Wanted>> letters;
-  letters.reserve(questions.size());
+  std::vector<Packet<Wanted>> packets;
+  packets.reserve(questions.size());
   for (auto& [name, boxes, runs] : std::exchange(questions, {})) {
-    letters.push_back({address_of(name), {std::move(boxes), runs}});
-    letters.back().body.shorten();
+    packets.push_back({address_of(name), {std::move(boxes), runs}});
+    packets.back().body.shorten();
   }
   return router_.ask(
-      letters,
+      packets,
       [&](const Address& address, const Wanted& wanted) -> std::optional<Answer> {
         const auto found = held_.find(address);
         if (found == held_.end()) return std::nullopt;

@@ -27,7 +27,7 @@ View with_axes(View view, std::size_t axes) {
 }
 
 void cut_flat_view(const View& flat, const Box& box, std::int64_t start,
-                   std::vector<Window>& windows) {
+                   std::vector<BoxView>& box_views) {
   if (flat.shape.size() != 1) {
     fail(ErrorCode::kInvalidArgument, "a flat range needs a view with one axis, not shape {}",
          to_string(flat.shape));
@@ -45,11 +45,11 @@ void cut_flat_view(const View& flat, const Box& box, std::int64_t start,
     view.strides = row_major_strides(part.extent);
     for (std::int64_t& stride : view.strides) stride *= step;
     done += volume(part.extent);
-    windows.push_back({std::move(part), std::move(view)});
+    box_views.push_back({std::move(part), std::move(view)});
   }
 }
 
-void add_windows(const State::Shard& shard, std::vector<Window>& windows) {
+void add_box_views(const State::Shard& shard, std::vector<BoxView>& box_views) {
   const Placement& placement = shard.placement;
   const Dims& shape = global_shape_of(shard);
   check_view(shard.view);
@@ -57,61 +57,62 @@ void add_windows(const State::Shard& shard, std::vector<Window>& windows) {
   if (volume(shard.view.shape) == 0) return;  // Wherever it claims to be.
   Box box = Box::whole(shape);
   if (!placement.offset.empty()) box.offset = placement.offset;
-  const std::size_t first = windows.size();
+  const std::size_t first = box_views.size();
   if (placement.flat) {
     if (!placement.flat->extent.empty()) box.extent = placement.flat->extent;
     check_box(DType::kU8, shape, box);  // Only the run has to lie on byte boundaries.
-    cut_flat_view(shard.view, box, placement.flat->start, windows);
+    cut_flat_view(shard.view, box, placement.flat->start, box_views);
   } else {
     View view = with_axes(shard.view, shape.size());
     box.extent = view.shape;
-    windows.push_back({std::move(box), std::move(view)});
+    box_views.push_back({std::move(box), std::move(view)});
   }
-  for (std::size_t i = first; i < windows.size(); ++i) {
-    check_box(shard.view.dtype, shape, windows[i].box);
+  for (std::size_t i = first; i < box_views.size(); ++i) {
+    check_box(shard.view.dtype, shape, box_views[i].box);
   }
 }
 
-/// Fills `holding` from all the shards of its key, and returns their views.
-std::vector<View> hold_tensor(const std::vector<const State::Shard*>& shards, Holding& holding) {
-  holding.dtype = shards[0]->view.dtype;
-  holding.shape = global_shape_of(*shards[0]);
-  holding.padded = shards[0]->placement.padded;
-  std::vector<Window> windows;
+/// Fills `local` from all the shards of its key, and returns their views.
+std::vector<View> describe_tensor(const std::vector<const State::Shard*>& shards,
+                                  LocalEntry& local) {
+  local.dtype = shards[0]->view.dtype;
+  local.shape = global_shape_of(*shards[0]);
+  local.padded = shards[0]->placement.padded;
+  std::vector<BoxView> box_views;
   for (const State::Shard* shard : shards) {
-    add_windows(*shard, windows);
-    if (shard->view.dtype != holding.dtype || global_shape_of(*shard) != holding.shape) {
+    add_box_views(*shard, box_views);
+    if (shard->view.dtype != local.dtype || global_shape_of(*shard) != local.shape) {
       fail(ErrorCode::kInvalidArgument, "one shard says {} and another {}",
-           describe(holding.kind, holding.dtype, holding.shape),
-           describe(holding.kind, shard->view.dtype, global_shape_of(*shard)));
+           describe(local.kind, local.dtype, local.shape),
+           describe(local.kind, shard->view.dtype, global_shape_of(*shard)));
     }
-    if (shard->placement.padded != holding.padded) {
+    if (shard->placement.padded != local.padded) {
       fail(ErrorCode::kInvalidArgument, "only some of its shards are marked as padded");
     }
   }
-  std::ranges::stable_sort(windows, {}, &Window::box);
+  std::ranges::stable_sort(box_views, {}, &BoxView::box);
   std::vector<View> views;
-  for (Window& window : windows) {
-    holding.boxes.push_back(std::move(window.box));
-    views.push_back(std::move(window.view));
+  for (BoxView& box_view : box_views) {
+    local.boxes.push_back(std::move(box_view.box));
+    views.push_back(std::move(box_view.view));
   }
   return views;
 }
 
-void hold_value(bool per_rank, int rank, int ranks, Holding& holding) {
-  holding.kind = per_rank ? EntryKind::kPerRankValue : EntryKind::kValue;
-  if (per_rank) holding.shape = {ranks};
-  holding.boxes = {per_rank ? Box{{rank}, {1}} : Box{}};
+void describe_value(bool per_rank, int rank, int ranks, LocalEntry& local) {
+  local.kind = per_rank ? EntryKind::kPerRankValue : EntryKind::kValue;
+  if (per_rank) local.shape = {ranks};
+  local.boxes = {per_rank ? Box{{rank}, {1}} : Box{}};
 }
 
 }  // namespace
 
-bool Holding::is_whole() const {
+bool LocalEntry::is_whole() const {
   if (kind != EntryKind::kTensor) return kind == EntryKind::kValue;
   return volume(shape) == 0 || (!boxes.empty() && boxes[0].extent == shape);
 }
 
-bool Holding::may_differ() const {
+bool LocalEntry::may_differ() const {
   return is_whole() && (is_buffer || byte_size(dtype, shape) <= kSmallTensorBytes);
 }
 
@@ -125,56 +126,56 @@ Layout::Layout(const State& state, int rank, int ranks) {
   }
   if (shards_by_key.contains(Key())) fail(ErrorCode::kInvalidArgument, "a key has no steps");
 
-  holdings_.reserve(shards_by_key.size());
+  entries_.reserve(shards_by_key.size());
   views_.resize(shards_by_key.size());
   for (const auto& keyed : shards_by_key) {
-    Holding& holding = holdings_.emplace_back();
-    holding.key = keyed.first;
-    about([&] { return abbreviate(quote(holding.key)); },
+    LocalEntry& local = entries_.emplace_back();
+    local.key = keyed.first;
+    about([&] { return abbreviate(quote(local.key)); },
           [&] {
-            check_limit("bytes in a key", std::ssize(KeyCodec::encode(holding.key)), kMaxKeyBytes);
+            check_limit("bytes in a key", std::ssize(KeyCodec::encode(local.key)), kMaxKeyBytes);
           });
-    holding.number = holdings_.size() - 1;
-    holding.is_buffer = state.buffers().contains(holding.key);
+    local.number = entries_.size() - 1;
+    local.is_buffer = state.buffers().contains(local.key);
     if (keyed.second.empty()) {
-      hold_value(state.values().at(holding.key).per_rank, rank, ranks, holding);
+      describe_value(state.values().at(local.key).per_rank, rank, ranks, local);
     } else {
-      views_[holding.number] = about([&] { return quote(holding.key); },
-                                     [&] { return hold_tensor(keyed.second, holding); });
+      views_[local.number] = about([&] { return quote(local.key); },
+                                   [&] { return describe_tensor(keyed.second, local); });
     }
   }
   find_ties();
 }
 
-const Holding* Layout::find(const Key& key) const {
-  const auto found = std::ranges::lower_bound(holdings_, key, {}, &Holding::key);
-  return found != holdings_.end() && found->key == key ? &*found : nullptr;
+const LocalEntry* Layout::find(const Key& key) const {
+  const auto found = std::ranges::lower_bound(entries_, key, {}, &LocalEntry::key);
+  return found != entries_.end() && found->key == key ? &*found : nullptr;
 }
 
 void Layout::find_ties() {
-  std::map<const void*, std::vector<const Holding*>> untied_by_address;
-  for (Holding& holding : holdings_) {
-    if (views(holding).empty()) continue;
-    auto& candidates = untied_by_address[views(holding)[0].data];
-    const auto twin = std::ranges::find_if(candidates, [&](const Holding* other) {
-      return other->shape == holding.shape && other->boxes == holding.boxes &&
-             std::ranges::equal(views(*other), views(holding), same_elements);
+  std::map<const void*, std::vector<const LocalEntry*>> untied_by_address;
+  for (LocalEntry& local : entries_) {
+    if (views(local).empty()) continue;
+    auto& candidates = untied_by_address[views(local)[0].data];
+    const auto twin = std::ranges::find_if(candidates, [&](const LocalEntry* other) {
+      return other->shape == local.shape && other->boxes == local.boxes &&
+             std::ranges::equal(views(*other), views(local), same_elements);
     });
     if (twin == candidates.end()) {
-      candidates.push_back(&holding);
+      candidates.push_back(&local);
     } else {
-      holding.tied_to = (*twin)->key;
+      local.tied_to = (*twin)->key;
     }
   }
 }
 
 void Layout::refuse_repeats() const {
-  for (const Holding& holding : holdings_) {
-    for (std::size_t i = 1; i < views(holding).size(); ++i) {
-      if (!holding.repeats(i) || same_elements(views(holding)[i], views(holding)[i - 1])) continue;
+  for (const LocalEntry& local : entries_) {
+    for (std::size_t i = 1; i < views(local).size(); ++i) {
+      if (!local.repeats(i) || same_elements(views(local)[i], views(local)[i - 1])) continue;
       fail(ErrorCode::kInvalidArgument,
-           "{} has an overlap: {} was added twice, from different memory", quote(holding.key),
-           to_string(holding.boxes[i]));
+           "{} has an overlap: {} was added twice, from different memory", quote(local.key),
+           to_string(local.boxes[i]));
     }
   }
 }

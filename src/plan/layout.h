@@ -19,7 +19,7 @@ namespace shardkeep {
 inline constexpr std::int64_t kSmallTensorBytes = 64 << 10;
 
 /// All that a plan depends on of one key on one rank. It has no addresses.
-struct Holding {
+struct LocalEntry {
   static auto fields(auto& self) {
     return std::tie(self.key, self.kind, self.dtype, self.shape, self.tied_to, self.boxes,
                     self.is_buffer);
@@ -42,14 +42,14 @@ struct Holding {
   Dims shape;
   /// The least key whose shards on this rank are the very same memory.
   std::optional<Key> tied_to;
-  std::size_t number = 0;  ///< The holding's position in its Layout.
+  std::size_t number = 0;  ///< The local entry's position in its Layout.
   std::vector<Box> boxes;  ///< Sorted, and none is empty.
 };
 
 /// A box within one of a rank's shards.
 struct Part {
-  std::size_t holding = 0;
-  std::size_t shard = 0;  ///< A position in Holding::boxes.
+  std::size_t local = 0;
+  std::size_t shard = 0;  ///< A position in LocalEntry::boxes.
   Box box;
 };
 
@@ -60,32 +60,32 @@ class Layout {
   Layout(const State& state, int rank, int ranks);
 
   /// Sorted by key.
-  const std::vector<Holding>& holdings() const { return holdings_; }
+  const std::vector<LocalEntry>& entries() const { return entries_; }
 
   /// Null if this rank has no such key.
-  const Holding* find(const Key& key) const;
+  const LocalEntry* find(const Key& key) const;
 
-  /// The memory of each box of a tensor's holding. A value's holding has none.
-  const std::vector<View>& views(const Holding& holding) const { return views_[holding.number]; }
+  /// The memory of each box of a tensor's local entry. A value's local entry has none.
+  const std::vector<View>& views(const LocalEntry& local) const { return views_[local.number]; }
 
-  Window window(const Holding& holding, std::size_t shard) const {
-    return {holding.boxes[shard], views(holding)[shard]};
+  BoxView box_view(const LocalEntry& local, std::size_t shard) const {
+    return {local.boxes[shard], views(local)[shard]};
   }
 
   View view_of(const Part& part) const {
-    return window(holdings_[part.holding], part.shard).view_of(part.box);
+    return box_view(entries_[part.local], part.shard).view_of(part.box);
   }
 
   /// Throws if one box has two different views. A load fills both, but a save would lose one.
   void refuse_repeats() const;
 
   /// Equal for two layouts just when the plan of a save of one is that of the other.
-  Bytes fingerprint() const { return wire::encode(holdings_); }
+  Bytes fingerprint() const { return wire::encode(entries_); }
 
  private:
   void find_ties();
 
-  std::vector<Holding> holdings_;
+  std::vector<LocalEntry> entries_;
   std::vector<std::vector<View>> views_;
 };
 

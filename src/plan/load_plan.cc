@@ -9,10 +9,10 @@ namespace {
 
 const Key& origin_of(const Entry& stored) { return stored.tied_to ? *stored.tied_to : stored.key; }
 
-/// The saving ranks whose values `holding` gets, of the `stored` ones.
-Box ranks_to_read(const Holding& holding, const Box& stored, LoadOptions::PerRank choice) {
+/// The saving ranks whose values `local` gets, of the `stored` ones.
+Box ranks_to_read(const LocalEntry& local, const Box& stored, LoadOptions::PerRank choice) {
   if (choice == LoadOptions::PerRank::kAll) return stored;
-  return stored.extent == holding.shape ? holding.boxes[0] : Box{{0}, {1}};
+  return stored.extent == local.shape ? local.boxes[0] : Box{{0}, {1}};
 }
 
 /// Each match that has to be filled, with all that is stored of its shards as its targets.
@@ -21,9 +21,9 @@ void begin_readings(const Layout& layout, const LoadOptions& options, std::vecto
   std::map<Key, std::size_t> filled;  // By the least of the keys that share the memory.
   plan.readings.reserve(matches.size());
   for (Match& match : matches) {
-    const Holding& holding = layout.holdings()[match.holding];
+    const LocalEntry& local = layout.entries()[match.local];
     const auto [first, is_first] =
-        filled.emplace(holding.tied_to.value_or(holding.key), plan.readings.size());
+        filled.emplace(local.tied_to.value_or(local.key), plan.readings.size());
     if (!is_first) {
       const Entry& twin = plan.readings[first->second].match.stored;
       if (origin_of(twin) == origin_of(match.stored)) continue;
@@ -32,13 +32,13 @@ void begin_readings(const Layout& layout, const LoadOptions& options, std::vecto
     }
     const Box stored = Box::whole(match.stored.shape);
     Reading& reading = plan.readings.emplace_back(Reading{std::move(match)});
-    if (holding.kind == EntryKind::kPerRankValue) {
-      reading.targets = {{holding.number, 0, ranks_to_read(holding, stored, options.per_rank)}};
+    if (local.kind == EntryKind::kPerRankValue) {
+      reading.targets = {{local.number, 0, ranks_to_read(local, stored, options.per_rank)}};
       continue;
     }
-    for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
-      if (auto box = intersect(holding.boxes[shard], stored)) {
-        reading.targets.push_back({holding.number, shard, std::move(*box)});
+    for (std::size_t shard = 0; shard < local.boxes.size(); ++shard) {
+      if (auto box = intersect(local.boxes[shard], stored)) {
+        reading.targets.push_back({local.number, shard, std::move(*box)});
       }
     }
   }
@@ -48,14 +48,14 @@ void begin_readings(const Layout& layout, const LoadOptions& options, std::vecto
 void share_targets(const Layout& layout, const TransportGroup& transport, const Router& router,
                    LoadPlan& plan) {
   std::vector<Part> wanted;
-  std::vector<Reading*> by_holding(layout.holdings().size());
+  std::vector<Reading*> by_local(layout.entries().size());
   for (Reading& reading : plan.readings) {
     if (reading.match.stored.kind != EntryKind::kTensor) continue;
-    by_holding[reading.match.holding] = &reading;
+    by_local[reading.match.local] = &reading;
     std::ranges::move(std::exchange(reading.targets, {}), std::back_inserter(wanted));
   }
   plan.shared = share_reads(layout, wanted, transport, router);
-  for (Part& part : wanted) by_holding[part.holding]->targets.push_back(std::move(part));
+  for (Part& part : wanted) by_local[part.local]->targets.push_back(std::move(part));
 }
 
 /// A zone of a key, and the targets that overlap it.

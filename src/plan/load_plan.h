@@ -10,7 +10,7 @@
 
 namespace shardkeep {
 
-/// What one rank reads for one of its holdings.
+/// What one rank reads for one of its local entries.
 struct Reading {
   struct Read {
     Piece piece;
@@ -26,7 +26,8 @@ struct Reading {
 };
 
 struct LoadPlan {
-  std::vector<Reading> readings;  ///< By holding. Of keys that were stored tied, only the first.
+  std::vector<Reading>
+      readings;  ///< By local entry. Of keys that were stored tied, only the first.
   std::vector<SharedRead> shared;
   Findings findings;       ///< Only on the last rank.
   bool has_found = false;  ///< As in Matches.

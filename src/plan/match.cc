@@ -32,7 +32,7 @@ struct Remark {
   std::string mismatch = {};
 };
 
-Remark judge(const Entry* entry, const Holding& wanted, int rank, const LoadOptions& options) {
+Remark judge(const Entry* entry, const LocalEntry& wanted, int rank, const LoadOptions& options) {
   Remark remark = {wanted.key};
   const auto contrast = [&] {
     return fmt::format("is stored as {}, but rank {} asks for {}",
@@ -63,12 +63,12 @@ Remark judge(const Entry* entry, const Holding& wanted, int rank, const LoadOpti
   return remark;
 }
 
-Match match_of(const Holding& holding, Directory::Answer answer) {
+Match match_of(const LocalEntry& local, Directory::Answer answer) {
   Entry& entry = answer.record.entry;
   if (entry.tied_to || answer.record.is_divided() || entry.runs.size() < answer.runs) {
-    return {holding.number, entry.without_runs()};
+    return {local.number, entry.without_runs()};
   }
-  return {holding.number, std::move(entry), true};
+  return {local.number, std::move(entry), true};
 }
 
 [[noreturn]] void refuse(std::vector<std::string> mismatches, std::string_view advice = {}) {
@@ -85,7 +85,7 @@ Match match_of(const Holding& holding, Directory::Answer answer) {
   fail(ErrorCode::kMismatch, "{}{}{}", text, advice.empty() ? "" : "\n", advice);
 }
 
-Findings conclude(const Mail<Remark>& remarks) {
+Findings conclude(const PacketMap<Remark>& remarks) {
   Findings findings;
   std::vector<std::string> mismatches;
   for (const auto& [address, remark] : remarks) {
@@ -104,7 +104,8 @@ Findings conclude(const Mail<Remark>& remarks) {
 
 }  // namespace
 
-std::string tensor_obstacle(const Entry& entry, const Holding& wanted, const LoadOptions& options) {
+std::string tensor_obstacle(const Entry& entry, const LocalEntry& wanted,
+                            const LoadOptions& options) {
   if (entry.shape != wanted.shape) {
     if (!wanted.padded) return "the shapes differ";
     if (entry.shape.size() != wanted.shape.size())
@@ -143,22 +144,22 @@ void refuse_for_nothing_found(const Findings& findings) {
 Matches match_keys(const Layout& layout, const LoadOptions& options, const Findings& known,
                    Directory& directory, const Router& router) {
   std::vector<Directory::Question> questions;
-  questions.reserve(layout.holdings().size());
-  for (const Holding& holding : layout.holdings()) questions.push_back({RecordName(holding.key)});
+  questions.reserve(layout.entries().size());
+  for (const LocalEntry& local : layout.entries()) questions.push_back({RecordName(local.key)});
   auto answers = directory.ask(std::move(questions));
 
   Matches matches;
-  Mail<Remark> remarks;
+  PacketMap<Remark> remarks;
   matches.own.reserve(answers.size());
-  for (const Holding& holding : layout.holdings()) {
-    auto& answer = answers[holding.number];
+  for (const LocalEntry& local : layout.entries()) {
+    auto& answer = answers[local.number];
     const Entry* stored = answer ? &answer->record.entry : nullptr;
-    Remark remark = judge(stored, holding, router.peers().rank(), options);
+    Remark remark = judge(stored, local, router.peers().rank(), options);
     const bool fits = !remark.missing && remark.mismatch.empty();
-    matches.has_found = matches.has_found || (stored != nullptr && !is_note(holding.key));
-    if (fits) matches.own.push_back(match_of(holding, std::move(*answer)));
+    matches.has_found = matches.has_found || (stored != nullptr && !is_note(local.key));
+    if (fits) matches.own.push_back(match_of(local, std::move(*answer)));
     if (fits && !remark.cast && !remark.padded) continue;
-    remarks.post(RecordName(holding.key).digest(), std::move(remark));
+    remarks.post(RecordName(local.key).digest(), std::move(remark));
   }
   answers = decltype(answers)();
   for (const Key& key : directory.unasked()) {
@@ -170,7 +171,7 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, const Findi
   }
   for (const Key& key : known.cast)
     remarks.post(RecordName(key).digest(), {.key = key, .cast = true});
-  remarks = router.collect(std::move(remarks)).value_or(Mail<Remark>());
+  remarks = router.collect(std::move(remarks)).value_or(PacketMap<Remark>());
   router.peers().attempt([&] { matches.findings = conclude(remarks); }, Peers::Blame::kNobody);
   return matches;
 }

@@ -25,15 +25,15 @@ struct Findings {
   std::vector<Key> padded;
 };
 
-/// A holding that can be filled.
+/// A local entry that can be filled.
 struct Match {
-  std::size_t holding = 0;
+  std::size_t local = 0;
   Entry stored;
   bool has_runs = false;  ///< Whether all its runs came with it. If not, `stored` has none.
 };
 
 struct Matches {
-  std::vector<Match> own;  ///< By holding.
+  std::vector<Match> own;  ///< By local entry.
   Findings findings;       ///< Only on the last rank.
   bool has_found = false;  ///< Whether any key that this rank asks for is stored, notes apart.
 };
@@ -44,7 +44,8 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, const Findi
                    Directory& directory, const Router& router);
 
 /// Why a tensor that is stored as `entry` cannot fill `wanted`, or nothing if it can.
-std::string tensor_obstacle(const Entry& entry, const Holding& wanted, const LoadOptions& options);
+std::string tensor_obstacle(const Entry& entry, const LocalEntry& wanted,
+                            const LoadOptions& options);
 
 /// Throws kMismatch for the unused keys whose first step is among `tops`, or for any if `complete`.
 void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool complete);

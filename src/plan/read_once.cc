@@ -25,17 +25,17 @@ using SetName = std::pair<std::uint64_t, bool>;
 
 /// Collective.
 void find_steps(std::map<SetName, SharedRead>& sets, const Router& router) {
-  std::vector<Letter<Member>> letters;
+  std::vector<Packet<Member>> packets;
   for (const auto& [name, set] : sets) {
     if (name.second) continue;
-    letters.push_back({wire::digest(name.first, set.position), {router.peers().rank()}});
+    packets.push_back({wire::digest(name.first, set.position), {router.peers().rank()}});
     for (std::int64_t distance = 1; distance < set.count; distance *= 2) {
       for (const std::int64_t ahead : {set.count - distance, distance}) {
-        letters.push_back({wire::digest(name.first, (set.position + ahead) % set.count), {}});
+        packets.push_back({wire::digest(name.first, (set.position + ahead) % set.count), {}});
       }
     }
   }
-  const std::vector<Tallied<Member>> members = router.tally(std::move(letters));
+  const std::vector<Reduced<Member>> members = router.reduce_by_key(std::move(packets));
   auto next = members.begin();
   for (auto& [name, set] : sets) {
     if (name.second) continue;
@@ -66,14 +66,14 @@ std::vector<SharedRead> share_reads(const Layout& layout, std::vector<Part>& wan
   std::vector<Part> offered;
   std::vector<Copy> copies;
   for (Part& part : std::exchange(wanted, {})) {
-    const Holding& holding = layout.holdings()[part.holding];
-    if (holding.repeats(part.shard)) {
+    const LocalEntry& local = layout.entries()[part.local];
+    if (local.repeats(part.shard)) {
       wanted.push_back(std::move(part));
       continue;
     }
-    const bool suits = mark != 0 && part.box == holding.boxes[part.shard] &&
-                       transport.suits(layout.views(holding)[part.shard]);
-    copies.push_back({part.holding, part.shard, suits ? mark : 0});
+    const bool suits = mark != 0 && part.box == local.boxes[part.shard] &&
+                       transport.suits(layout.views(local)[part.shard]);
+    copies.push_back({part.local, part.shard, suits ? mark : 0});
     offered.push_back(std::move(part));
   }
   find_replicas(layout, copies, router);
@@ -88,7 +88,7 @@ std::vector<SharedRead> share_reads(const Layout& layout, std::vector<Part>& wan
     }
     auto& held = items[{copy.set, copy.mark != 0 && copy.set == transport_set}];
     held.first = &copy;
-    held.second.push_back({layout.holdings()[copy.holding].dtype, std::move(*part++)});
+    held.second.push_back({layout.entries()[copy.local].dtype, std::move(*part++)});
   }
   std::map<SetName, SharedRead> sets;
   for (auto& [name, held] : items) {

@@ -26,8 +26,8 @@ struct Contents {
 };
 
 Address address_of(const Layout& layout, const Copy& copy) {
-  const Holding& holding = layout.holdings()[copy.holding];
-  return wire::digest(holding.key, holding.dtype, holding.boxes[copy.shard]);
+  const LocalEntry& local = layout.entries()[copy.local];
+  return wire::digest(local.key, local.dtype, local.boxes[copy.shard]);
 }
 
 }  // namespace
@@ -41,12 +41,12 @@ std::uint64_t name_of_set(std::span<const int> ranks) {
 void find_replicas(const Layout& layout, std::vector<Copy>& copies, const Router& router) {
   const int rank = router.peers().rank();
   const std::uint64_t own = name_of_set({&rank, 1});
-  std::vector<Letter<Holders>> letters;
-  letters.reserve(copies.size());
-  for (const Copy& copy : copies) letters.push_back({address_of(layout, copy), {own, copy.mark}});
+  std::vector<Packet<Holders>> packets;
+  packets.reserve(copies.size());
+  for (const Copy& copy : copies) packets.push_back({address_of(layout, copy), {own, copy.mark}});
   auto copy = copies.begin();
-  for (const auto& [holders, count, position] : router.tally(std::move(letters))) {
-    *copy = {copy->holding, copy->shard, holders.mark, holders.set, count, position};
+  for (const auto& [holders, count, position] : router.reduce_by_key(std::move(packets))) {
+    *copy = {copy->local, copy->shard, holders.mark, holders.set, count, position};
     ++copy;
   }
 }
@@ -57,19 +57,19 @@ std::optional<std::vector<Difference>> compare_copies(const Layout& layout,
                                                       std::span<const std::uint64_t> checksums,
                                                       std::vector<Difference> known,
                                                       const Router& router) {
-  std::vector<Letter<Contents>> letters;
+  std::vector<Packet<Contents>> packets;
   std::uint64_t balance = known.size();
   for (std::size_t i = 0; i < copies.size(); ++i) {
-    letters.push_back({address_of(layout, copies[i]), {checksums[i], router.peers().rank()}});
+    packets.push_back({address_of(layout, copies[i]), {checksums[i], router.peers().rank()}});
     const std::uint64_t weight = copies[i].position == 0 ? 1 - copies[i].count : 1;
-    balance += weight * wire::digest(letters.back().address, checksums[i]).low;
+    balance += weight * wire::digest(packets.back().address, checksums[i]).low;
   }
   if (router.peers().sum(balance) == 0) return std::nullopt;
   const Copy* copy = copies.data();
-  for (const auto& [contents, count, position] : router.tally(std::move(letters))) {
+  for (const auto& [contents, count, position] : router.reduce_by_key(std::move(packets))) {
     if (contents.other_rank) {
-      known.push_back({copy->holding, layout.holdings()[copy->holding].boxes[copy->shard],
-                       contents.rank, *contents.other_rank});
+      known.push_back({copy->local, layout.entries()[copy->local].boxes[copy->shard], contents.rank,
+                       *contents.other_rank});
     }
     ++copy;
   }

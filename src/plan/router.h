@@ -2,9 +2,9 @@
 
 // Messages between any ranks, at a cost to each that does not grow with the job.
 //
-// A letter goes to the rank whose range of hashes has its address. It gets there in hops, through
-// ever larger blocks of neighbouring ranks, and at each stop the letters with one address are
-// merged into one. So a rank has few peers, and one letter speaks for all that have the same to
+// A packet goes to the rank whose range of hashes has its address. It gets there in hops, through
+// ever larger blocks of neighbouring ranks, and at each stop the packets with one address are
+// merged into one. So a rank has few peers, and one packet speaks for all that have the same to
 // say.
 
 #include <algorithm>
@@ -20,16 +20,16 @@ namespace shardkeep {
 
 using Address = Digest;
 
-/// A T can travel, and has `void merge(T later)`. Letters are merged in the order of their ranks.
+/// A T can travel, and has `void merge(T later)`. Packets are merged in the order of their ranks.
 template <typename T>
-struct Letter {
+struct Packet {
   static auto fields(auto& self) { return std::tie(self.address, self.body); }
 
   Address address;
   T body;
 };
 
-/// The body of a letter whose address says it all.
+/// The body of a packet whose address says it all.
 struct Blank {
   static auto fields(auto& /*self*/) { return std::tie(); }
   void merge(Blank /*later*/) {}
@@ -45,7 +45,7 @@ struct Sole {
 };
 
 template <typename T>
-class Mail : public std::map<Address, T> {
+class PacketMap : public std::map<Address, T> {
  public:
   void post(const Address& address, T body) {
     const auto place = this->lower_bound(address);
@@ -57,21 +57,21 @@ class Mail : public std::map<Address, T> {
   }
 };
 
-/// What became of one letter in a tally.
+/// What became of one packet in a keyed reduction.
 template <typename T>
-struct Tallied {
+struct Reduced {
   static auto fields(auto& self) { return std::tie(self.total, self.count, self.position); }
-  void merge(Tallied&& later) {
+  void merge(Reduced&& later) {
     total.merge(std::move(later.total));
     count += later.count;
   }
 
-  T total;                    ///< All the letters with its address, merged.
-  std::int64_t count = 1;     ///< Of those letters.
+  T total;                    ///< All the packets with its address, merged.
+  std::int64_t count = 1;     ///< Of those packets.
   std::int64_t position = 0;  ///< Its own among them, by rank.
 };
 
-/// The calls that move letters are collective.
+/// The calls that move packets are collective.
 class Router {
  public:
   /// Each hop joins at most this many blocks.
@@ -84,21 +84,21 @@ class Router {
   /// An address that leads to `rank`, and keeps 96 bits of `name`.
   Address address_at(int rank, const Digest& name) const;
 
-  /// Returns the mail for this rank.
+  /// Returns the packets for this rank.
   template <typename T>
-  Mail<T> deliver(Mail<T> mail) const {
-    for (const int blocks : blocks_) mail = open<T>(forward(blocks, std::move(mail)));
-    return mail;
+  PacketMap<T> deliver(PacketMap<T> packet_map) const {
+    for (const int blocks : blocks_) packet_map = open<T>(forward(blocks, std::move(packet_map)));
+    return packet_map;
   }
 
-  /// Returns all of the mail on the last rank. It is merged first, so that this rank gets one
-  /// letter for each address. If there is none, it takes one reduction of one number, and all get
+  /// Returns all of the packets on the last rank. It is merged first, so that this rank gets one
+  /// packet for each address. If there is none, it takes one reduction of one number, and all get
   /// nothing.
   template <typename T>
-  std::optional<Mail<T>> collect(Mail<T> mail) const {
-    if (peers_.sum(mail.size()) == 0) return std::nullopt;
-    Mail<T> merged;
-    for (auto& [address, body] : deliver(std::move(mail))) {
+  std::optional<PacketMap<T>> collect(PacketMap<T> packet_map) const {
+    if (peers_.sum(packet_map.size()) == 0) return std::nullopt;
+    PacketMap<T> merged;
+    for (auto& [address, body] : deliver(std::move(packet_map))) {
       merged.post(address_at(peers_.size() - 1, address), std::move(body));
     }
     return deliver(std::move(merged));
@@ -108,44 +108,45 @@ class Router {
   /// `respond(address, question)`. On the way back, `narrow(answer, question)` gives the answer to
   /// each of the questions that were merged, in order, and may change `answer` as it goes.
   template <typename Question, typename Respond, typename Narrow>
-  auto ask(const std::vector<Letter<Question>>& questions, const Respond& respond,
+  auto ask(const std::vector<Packet<Question>>& questions, const Respond& respond,
            const Narrow& narrow) const {
     using Answer = std::invoke_result_t<Respond, const Address&, Question>;
-    Mail<Question> mail;
-    for (const auto& [address, question] : questions) mail.post(address, question);
-    std::vector<std::vector<Address>> held = {addresses_of(mail)};
+    PacketMap<Question> packet_map;
+    for (const auto& [address, question] : questions) packet_map.post(address, question);
+    std::vector<std::vector<Address>> held = {addresses_of(packet_map)};
     std::vector<std::vector<Message>> arrived;
     for (const int blocks : blocks_) {
-      mail = open<Question>(arrived.emplace_back(forward(blocks, std::move(mail))));
-      held.push_back(addresses_of(mail));
+      packet_map = open<Question>(arrived.emplace_back(forward(blocks, std::move(packet_map))));
+      held.push_back(addresses_of(packet_map));
     }
 
     // Ranks rise with addresses, so answers come back in the order of `held` and need no address.
     std::vector<Answer> answers;
-    answers.reserve(mail.size());
-    for (auto& [address, question] : mail) answers.push_back(respond(address, std::move(question)));
-    mail.clear();
-    const auto answer = [&](const Letter<Question>& letter) -> Answer {
-      const auto place = std::ranges::lower_bound(held.back(), letter.address);
-      return narrow(answers[place - held.back().begin()], letter.body);
+    answers.reserve(packet_map.size());
+    for (auto& [address, question] : packet_map)
+      answers.push_back(respond(address, std::move(question)));
+    packet_map.clear();
+    const auto answer = [&](const Packet<Question>& packet) -> Answer {
+      const auto place = std::ranges::lower_bound(held.back(), packet.address);
+      return narrow(answers[place - held.back().begin()], packet.body);
     };
     for (; !arrived.empty(); arrived.pop_back(), held.pop_back()) {
       wire::Outbox outbox;
-      wire::for_each<Letter<Question>>(
-          arrived.back(), [&](int peer, const auto& letter) { outbox.send(peer, answer(letter)); });
+      wire::for_each<Packet<Question>>(
+          arrived.back(), [&](int peer, const auto& packet) { outbox.send(peer, answer(packet)); });
       answers = std::vector<Answer>();
       answers = wire::decode_all<Answer>(peers_.exchange(outbox.take()));
     }
     std::vector<Answer> own;
     own.reserve(questions.size());
-    for (const Letter<Question>& letter : questions) own.push_back(answer(letter));
+    for (const Packet<Question>& packet : questions) own.push_back(answer(packet));
     return own;
   }
 
   /// Returns `respond(address)` for each of `addresses`, from the rank that it leads to.
   template <typename Respond>
   auto look_up(const std::vector<Address>& addresses, const Respond& respond) const {
-    std::vector<Letter<Blank>> questions;
+    std::vector<Packet<Blank>> questions;
     questions.reserve(addresses.size());
     for (const Address& address : addresses) questions.push_back({address, {}});
     return ask(
@@ -153,18 +154,18 @@ class Router {
         [](const auto& answer, Blank) { return answer; });
   }
 
-  /// A reduction for each address, among the ranks that have a letter for it.
+  /// A reduction for each address, among the ranks that have a packet for it.
   template <typename T>
-  std::vector<Tallied<T>> tally(std::vector<Letter<T>> letters) const {
-    std::vector<Letter<Tallied<T>>> counted;
-    counted.reserve(letters.size());
-    for (auto& [address, body] : std::exchange(letters, {})) {
+  std::vector<Reduced<T>> reduce_by_key(std::vector<Packet<T>> packets) const {
+    std::vector<Packet<Reduced<T>>> counted;
+    counted.reserve(packets.size());
+    for (auto& [address, body] : std::exchange(packets, {})) {
       counted.push_back({address, {std::move(body)}});
     }
     return ask(
-        counted, [](const Address&, Tallied<T> all) { return all; },
-        [](Tallied<T>& all, const Tallied<T>& some) {
-          return Tallied<T>{all.total, all.count,
+        counted, [](const Address&, Reduced<T> all) { return all; },
+        [](Reduced<T>& all, const Reduced<T>& some) {
+          return Reduced<T>{all.total, all.count,
                             std::exchange(all.position, all.position + some.count)};
         });
   }
@@ -174,29 +175,29 @@ class Router {
   int stop_for(const Address& address, int blocks) const;
 
   template <typename T>
-  std::vector<Message> forward(int blocks, Mail<T> mail) const {
+  std::vector<Message> forward(int blocks, PacketMap<T> packet_map) const {
     wire::Outbox outbox;
-    for (; !mail.empty(); mail.erase(mail.begin())) {
-      auto& [address, body] = *mail.begin();
-      outbox.send(stop_for(address, blocks), Letter<T>{address, std::move(body)});
+    for (; !packet_map.empty(); packet_map.erase(packet_map.begin())) {
+      auto& [address, body] = *packet_map.begin();
+      outbox.send(stop_for(address, blocks), Packet<T>{address, std::move(body)});
     }
     return peers_.exchange(outbox.take());
   }
 
   template <typename T>
-  static Mail<T> open(const std::vector<Message>& messages) {
-    Mail<T> mail;
-    wire::for_each<Letter<T>>(messages, [&](int /*sender*/, Letter<T> letter) {
-      mail.post(letter.address, std::move(letter.body));
+  static PacketMap<T> open(const std::vector<Message>& messages) {
+    PacketMap<T> packet_map;
+    wire::for_each<Packet<T>>(messages, [&](int /*sender*/, Packet<T> packet) {
+      packet_map.post(packet.address, std::move(packet.body));
     });
-    return mail;
+    return packet_map;
   }
 
   template <typename T>
-  static std::vector<Address> addresses_of(const Mail<T>& mail) {
+  static std::vector<Address> addresses_of(const PacketMap<T>& packet_map) {
     std::vector<Address> addresses;
-    addresses.reserve(mail.size());
-    for (const auto& [address, body] : mail) addresses.push_back(address);
+    addresses.reserve(packet_map.size());
+    for (const auto& [address, body] : packet_map) addresses.push_back(address);
     return addresses;
   }
 

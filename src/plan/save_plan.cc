@@ -48,32 +48,32 @@ struct Claims {
   bool may_differ = false;
 };
 
-/// By holding: the key whose bytes are stored in its place.
+/// By local entry: the key whose bytes are stored in its place.
 using Ties = std::map<std::size_t, Key>;
 
 Ties agree_on_keys(const Layout& layout, const Router& router, Unlike unlike, SavePlan& plan) {
-  std::vector<Letter<Claims>> letters;
-  letters.reserve(layout.holdings().size());
-  for (const Holding& holding : layout.holdings()) {
-    Claims claims = {{router.peers().rank(), holding.kind, holding.dtype, holding.shape},
+  std::vector<Packet<Claims>> packets;
+  packets.reserve(layout.entries().size());
+  for (const LocalEntry& local : layout.entries()) {
+    Claims claims = {{router.peers().rank(), local.kind, local.dtype, local.shape},
                      {},
                      {},
-                     holding.is_whole(),
-                     holding.may_differ()};
-    if (!holding.boxes.empty()) claims.tie = holding.tied_to.value_or(Key());
-    letters.push_back({RecordName(holding.key).digest(), std::move(claims)});
+                     local.is_whole(),
+                     local.may_differ()};
+    if (!local.boxes.empty()) claims.tie = local.tied_to.value_or(Key());
+    packets.push_back({RecordName(local.key).digest(), std::move(claims)});
   }
-  const std::vector<Tallied<Claims>> all = router.tally(std::move(letters));
+  const std::vector<Reduced<Claims>> all = router.reduce_by_key(std::move(packets));
   Ties ties;
   const auto conclude = [&] {
-    for (const Holding& holding : layout.holdings()) {
-      const Claims& claims = all[holding.number].total;
+    for (const LocalEntry& local : layout.entries()) {
+      const Claims& claims = all[local.number].total;
       if (!claims.dissent) {
-        if (claims.tie.value_or(Key()) != Key()) ties[holding.number] = *claims.tie;
+        if (claims.tie.value_or(Key()) != Key()) ties[local.number] = *claims.tie;
       } else if (claims.may_differ && unlike == Unlike::kLeaveOut) {
-        plan.unlike.push_back({holding.number, {}, claims.first.rank, claims.dissent->rank});
+        plan.unlike.push_back({local.number, {}, claims.first.rank, claims.dissent->rank});
       } else {
-        fail(ErrorCode::kInvalidArgument, "{} is {} but {}{}", quote(holding.key),
+        fail(ErrorCode::kInvalidArgument, "{} is {} but {}{}", quote(local.key),
              claims.first.describe(), claims.dissent->describe(),
              claims.are_whole ? "; " + advice_on_replicas() : "");
       }
@@ -89,70 +89,71 @@ std::int64_t writing_turns(std::int64_t bytes) {
   return std::max(std::min<std::int64_t>(bytes / (64 << 10), 64), bytes / (4 << 20));
 }
 
-/// One for each holding that is not left out. A tied key gets parts too, but only so that its
+/// One for each local entry that is not left out. A tied key gets parts too, but only so that its
 /// coverage is checked.
 std::vector<Contribution> choose_parts(const Layout& layout, const Ties& ties, const Router& router,
                                        SavePlan& plan) {
   std::vector<Contribution> contributions;
   std::vector<Copy> copies;
-  const auto is_left_out = [&](std::size_t holding) {
-    return std::ranges::binary_search(plan.unlike, holding, {}, &Difference::holding);
+  const auto is_left_out = [&](std::size_t local) {
+    return std::ranges::binary_search(plan.unlike, local, {}, &Difference::local);
   };
-  contributions.reserve(layout.holdings().size());
-  for (const Holding& holding : layout.holdings()) {
-    contributions.push_back({holding.number});
-    if (is_left_out(holding.number)) continue;
-    for (std::size_t shard = 0; shard < holding.boxes.size(); ++shard) {
-      if (!holding.repeats(shard)) copies.push_back({holding.number, shard});
+  contributions.reserve(layout.entries().size());
+  for (const LocalEntry& local : layout.entries()) {
+    contributions.push_back({local.number});
+    if (is_left_out(local.number)) continue;
+    for (std::size_t shard = 0; shard < local.boxes.size(); ++shard) {
+      if (!local.repeats(shard)) copies.push_back({local.number, shard});
     }
   }
   find_replicas(layout, copies, router);
 
   std::map<std::uint64_t, std::pair<const Copy*, std::vector<Spread::Item>>> by_set;
   for (const Copy& copy : copies) {
-    const Holding& holding = layout.holdings()[copy.holding];
-    Part part = {copy.holding, copy.shard, holding.boxes[copy.shard]};
-    const bool is_shared = copy.count > 1 && !ties.contains(copy.holding);
+    const LocalEntry& local = layout.entries()[copy.local];
+    Part part = {copy.local, copy.shard, local.boxes[copy.shard]};
+    const bool is_shared = copy.count > 1 && !ties.contains(copy.local);
     if (is_shared) plan.replicas.push_back(copy);
-    if (is_shared && holding.kind == EntryKind::kTensor) {
+    if (is_shared && local.kind == EntryKind::kTensor) {
       by_set[copy.set].first = &copy;
-      by_set[copy.set].second.push_back({holding.dtype, std::move(part)});
+      by_set[copy.set].second.push_back({local.dtype, std::move(part)});
       continue;
     }
-    if (copy.position == 0) contributions[copy.holding].parts.push_back(std::move(part));
+    if (copy.position == 0) contributions[copy.local].parts.push_back(std::move(part));
   }
   for (auto& [set, held] : by_set) {
     const Spread spread(std::move(held.second), held.first->count, set, writing_turns);
     for (Part& part : spread.share(held.first->position)) {
-      contributions[part.holding].parts.push_back(std::move(part));
+      contributions[part.local].parts.push_back(std::move(part));
     }
   }
-  std::erase_if(contributions, [&](const Contribution& one) { return is_left_out(one.holding); });
+  std::erase_if(contributions, [&](const Contribution& one) { return is_left_out(one.local); });
   return contributions;
 }
 
-/// A rank numbers its pieces by holding, so that ranks with like layouts have like ordinals, and
-/// the index can state them in steps.
-Mail<Record> assign(const Layout& layout, const Ties& ties, std::vector<Contribution> contributions,
-                    int rank, std::vector<Assignment>& assignments) {
-  Mail<Record> mail;
-  std::vector<std::uint32_t> pieces(layout.holdings().size());
+/// A rank numbers its pieces by local entry, so that ranks with like layouts have like ordinals,
+/// and the index can state them in steps.
+PacketMap<Record> assign(const Layout& layout, const Ties& ties,
+                         std::vector<Contribution> contributions, int rank,
+                         std::vector<Assignment>& assignments) {
+  PacketMap<Record> packet_map;
+  std::vector<std::uint32_t> pieces(layout.entries().size());
   for (Contribution& one : contributions) {
-    const Holding& holding = layout.holdings()[one.holding];
-    Record record = {{holding.key, holding.kind, holding.dtype, holding.shape, {}, {}},
+    const LocalEntry& local = layout.entries()[one.local];
+    Record record = {{local.key, local.kind, local.dtype, local.shape, {}, {}},
                      std::move(one.zone),
                      std::move(one.cell)};
-    if (ties.contains(one.holding)) record.entry.tied_to = ties.at(one.holding);
+    if (ties.contains(one.local)) record.entry.tied_to = ties.at(one.local);
     for (Part& part : one.parts) {
-      const std::uint64_t ordinal = (std::uint64_t{one.holding} << 32) + pieces[one.holding]++;
+      const std::uint64_t ordinal = (std::uint64_t{one.local} << 32) + pieces[one.local]++;
       record.entry.runs.push_back({{part.box, static_cast<std::uint64_t>(rank), ordinal}});
       if (!record.entry.tied_to) assignments.push_back({std::move(part), ordinal});
     }
     const RecordName name(record);
-    mail.post(name.digest(), std::move(record));
+    packet_map.post(name.digest(), std::move(record));
   }
   std::ranges::sort(assignments, {}, &Assignment::ordinal);
-  return mail;
+  return packet_map;
 }
 
 }  // namespace
@@ -160,7 +161,7 @@ Mail<Record> assign(const Layout& layout, const Ties& ties, std::vector<Contribu
 SavePlan plan_save(const Layout& layout, const Router& router, Unlike unlike) {
   SavePlan plan;
   const Ties ties = agree_on_keys(layout, router, unlike, plan);
-  Mail<Record> offered = router.deliver(
+  PacketMap<Record> offered = router.deliver(
       assign(layout, ties, divide_zones(layout, choose_parts(layout, ties, router, plan), router),
              router.peers().rank(), plan.assignments));
   const auto conclude = [&] {
@@ -182,13 +183,13 @@ Owners plan_index(SavePlan& plan, const Router& router) {
   std::uint64_t bytes = plan.assignments.empty() ? 0 : Owners::kBytesPerFile;
   for (const Record& record : plan.records) bytes += record.stored_bytes();
   const Owners owners(router.peers().size(), router.peers().sum(bytes));
-  Mail<Record> mail;
+  PacketMap<Record> packet_map;
   for (Record& record : std::exchange(plan.records, {})) {
     const RecordName name(record);
-    mail.post(router.address_at(owners.rank_for(name.route_hash()), name.digest()),
-              std::move(record));
+    packet_map.post(router.address_at(owners.rank_for(name.route_hash()), name.digest()),
+                    std::move(record));
   }
-  for (auto& [address, record] : router.deliver(std::move(mail))) {
+  for (auto& [address, record] : router.deliver(std::move(packet_map))) {
     plan.records.push_back(std::move(record));
   }
   return owners;

@@ -52,7 +52,7 @@ void Spread::add_between(const Cut& begin, const Cut& end, std::vector<Part>& pa
     const Part& whole = items_[at.first].part;
     const std::int64_t stop = at.first == end.first ? end.second : volume(whole.box.extent);
     for (Box& box : cut_flat_range(whole.box, at.second, stop)) {
-      parts.push_back({whole.holding, whole.shard, std::move(box)});
+      parts.push_back({whole.local, whole.shard, std::move(box)});
     }
   }
 }

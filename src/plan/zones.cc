@@ -50,10 +50,10 @@ Crowd crowd_of(const Box& zone, const std::vector<Part>& parts) {
 
 /// Halves the axis along which the most pieces lie, again and again, and between pieces if they are
 /// of one length. Pieces that are as long as a cell stop it: to cut them all would gain nothing.
-Dims choose_cell(const Holding& holding, const Box& zone, const Crowd& crowd) {
+Dims choose_cell(const LocalEntry& local, const Box& zone, const Crowd& crowd) {
   Dims cell = zone.extent;
   if (crowd.pieces <= kMostPieces) return cell;
-  const Dims granules = granule(holding.dtype, holding.shape);
+  const Dims granules = granule(local.dtype, local.shape);
   const std::int64_t wanted = std::min(2 * crowd.pieces / kMostPieces, Record::kMaxCells / 4);
   while (Grid(zone, cell).size() < wanted) {
     std::optional<std::size_t> best;
@@ -75,21 +75,21 @@ Dims choose_cell(const Holding& holding, const Box& zone, const Crowd& crowd) {
 
 /// The contributors take turns to vouch for the cells, so that even one that nobody covers is
 /// checked.
-void cut(const Contribution& divided, const Grid& cells, const Tallied<Crowd>& crowd,
+void cut(const Contribution& divided, const Grid& cells, const Reduced<Crowd>& crowd,
          std::vector<Contribution>& smaller) {
   std::map<std::int64_t, std::vector<Part>> by_cell;
   for (std::int64_t i = crowd.position; i < cells.size(); i += crowd.count) by_cell.try_emplace(i);
   for (const Part& part : divided.parts) {
     for (const std::int64_t i : cells.overlapping(part.box)) {
-      by_cell[i].push_back({part.holding, part.shard, *intersect(part.box, cells.cell(i))});
+      by_cell[i].push_back({part.local, part.shard, *intersect(part.box, cells.cell(i))});
     }
   }
   for (auto& [i, parts] : by_cell) {
-    smaller.push_back({divided.holding, cells.cell(i), {}, std::move(parts)});
+    smaller.push_back({divided.local, cells.cell(i), {}, std::move(parts)});
   }
 }
 
-/// Collective. A bound that spares small jobs the tally.
+/// Collective. A bound that spares small jobs the reduce_by_key.
 bool may_be_crowded(const std::vector<Contribution>& contributions, Peers& peers) {
   std::uint64_t most = 0;
   for (const Contribution& one : contributions)
@@ -101,32 +101,32 @@ bool may_be_crowded(const std::vector<Contribution>& contributions, Peers& peers
 
 std::vector<Contribution> divide_zones(const Layout& layout, std::vector<Contribution> whole,
                                        const Router& router) {
-  const auto holding_of = [&](const Contribution& one) -> const Holding& {
-    return layout.holdings()[one.holding];
+  const auto local_of = [&](const Contribution& one) -> const LocalEntry& {
+    return layout.entries()[one.local];
   };
   const auto zone_of = [&](const Contribution& one) {
-    return one.zone.value_or(Box::whole(holding_of(one).shape));
+    return one.zone.value_or(Box::whole(local_of(one).shape));
   };
   std::vector<Contribution> open = std::move(whole);
   std::vector<Contribution> settled;
   for (int round = 0; round < Record::kMaxDivisions && may_be_crowded(open, router.peers());
        ++round) {
-    std::vector<Letter<Crowd>> letters;
-    letters.reserve(open.size());
+    std::vector<Packet<Crowd>> packets;
+    packets.reserve(open.size());
     for (const Contribution& one : open) {
-      letters.push_back(
-          {RecordName(holding_of(one).key, one.zone).digest(), crowd_of(zone_of(one), one.parts)});
+      packets.push_back(
+          {RecordName(local_of(one).key, one.zone).digest(), crowd_of(zone_of(one), one.parts)});
     }
-    const std::vector<Tallied<Crowd>> crowds = router.tally(std::move(letters));
+    const std::vector<Reduced<Crowd>> crowds = router.reduce_by_key(std::move(packets));
     auto next = crowds.begin();
     for (Contribution& one : std::exchange(open, {})) {
       const Box zone = zone_of(one);
-      const Tallied<Crowd>& crowd = *next++;
-      const Dims cell = choose_cell(holding_of(one), zone, crowd.total);
+      const Reduced<Crowd>& crowd = *next++;
+      const Dims cell = choose_cell(local_of(one), zone, crowd.total);
       const bool is_first = crowd.position == 0;
       if (cell != zone.extent) {
         cut(one, Grid(zone, cell), crowd, open);
-        if (is_first) settled.push_back({one.holding, one.zone, cell});
+        if (is_first) settled.push_back({one.local, one.zone, cell});
       } else if (is_first || !one.parts.empty()) {
         settled.push_back(std::move(one));
       }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The collective calls, as the classes Session, PendingSave, Keeper and Restoration.
+// The collective calls, as the classes Session, PendingSave, Manager and Restoration.
 
 #include "python/session.h"
 #include "python/state.h"
@@ -16,6 +16,6 @@ PendingSave start_save(Session& session, HeldState& held, const SaveOptions& opt
 }
 
 void bind_session(nb::module_& module);
-void bind_keeper(nb::module_& module);
+void bind_manager(nb::module_& module);
 
 }  // namespace shardkeep::python

@@ -97,7 +97,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_options(module);
   bind_state(module);
   bind_session(module);
-  bind_keeper(module);
+  bind_manager(module);
   module.def("memory_info", memory, nb::arg().none());
   module.def("print_unreported_failures", shardkeep::UnreportedFailure::print_all);
   module.def("abandon", [](nb::handle object) { object.inc_ref(); });

@@ -1,7 +1,7 @@
 #include "python/session.h"
 
+#include "python/gloo_communicator.h"
 #include "python/lent_device.h"
-#include "python/line.h"
 #include "storage/posix_storage.h"
 
 namespace shardkeep::python {
@@ -19,9 +19,9 @@ void await(const std::function<bool()>& wait) {
 
 }  // namespace
 
-Session::Session(nb::object line, const Options& options)
-    : line_(std::move(line)),
-      engine_(std::make_unique<Engine>(line_.is_none() ? single_process() : communicator(line_),
+Session::Session(nb::object gloo, const Options& options)
+    : gloo_(std::move(gloo)),
+      engine_(std::make_unique<Engine>(gloo_.is_none() ? single_process() : communicator(gloo_),
                                        posix_storage(), options)) {
   engine_->workspace().lend(lent_device());
 }
@@ -41,7 +41,7 @@ Engine& Session::engine() const {
 
 void Session::set_hurried(bool hurried) {
   engine_->interrupt(hurried);
-  if (!line_.is_none()) line_.attr("hurried") = hurried;
+  if (!gloo_.is_none()) gloo_.attr("hurried") = hurried;
 }
 
 void Session::end_call() {

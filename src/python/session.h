@@ -12,8 +12,8 @@ namespace shardkeep::python {
 /// An Engine whose calls release the GIL, and can be stopped with Ctrl-C.
 class Session {
  public:
-  /// `line` is a Line of shardkeep/_gloo.py, or None for a single process.
-  Session(nb::object line, const Options& options);
+  /// `gloo` is a GlooCommunicator of shardkeep/_gloo.py, or None for a single process.
+  Session(nb::object gloo, const Options& options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -31,7 +31,7 @@ class Session {
     return result.get();
   }
 
-  /// Tells the engine and the line to give up soon.
+  /// Tells the engine and the communicator to give up soon.
   void hurry() { set_hurried(true); }
 
   /// After the last step of a call in Python. Throws what a signal handler raised during any.
@@ -45,7 +45,7 @@ class Session {
 
   void set_hurried(bool hurried);
 
-  nb::object line_;
+  nb::object gloo_;
   std::exception_ptr raised_;
   std::unique_ptr<Engine> engine_;
 };

@@ -60,11 +60,11 @@ void bind_session(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def(
           "__init__",
-          [](Session* self, nb::object line, std::size_t staging_bytes, int threads,
+          [](Session* self, nb::object gloo, std::size_t staging_bytes, int threads,
              std::int64_t timeout_ms) {
-            new (self) Session(std::move(line), {staging_bytes, threads, Duration(timeout_ms)});
+            new (self) Session(std::move(gloo), {staging_bytes, threads, Duration(timeout_ms)});
           },
-          "line"_a.none(), "staging_bytes"_a, "threads"_a, "timeout_ms"_a)
+          "gloo"_a.none(), "staging_bytes"_a, "threads"_a, "timeout_ms"_a)
       .def("set_limits",
            [](Session& session, std::size_t staging_bytes, std::int64_t timeout_ms) {
              session.call(

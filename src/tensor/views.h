@@ -31,7 +31,7 @@ bool may_overlap_itself(const View& view);
 bool same_elements(const View& a, const View& b);
 
 /// A box of a tensor, and the memory that holds it.
-struct Window {
+struct BoxView {
   /// The memory of `part`, which must lie in `box`.
   View view_of(const Box& part) const { return subview(view, part.relative_to(box)); }
 

@@ -49,7 +49,7 @@ TEST(Large, ManyAsyncSavesLeaveMemoryThreadsAndDescriptorsFlatAndReleaseFreesThe
 }
 
 TEST(Large, PositionsBeyondThirtyTwoBitsAreExact) {
-  // Row r is a window that starts r bytes into a small buffer, so all rows differ.
+  // Row r is a box view that starts r bytes into a small buffer, so all rows differ.
   constexpr std::int64_t kRows = 65'600;
   constexpr std::int64_t kColumns = 65'537;
   const Memory source = Memory::filled({whole({"source", DType::kU8, {kRows + kColumns}})});

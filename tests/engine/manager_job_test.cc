@@ -46,7 +46,7 @@ TEST(ManagerJob, ARunThatRank0CannotSeeIsAnErrorAndOnlyThenDoOtherRanksList) {
                     if (operation == "list") ++listings;
                   }),
                   {});
-    StepKeeper run = keeper_of(engine, root);
+    ManagerImpl run = manager_of(engine, root);
     run.save(1, own(job, 1).state);
     Memory memory = blank_version(job.rank, job.size);
     EXPECT_EQ(run.restore(memory.state).step, 1);
@@ -107,7 +107,7 @@ TEST(ManagerJob, ASignalToOneRankIsHeardByAllAtOneStepWhileASaveIsUnderWay) {
   on_ranks(3, [&](Job& job) {
     Stall stall(job.rank == 0);
     Engine engine(job.communicator, stall.storage(), {});
-    StepKeeper run = keeper_of(engine, root, {.keep = 1, .save_on_signals = {SIGTERM}});
+    ManagerImpl run = manager_of(engine, root, {.keep = 1, .save_on_signals = {SIGTERM}});
     Saving saving = run.save_async(1, own(job, 1).state);
     int step = 2;
     for (; step < 100; ++step) {

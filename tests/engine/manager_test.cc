@@ -64,7 +64,7 @@ class Managing : public testing::Test {
                       if (made == operation && is_named(path, prefix)) std::raise(SIGKILL);
                     }),
                     kSmall);
-      keeper_of(engine, root_, options).save(step, version(step).state, {.overwrite = true});
+      manager_of(engine, root_, options).save(step, version(step).state, {.overwrite = true});
       ::_exit(0);
     }
     int status = 0;
@@ -135,7 +135,7 @@ TEST_F(Managing, AStepBelowTheLatestIsSavedAndKeptAndRemovesNothingAboveIt) {
 TEST_F(Managing, SavesThatFinishOutOfOrderAreBothKept) {
   Stall stall;
   Engine slow(single_process(), stall.storage(), {});
-  Saving earlier = keeper_of(slow, root_, {.keep = 1}).save_async(1, version(1).state);
+  Saving earlier = manager_of(slow, root_, {.keep = 1}).save_async(1, version(1).state);
   Manager run = manager({.keep = 1});
   save(run, 2);
   stall.release();
@@ -158,7 +158,7 @@ TEST_F(Managing, WithKeepOneAFailureAtAnyPointLeavesAStepThatLoads) {
     save_all({1});
     countdown = failing;
     const auto error =
-        error_from([&] { keeper_of(engine, root_, {.keep = 1}).save(2, version(2).state); });
+        error_from([&] { manager_of(engine, root_, {.keep = 1}).save(2, version(2).state); });
     EXPECT_EQ(error ? restore(run, {.step = 1}) : restore(run), error ? 1 : 2) << failing;
   }
 }
@@ -245,7 +245,7 @@ TEST_F(Managing, AStepIsStillKnownToBeDamagedAfterItsReplacementFails) {
                   if (full && operation == "append") fail(ErrorCode::kStorage, "full");
                 }),
                 kSmall);
-  StepKeeper run = keeper_of(engine, root_, {.keep = 2});
+  ManagerImpl run = manager_of(engine, root_, {.keep = 2});
   Memory memory = blank_version();
   run.restore(memory.state, {.fall_back = true});
   Saving saving = run.save_async(2, version(2).state);
@@ -326,7 +326,7 @@ TEST_F(Managing, OfTwoJobsThatReplaceAnAbandonedStepTheFirstWins) {
   save(run, 11);
   Stall stall;
   Engine slow(single_process(), stall.storage(), {});
-  Saving other = keeper_of(slow, root_).save_async(20, version(21).state);
+  Saving other = manager_of(slow, root_).save_async(20, version(21).state);
   save(run, 20);
   stall.release();
   EXPECT_TRUE(fails([&] { other.wait(); }, ErrorCode::kAlreadyExists, {"step-20"}));
@@ -411,7 +411,7 @@ TEST_F(Managing, AManifestThatCannotBeReadJustNowMayBeThatOfARollback) {
                 }),
                 kSmall);
   Memory memory = blank_version();
-  EXPECT_TRUE(fails([&] { keeper_of(engine, root_).restore(memory.state); }, ErrorCode::kStorage,
+  EXPECT_TRUE(fails([&] { manager_of(engine, root_).restore(memory.state); }, ErrorCode::kStorage,
                     {"which step", "injected"}));
 }
 
@@ -452,7 +452,7 @@ TEST_F(Managing, AfterAKillAnywhereTheNextSaveNeedsRoomForOneMoreStepOnly) {
                       fail(ErrorCode::kStorage, "the disk is full");
                   }),
                   kSmall);
-    EXPECT_TRUE(keeper_of(engine, root_, {.keep = 2}).save(4, version(4).state).warnings.empty());
+    EXPECT_TRUE(manager_of(engine, root_, {.keep = 2}).save(4, version(4).state).warnings.empty());
     EXPECT_EQ(files_in(root_).size(), 2);
     for (const Path& folder : files_in(root_)) EXPECT_EQ(files_in(folder).size(), 4) << folder;
   }
@@ -476,7 +476,7 @@ TEST_F(Managing, AJobThatDiesMeanwhileIsClearedAwayToo) {
 TEST_F(Managing, NeitherASaveNorASweepHarmsAnotherJobsSave) {
   Stall stall;
   Engine slow(single_process(), stall.storage("sync"), {});
-  Saving other = keeper_of(slow, root_).save_async(1, version(1).state);
+  Saving other = manager_of(slow, root_).save_async(1, version(1).state);
   Manager run = manager();
   save(run, 2);
   EXPECT_EQ(run.sweep().files, 0);

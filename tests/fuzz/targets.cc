@@ -11,7 +11,7 @@
 namespace shardkeep::test {
 namespace {
 
-using native::Stretch;
+using native::StoredRange;
 
 std::string text(const Bytes& bytes) { return std::string(text_of(bytes)); }
 Bytes bytes(std::string_view text) { return {bytes_of(text).begin(), bytes_of(text).end()}; }
@@ -110,7 +110,7 @@ class Sample {
 
   /// As the last piece of the first file, which is a value.
   Image with_value(const std::string& input) const {
-    std::vector<Stretch> chunks =
+    std::vector<StoredRange> chunks =
         native::decode_page(bytes(page()), footer_.chunks, std::ssize(data_));
     chunks.back() = {std::ssize(data_), std::ssize(input)};
     native::Footer footer = footer_;
@@ -123,7 +123,8 @@ class Sample {
   /// As the only chunk of the first file.
   Image with_chunk(const std::string& input) const {
     const std::string stored = input.empty() ? "" : input.substr(1);
-    const Stretch chunk = {std::ssize(data_), std::ssize(stored), 0, static_cast<Codec>(input[0])};
+    const StoredRange chunk = {std::ssize(data_), std::ssize(stored), 0,
+                               static_cast<Codec>(input[0])};
     return with_page_and_footer(text(native::encode_page({&chunk, 1})), footer_, stored);
   }
 

@@ -26,8 +26,8 @@ TEST(Spread, EveryByteHasOneWriterAndNoneWritesMuchOverItsShare) {
     std::int64_t total = 0;
     for (std::int64_t replica = 0; replica < std::ssize(written); ++replica) {
       for (const Part& part : spread.share(replica)) {
-        boxes[part.holding].push_back(part.box);
-        written[replica] += byte_size(items[part.holding].dtype, part.box.extent);
+        boxes[part.local].push_back(part.box);
+        written[replica] += byte_size(items[part.local].dtype, part.box.extent);
       }
       total += written[replica];
     }

@@ -1,6 +1,6 @@
 #include "plan/router.h"
 
-#include "engine/team.h"
+#include "engine/process_group.h"
 #include "support/checks.h"
 #include "support/simulation.h"
 
@@ -19,20 +19,20 @@ constexpr std::array kSizes = {1, 2, 32, 33, 250, 1031};
 
 void on_routers(int ranks, const std::function<void(const Router&, int)>& body) {
   simulate(ranks, [&](const auto& communicator) {
-    Team team(communicator, std::chrono::hours(1));
-    body(Router(team), team.rank());
+    ProcessGroup group(communicator, std::chrono::hours(1));
+    body(Router(group), group.rank());
   });
 }
 
-TEST(Router, ATallyMergesAndNumbersLettersInTheOrderOfTheirRanks) {
+TEST(Router, AKeyedReductionMergesAndNumbersPacketsInTheOrderOfTheirRanks) {
   for (const int ranks : kSizes) {
     on_routers(ranks, [&](const Router& router, int rank) {
       const std::array moduli = {7, 100, 1000};
-      std::vector<Letter<Ranks>> letters;
-      letters.reserve(moduli.size());
+      std::vector<Packet<Ranks>> packets;
+      packets.reserve(moduli.size());
       for (const int modulus : moduli)
-        letters.push_back({wire::digest(modulus, rank % modulus), {{rank}}});
-      const auto tallies = router.tally(letters);
+        packets.push_back({wire::digest(modulus, rank % modulus), {{rank}}});
+      const auto tallies = router.reduce_by_key(packets);
       for (std::size_t i = 0; i < moduli.size(); ++i) {
         std::vector<int> expected;
         for (int other = rank % moduli[i]; other < ranks; other += moduli[i])

@@ -1,6 +1,6 @@
 #include "plan/save_plan.h"
 
-#include "engine/team.h"
+#include "engine/process_group.h"
 #include "plan/zones.h"
 #include "support/checks.h"
 #include "support/simulation.h"
@@ -19,19 +19,19 @@ std::size_t plan_a_million_shards(const Cutting& cutting, std::int64_t excess) {
   const Grid grid(Box::whole(cutting.shape), cutting.cell);
   std::size_t most_runs = 0;
   simulate(32, [&](const auto& communicator) {
-    Team team(communicator, std::chrono::hours(1));
+    ProcessGroup group(communicator, std::chrono::hours(1));
     std::vector<std::int32_t> addresses(1024);
     State state;
     for (int tensor = 0; tensor < 1024; ++tensor) {
-      for (int i = 32 * team.rank(); i < 32 * (team.rank() + 1); ++i) {
+      for (int i = 32 * group.rank(); i < 32 * (group.rank() + 1); ++i) {
         Box box = grid.cell(i);
         if (tensor == 777 && i == 500) box.extent[0] += excess;
         state.add(std::to_string(tensor), {&addresses[tensor], DType::kI32, box.extent},
                   {cutting.shape, box.offset});
       }
     }
-    const Layout layout(std::exchange(state, {}), team.rank(), team.size());
-    for (const Record& record : plan_save(layout, Router(team)).records) {
+    const Layout layout(std::exchange(state, {}), group.rank(), group.size());
+    for (const Record& record : plan_save(layout, Router(group)).records) {
       most_runs = std::max(most_runs, record.entry.runs.size());
     }
   });
@@ -54,16 +54,16 @@ TEST(SavePlan, OneOverlapIsFoundAmongAMillionShardsThatAreCutAlongAShortAxis) {
 
 TEST(Zones, NoRankHasToSpeakForAllTheZonesOfAKey) {
   simulate(64, [&](const auto& communicator) {
-    Team team(communicator, std::chrono::hours(1));
+    ProcessGroup group(communicator, std::chrono::hours(1));
     std::byte memory = {};
     State state;
     std::vector<Contribution> whole(1);
     for (std::size_t i = 0; i < 1024; ++i) {
-      const Box box = {{1024L * team.rank() + static_cast<std::int64_t>(i)}, {1}};
+      const Box box = {{1024L * group.rank() + static_cast<std::int64_t>(i)}, {1}};
       state.add("w", {&memory, DType::kU8, {1}}, {{1 << 16}, box.offset});
       whole[0].parts.push_back({0, i, box});
     }
-    EXPECT_LE(divide_zones(Layout(state, team.rank(), 64), whole, Router(team)).size(), 3);
+    EXPECT_LE(divide_zones(Layout(state, group.rank(), 64), whole, Router(group)).size(), 3);
   });
 }
 

@@ -298,8 +298,8 @@ def meet_twice(path):
     store, rank = dist.FileStore(str(path), -1), dist.get_rank()
     for late in (0, 1):
         time.sleep(0.3 * (rank == late))
-        line = _gloo.Line(store, rank, 2, 60)
-        assert (line.sum(2**63 + rank, 60), line.ranks_on_host) == (1, 2)
+        gloo = _gloo.GlooCommunicator(store, rank, 2, 60)
+        assert (gloo.sum(2**63 + rank, 60), gloo.ranks_on_host) == (1, 2)
 
 
 def test_ranks_meet_on_a_store_that_an_earlier_try_of_the_job_has_used(path):

@@ -42,7 +42,7 @@ class Crash : public testing::TestWithParam<bool> {
   void save(int step, int number, const ManagerOptions& options = {}, bool overwrite = false) {
     simulate(kRanks, [&](const auto& communicator) {
       Engine engine(communicator, disk_, kSmall);
-      keeper_of(engine, kRoot, options)
+      manager_of(engine, kRoot, options)
           .save(step, version(number, communicator->rank(), kRanks).state,
                 {.overwrite = overwrite});
     });
@@ -75,24 +75,24 @@ class Crash : public testing::TestWithParam<bool> {
       const int found = version_at(engine_, kPath);
       require(found == new_version || (found == old_version && !returned),
               fmt::format("it holds version {}", found));
-      StepKeeper keeper = keeper_of(engine_, kRoot);
-      require(keeper.steps().size() == (found == kNothing ? 0 : 1), "the list is wrong");
+      ManagerImpl manager = manager_of(engine_, kRoot);
+      require(manager.steps().size() == (found == kNothing ? 0 : 1), "the list is wrong");
       const Image crashed = after_->image();
-      require(keeper.sweep().warnings.empty() && version_at(engine_, kPath) == found,
+      require(manager.sweep().warnings.empty() && version_at(engine_, kPath) == found,
               "the sweep did harm");
       after_->reset(crashed);
-      keeper.save(1, version(9).state, {.overwrite = found != kNothing});
-      keeper.sweep();
+      manager.save(1, version(9).state, {.overwrite = found != kNothing});
+      manager.sweep();
       require(version_at(engine_, kPath) == 9, "the next save is wrong");
       require(after_->image().size() == 3 + 4, "there is waste");
     };
   }
 
   void keeps_steps(bool returned) {
-    StepKeeper keeper = keeper_of(engine_, kRoot);
-    const std::vector<std::int64_t> steps = keeper.steps();
+    ManagerImpl manager = manager_of(engine_, kRoot);
+    const std::vector<std::int64_t> steps = manager.steps();
     for (const std::int64_t step : steps) {
-      require(version_at(engine_, keeper.path_of(step)) == step, "a step is wrong");
+      require(version_at(engine_, manager.path_of(step)) == step, "a step is wrong");
     }
     const std::vector<std::int64_t> before = {1, 2, 3};
     require(returned ? steps == std::vector<std::int64_t>{4}
@@ -181,12 +181,12 @@ TEST_P(Crash, ARollbackLeavesTheOldHistoryOrTheNewOne) {
   for (const int step : {2, 3}) {
     disk_->reset(start);
     Engine engine(single_process(), disk_, kSmall);
-    StepKeeper keeper = keeper_of(engine, kRoot, {.keep = 2});
+    ManagerImpl manager = manager_of(engine, kRoot, {.keep = 2});
     Memory memory = blank_version();
-    keeper.restore(memory.state, {.step = 1});
-    keeper.save(step, version(9).state);
+    manager.restore(memory.state, {.step = 1});
+    manager.save(step, version(9).state);
     EXPECT_TRUE(survives([&](bool returned) {
-      StepKeeper restarted = keeper_of(engine_, kRoot);
+      ManagerImpl restarted = manager_of(engine_, kRoot);
       const std::vector<std::int64_t> steps = restarted.steps();
       const bool is_old = !returned && steps == std::vector<std::int64_t>{1, 3, 4};
       require(is_old || steps == std::vector<std::int64_t>{1, step}, "the histories are mixed");
@@ -215,10 +215,10 @@ TEST_P(Crash, ClearingAwayAKilledSaveLosesNoStep) {
   Engine engine(single_process(), disk_, kSmall);
   for (const Image& start : starts) {
     disk_->reset(start);
-    keeper_of(engine, kRoot, {.keep = 1}).save(3, version(3).state);
+    manager_of(engine, kRoot, {.keep = 1}).save(3, version(3).state);
     EXPECT_TRUE(survives([&](bool returned) {
       Memory memory = blank_version();
-      keeper_of(engine_, kRoot).restore(memory.state);
+      manager_of(engine_, kRoot).restore(memory.state);
       require(version_in(memory) == 3 || (version_in(memory) == 2 && !returned), "it is lost");
     }));
   }
@@ -278,7 +278,7 @@ TEST_P(Crash, ASweepAfterAKillDoesNotTrustWhatWasNeverSynced) {
               .save(version(2).state, kPath, {.overwrite = true});
         }))
       ++syncs;
-    keeper_of(sweeper, kRoot).sweep();
+    manager_of(sweeper, kRoot).sweep();
     EXPECT_TRUE(survives(
         [&](bool /*returned*/) { require(version_at(engine_, kPath) != kNothing, "it is lost"); }));
   }

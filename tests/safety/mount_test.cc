@@ -74,7 +74,7 @@ class Mount : public testing::Test {
   void TearDown() override { folder_sync_error = 0; }
 
   void save(int step, int number, bool overwrite = false) {
-    warnings_ = keeper_of(engine_, root_, {.keep = 1})
+    warnings_ = manager_of(engine_, root_, {.keep = 1})
                     .save(step, version(number).state, {.overwrite = overwrite})
                     .warnings;
   }
@@ -174,7 +174,7 @@ TEST_F(Mount, NoPermissionIsAnErrorThatNeverLooksLikeAnEmptyOrDamagedRun) {
     drop_privileges();
     Memory memory = blank_version();
     const auto restore = [&] {
-      keeper_of(engine_, root_).restore(memory.state, {.fall_back = true});
+      manager_of(engine_, root_).restore(memory.state, {.fall_back = true});
     };
     const auto denied = [](const Path& path, fs::perms left, const std::function<void()>& work) {
       const fs::perms before = fs::status(path).permissions();

@@ -128,7 +128,7 @@ TEST_F(Race, TwoOverwritesLeaveOneOfThemWhole) {
 
 TEST_F(Race, NeitherASweepNorAManagersSaveHarmsASaveThatIsAlive) {
   const auto save_step = [](int step) {
-    return [=](Engine& engine) { keeper_of(engine, kRoot).save(step, version(step).state); };
+    return [=](Engine& engine) { manager_of(engine, kRoot).save(step, version(step).state); };
   };
   const auto is_unharmed = [&] {
     for (const auto& error : {first_.error, second_.error}) EXPECT_FALSE(error) << error->what();
@@ -138,26 +138,28 @@ TEST_F(Race, NeitherASweepNorAManagersSaveHarmsASaveThatIsAlive) {
   for_each_pause(save_step(1), save_step(2), is_unharmed);
   disk_->reset(start);
   for_each_schedule(
-      save(1, false), [](Engine& engine) { keeper_of(engine, kRoot).sweep(); }, is_unharmed);
+      save(1, false), [](Engine& engine) { manager_of(engine, kRoot).sweep(); }, is_unharmed);
 }
 
 TEST_F(Race, ARestoreDuringARollbackGetsTheLatestOfOneHistory) {
-  for (const int step : {1, 5}) keeper_of(engine_, kRoot).save(step, version(step).state);
+  for (const int step : {1, 5}) manager_of(engine_, kRoot).save(step, version(step).state);
   const auto roll_back = [](Engine& engine) {
-    StepKeeper keeper = keeper_of(engine, kRoot, {.keep = 2});
+    ManagerImpl manager = manager_of(engine, kRoot, {.keep = 2});
     Memory memory = blank_version();
-    keeper.restore(memory.state, {.step = 1});
-    keeper.save(2, version(2).state);
+    manager.restore(memory.state, {.step = 1});
+    manager.save(2, version(2).state);
   };
-  const auto latest = [](Engine& engine) { EXPECT_NE(keeper_of(engine, kRoot).steps().back(), 1); };
+  const auto latest = [](Engine& engine) {
+    EXPECT_NE(manager_of(engine, kRoot).steps().back(), 1);
+  };
   for_each_pause(latest, roll_back, [&] { EXPECT_FALSE(first_.error || second_.error); });
 }
 
 TEST_F(Race, WithoutLocksASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) {
   disk_->has_locks = false;
-  keeper_of(engine_, kRoot).save(0, version(1).state);
+  manager_of(engine_, kRoot).save(0, version(1).state);
   const auto next = [](Engine& engine) {
-    keeper_of(engine, kRoot, {.keep = 1}).save(1, version(2).state);
+    manager_of(engine, kRoot, {.keep = 1}).save(1, version(2).state);
   };
   const Image start = disk_->image();
   for (const bool renames : {true, false}) {
@@ -165,10 +167,10 @@ TEST_F(Race, WithoutLocksASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) 
     disk_->reset(start);
     int failures = 0;
     for_each_schedule(
-        next, [](Engine& engine) { keeper_of(engine, kRoot).sweep(); },
+        next, [](Engine& engine) { manager_of(engine, kRoot).sweep(); },
         [&] {
           Memory memory = blank_version();
-          keeper_of(engine_, kRoot).restore(memory.state);
+          manager_of(engine_, kRoot).restore(memory.state);
           EXPECT_EQ(version_in(memory), first_.error ? 1 : 2);
           failures += first_.error ? 1 : 0;
         });
@@ -193,13 +195,13 @@ TEST_F(Race, ALoadDuringAnOverwriteGetsAllOfOneVersion) {
 }
 
 TEST_F(Race, ARestoreWhileItsStepIsRetiredGetsTheNewOne) {
-  keeper_of(engine_, kRoot).save(1, version(1).state);
+  manager_of(engine_, kRoot).save(1, version(1).state);
   const auto next = [](Engine& engine) {
-    keeper_of(engine, kRoot, {.keep = 1}).save(2, version(2).state);
+    manager_of(engine, kRoot, {.keep = 1}).save(2, version(2).state);
   };
   const auto restore = [](Engine& engine) {
     Memory memory = blank_version();
-    const RestoreReport report = keeper_of(engine, kRoot).restore(memory.state);
+    const RestoreReport report = manager_of(engine, kRoot).restore(memory.state);
     EXPECT_EQ(report.step, version_in(memory));
   };
   for_each_schedule(next, restore, [&] { EXPECT_FALSE(second_.error) << second_.error->what(); });

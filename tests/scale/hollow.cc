@@ -5,9 +5,9 @@
 
 #include <map>
 
-#include "engine/contents.h"
 #include "engine/flows.h"
 #include "engine/pipeline.h"
+#include "engine/view_reader.h"
 #include "scale/meter.h"
 #include "storage/posix_file.h"
 #include "support/forwarding_storage.h"
@@ -115,11 +115,11 @@ std::vector<Bytes> ViewReader::bytes(std::span<const View> views) const {
   return std::vector<Bytes>(views.size());
 }
 
-Clock::duration move_flows(const Flows& flows, Team& team, Workspace& /*workspace*/,
+Clock::duration move_flows(const Flows& flows, ProcessGroup& group, Workspace& /*workspace*/,
                            Recorder& /*recorder*/, std::int64_t /*moved*/) {
   for (const auto* way : {&flows.sends, &flows.receives}) {
     for (const Flow& flow : *way)
-      dynamic_cast<scale::Meter&>(team.communicator()).note_peer(flow.peer);
+      dynamic_cast<scale::Meter&>(group.communicator()).note_peer(flow.peer);
   }
   return {};
 }

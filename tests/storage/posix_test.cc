@@ -111,7 +111,7 @@ TEST_P(Posix, AppendsOfAnyLengthsArriveInOrderByTheClose) {
   EXPECT_TRUE(contents_of(folder_ / "file") == text_of(pool.memory().first(done)));
 }
 
-TEST_P(Posix, ADirectReadGetsAnyStretchWhateverTheSystemDoes) {
+TEST_P(Posix, ADirectReadGetsAnyRangeWhateverTheSystemDoes) {
   StagingPool pool;
   pool.reserve(1 << 20);
   std::mt19937 random(1);

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "engine/step_keeper.h"
+#include "engine/manager_impl.h"
 #include "support/model.h"
 
 namespace shardkeep::test {
@@ -25,7 +25,8 @@ int version_in(const Memory& loaded, int rank = 0, int ranks = 1);
 /// Loads `path` in one process. kNothing if it holds no checkpoint; any other error is thrown.
 int version_at(Engine& engine, const Path& path);
 
-inline StepKeeper keeper_of(Engine& engine, const Path& root, const ManagerOptions& options = {}) {
+inline ManagerImpl manager_of(Engine& engine, const Path& root,
+                              const ManagerOptions& options = {}) {
   return {[&]() -> Engine& { return engine; }, root, options};
 }
 

@@ -32,11 +32,11 @@ std::size_t count_abreast(std::span<const Block> blocks) {
 
 /// Fills blocks that are abreast in one copy, which then reads whole rows: tile by tile it takes
 /// up to half as long again.
-void fill_abreast(const Batch& batch, std::span<const Block> blocks, const Window& window,
+void fill_abreast(const Batch& batch, std::span<const Block> blocks, const BoxView& box_view,
                   Reuse reuse) {
   const Block& first = blocks[0];
   Operand to = batch.operand_of(first);
-  Operand from = Operand(window.view).at(first.box, window.box);
+  Operand from = Operand(box_view.view).at(first.box, box_view.box);
   if (blocks.size() == 1) return copy_elements(first.box.extent, to, from, reuse);
   Dims shape = first.box.extent;
   const std::size_t across = shape.size();
@@ -48,31 +48,31 @@ void fill_abreast(const Batch& batch, std::span<const Block> blocks, const Windo
 
 }  // namespace
 
-std::shared_lock<std::shared_mutex> Loan::use() {
+std::shared_lock<std::shared_mutex> MemoryLease::use() {
   std::shared_lock lock(mutex_);
   check();
   return lock;
 }
 
-void Loan::check() const {
+void MemoryLease::check() const {
   if (ended_) fail(ErrorCode::kTimeout, "the state could not be captured in time");
 }
 
-void Loan::end() {
+void MemoryLease::end() {
   ended_ = true;
   const std::lock_guard lock(mutex_);
 }
 
 Fences MemorySource::fill(Batch& batch, std::span<std::byte> scratch) {
-  const auto use = loan_.use();
+  const auto use = lease_.use();
   Transfer transfer(devices_, scratch);
   for (std::span<const Block> rest = batch.blocks; !rest.empty();) {
-    const Window& from = windows_[rest[0].item];
+    const BoxView& from = box_views_[rest[0].item];
     const std::size_t count = from.view.location.is_host() ? count_abreast(rest) : 1;
     if (from.view.location.is_host()) {
       fill_abreast(batch, rest.first(count), from, reuse_);
     } else {
-      transfer.stage(batch.window_of(rest[0]).view, from.view_of(rest[0].box));
+      transfer.stage(batch.box_view_of(rest[0]).view, from.view_of(rest[0].box));
     }
     rest = rest.subspan(count);
   }
@@ -80,11 +80,11 @@ Fences MemorySource::fill(Batch& batch, std::span<std::byte> scratch) {
 }
 
 Fences MemorySink::take(Batch& batch, std::span<std::byte> scratch) {
-  const auto use = loan_.use();
+  const auto use = lease_.use();
   Transfer transfer(devices_, scratch);
   for (const Block& block : batch.blocks) {
     const Fetch& fetch = fetches_[block.item];
-    for (const Window& target : fetch.targets) {
+    for (const BoxView& target : fetch.targets) {
       const auto part = intersect(block.box, target.box);
       if (!part) continue;
       const auto copy = [&] {
@@ -92,7 +92,7 @@ Fences MemorySink::take(Batch& batch, std::span<std::byte> scratch) {
           copy_elements(part->extent, Operand(target.view).at(*part, target.box),
                         batch.operand_of(block).at(*part, block.box), reuse_);
         } else {
-          transfer.deliver(target.view_of(*part), batch.window_of(block).view_of(*part));
+          transfer.deliver(target.view_of(*part), batch.box_view_of(block).view_of(*part));
         }
       };
       if (target.view.dtype == block.dtype) {

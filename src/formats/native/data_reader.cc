@@ -15,7 +15,7 @@
 namespace shardkeep::native {
 namespace {
 
-using Page = std::vector<Stretch>;
+using Page = std::vector<StoredRange>;
 
 class DataReader final : public Reader {
  public:
@@ -47,7 +47,7 @@ class DataReader final : public Reader {
     const ChunkedPiece& piece = locate(fetch, *contents);
     const Grid grid(fetch.piece.box, piece.chunk_shape);
     std::int64_t checked = -1;
-    for (const Window& target : fetch.targets) {
+    for (const BoxView& target : fetch.targets) {
       for (const std::int64_t number : grid.overlapping(target.box)) {
         const std::int64_t listed_in = (piece.first_chunk + number) / contents->chunks_per_page;
         if (std::exchange(checked, listed_in) != listed_in)
@@ -91,7 +91,7 @@ class DataReader final : public Reader {
   }
 
   std::shared_ptr<const Page> page(std::uint64_t id, const Footer& contents, std::int64_t number) {
-    const Stretch& place = contents.pages[number];
+    const StoredRange& place = contents.pages[number];
     return pages_.get({id, number}, place.length, [&] {
       const Bytes bytes = read_bytes(*file(id), place.offset, place.length);
       return parsing(path(id), [&] {
@@ -143,7 +143,7 @@ class DataReader final : public Reader {
       }
     };
     auto next_page = contents->pages.begin();
-    const auto pass = [&](const Stretch& used) {
+    const auto pass = [&](const StoredRange& used) {
       check_up_to(used.offset);
       position = used.offset + used.length;
     };
@@ -152,7 +152,7 @@ class DataReader final : public Reader {
     };
     for (std::int64_t number = 0; number < std::ssize(contents->pages); ++number) {
       const auto chunks = page(row.id, *contents, number);
-      for (const Stretch& chunk : *chunks) {
+      for (const StoredRange& chunk : *chunks) {
         pass_pages_before(chunk.offset);
         pass(chunk);
       }
@@ -245,10 +245,10 @@ class ChunkScan final : public Scan {
     const std::int64_t start = run[0].file_offset - lead;
     std::int64_t length = stored_end(run.back()) - start;
     if (direct_) length = std::min(round_up(length, kAlignment), file->size() - start);
-    const std::span stretch = batch.buffer.subspan(run[0].offset - lead, length);
-    direct_ ? file->read_direct(start, stretch) : file->read(start, stretch);
+    const std::span range = batch.buffer.subspan(run[0].offset - lead, length);
+    direct_ ? file->read_direct(start, range) : file->read(start, range);
     const auto stored = [&](const Block& block) {
-      return stretch.subspan(block.file_offset - start, block.encoding.length);
+      return range.subspan(block.file_offset - start, block.encoding.length);
     };
     for (const Block& block : run) {
       if (checksum(stored(block)) != block.checksum) refuse(block, "has the wrong checksum");
@@ -278,7 +278,7 @@ class ChunkScan final : public Scan {
       const ChunkedPiece& piece = reader_.locate(fetch, *footer_);
       first_chunk_ = piece.first_chunk;
       grid_ = Grid(fetch.piece.box, piece.chunk_shape);
-      for (const Window& target : fetch.targets) {
+      for (const BoxView& target : fetch.targets) {
         for (const std::int64_t number : grid_.overlapping(target.box)) wanted_.push_back(number);
       }
       std::ranges::sort(wanted_, std::greater());
@@ -289,7 +289,7 @@ class ChunkScan final : public Scan {
 
   Block describe(std::int64_t number) {
     const auto [page, row] = std::div(first_chunk_ + number, footer_->chunks_per_page);
-    const Stretch chunk = (*reader_.page(fetches_[item_].piece.file, *footer_, page))[row];
+    const StoredRange chunk = (*reader_.page(fetches_[item_].piece.file, *footer_, page))[row];
     Block block = {.item = item_,
                    .dtype = fetches_[item_].dtype,
                    .box = grid_.cell(number),

@@ -111,7 +111,7 @@ void DataWriter::append(std::span<const Batch* const> batches) {
   file().append(parts);
 }
 
-Bytes DataWriter::add_page(std::span<const Stretch> chunks) {
+Bytes DataWriter::add_page(std::span<const StoredRange> chunks) {
   Bytes page = encode_page(chunks);
   footer_.pages.push_back({record_.length, std::ssize(page), checksum(page)});
   return page;

@@ -51,15 +51,15 @@ class DataWriter final : public Batcher, public Sink {
   bool add_chunks(Batch& batch, std::int64_t target_bytes);
 
   /// Returns the page that lists `chunks`, which must be the next thing in the file.
-  Bytes add_page(std::span<const Stretch> chunks);
+  Bytes add_page(std::span<const StoredRange> chunks);
 
   Create create_;
   std::vector<NewPiece> pieces_;
   std::string name_;
   DataFile record_;
   std::unique_ptr<WritableFile> file_;
-  Footer footer_;                  ///< Its pieces are in the order of pieces_ until finish.
-  std::vector<Stretch> unlisted_;  ///< The chunks that are in no page yet.
+  Footer footer_;                      ///< Its pieces are in the order of pieces_ until finish.
+  std::vector<StoredRange> unlisted_;  ///< The chunks that are in no page yet.
   std::size_t next_piece_ = 0;
   std::int64_t next_chunk_ = 0;
 };

@@ -31,11 +31,11 @@ std::string pending_manifest_name(std::string_view save_id) {
 
 std::string claim_name(std::string_view save_id) { return fmt::format("claim-{}-0", save_id); }
 
-std::string receipt_name(std::string_view save_id) {
+std::string commit_marker_name(std::string_view save_id) {
   return fmt::format("committed-{}-0", save_id);
 }
 
-bool is_receipt(std::string_view name) {
+bool is_commit_marker(std::string_view name) {
   return name.starts_with("committed-") && save_id_of(name);
 }
 

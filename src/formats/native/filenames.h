@@ -25,8 +25,8 @@ std::string claim_name(std::string_view save_id);
 
 /// A file that a Manager adds after the commit, so that a manifest that is lost can be told
 /// from one that was never written.
-std::string receipt_name(std::string_view save_id);
-bool is_receipt(std::string_view name);
+std::string commit_marker_name(std::string_view save_id);
+bool is_commit_marker(std::string_view name);
 
 /// An empty file that is there while the files of the save are being removed, so that a removal
 /// that was cut short can be told from a copy that is under way.

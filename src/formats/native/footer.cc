@@ -30,7 +30,7 @@ ChunkedPiece decode_piece(const fb::Piece& stored, std::int64_t chunks) {
 /// Appends `stored`, which is a chunk or a page, if it comes after the others.
 template <typename Stored>
 void add_in_order(const Stored& stored, const char* what, std::int64_t data_length,
-                  std::vector<Stretch>& list) {
+                  std::vector<StoredRange>& list) {
   const std::int64_t end = list.empty() ? 0 : list.back().offset + list.back().length;
   const std::int64_t length = stored.length();
   if (stored.offset() < end || length > kMaxChunkBytes || stored.offset() > data_length - length) {
@@ -62,7 +62,7 @@ Bytes encode_footer(const Footer& footer) {
   }
   fb::Page* next = nullptr;
   const auto pages = builder.CreateUninitializedVectorOfStructs(footer.pages.size(), &next);
-  for (const Stretch& page : footer.pages) {
+  for (const StoredRange& page : footer.pages) {
     *next++ = {page.offset, page.checksum, static_cast<std::uint32_t>(page.length)};
   }
   fb::FinishFooterBuffer(builder,
@@ -98,11 +98,11 @@ Footer decode_footer(ByteSpan bytes, std::int64_t data_length) {
   return footer;
 }
 
-Bytes encode_page(std::span<const Stretch> chunks) {
+Bytes encode_page(std::span<const StoredRange> chunks) {
   flatbuffers::FlatBufferBuilder builder(128 + chunks.size() * sizeof(fb::Chunk));
   fb::Chunk* next = nullptr;
   const auto stored = builder.CreateUninitializedVectorOfStructs(chunks.size(), &next);
-  for (const Stretch& chunk : chunks) {
+  for (const StoredRange& chunk : chunks) {
     *next++ = {chunk.offset, chunk.checksum, static_cast<std::uint32_t>(chunk.length),
                static_cast<fb::Codec>(chunk.codec)};
   }
@@ -110,12 +110,12 @@ Bytes encode_page(std::span<const Stretch> chunks) {
   return finished_bytes(builder);
 }
 
-std::vector<Stretch> decode_page(ByteSpan bytes, std::int64_t count, std::int64_t data_length) {
+std::vector<StoredRange> decode_page(ByteSpan bytes, std::int64_t count, std::int64_t data_length) {
   const auto& stored = *open_structure<fb::ChunkPage>(bytes, fb::ChunkPageIdentifier()).chunks();
   if (stored.size() != count) {
     fail(ErrorCode::kCorrupt, "a page lists {} chunks, not {}", stored.size(), count);
   }
-  std::vector<Stretch> chunks;
+  std::vector<StoredRange> chunks;
   chunks.reserve(count);
   for (std::int64_t i = 0; i < count; ++i) {
     const fb::Chunk chunk = load_struct(stored, i);

@@ -19,7 +19,7 @@ namespace shardkeep::native {
 inline constexpr std::int64_t kMaxChunkBytes = 1 << 20;
 
 /// Where a chunk or a page lies in its file.
-struct Stretch {
+struct StoredRange {
   std::int64_t offset = 0;
   std::int64_t length = 0;
   std::uint64_t checksum = 0;
@@ -44,7 +44,7 @@ struct Footer {
   std::vector<ChunkedPiece> pieces;  ///< By ascending ordinal.
   std::int64_t chunks = 0;
   std::int64_t chunks_per_page = 1;
-  std::vector<Stretch> pages;
+  std::vector<StoredRange> pages;
 };
 
 Bytes encode_footer(const Footer& footer);
@@ -52,9 +52,9 @@ Bytes encode_footer(const Footer& footer);
 /// Checks that every piece has its chunks, and that their pages lie in order within `data_length`.
 Footer decode_footer(ByteSpan bytes, std::int64_t data_length);
 
-Bytes encode_page(std::span<const Stretch> chunks);
+Bytes encode_page(std::span<const StoredRange> chunks);
 
 /// Checks that there are `count` chunks, in order within `data_length`.
-std::vector<Stretch> decode_page(ByteSpan bytes, std::int64_t count, std::int64_t data_length);
+std::vector<StoredRange> decode_page(ByteSpan bytes, std::int64_t count, std::int64_t data_length);
 
 }  // namespace shardkeep::native

@@ -21,7 +21,7 @@ void add_tombstone(Storage& storage, const Path& folder, const std::string& save
 
 void withdraw(Storage& storage, const Path& folder, const std::string& save_id) {
   add_tombstone(storage, folder, save_id);
-  storage.remove(folder / receipt_name(save_id));
+  storage.remove(folder / commit_marker_name(save_id));
   storage.remove(folder / kManifestName);
   storage.sync_folder(folder);
   if (!storage.status(folder / kSpareName)) return;

@@ -60,9 +60,10 @@ void RunUpdate::finish(const Manifest& manifest, const Tick& tick, Leftovers& le
         fmt::format("step {} is below step {}, which is still the latest", saved, latest->number));
   }
   withdraw_expired(survey_, saved, tick, leftovers);
-  const auto error = error_from([&] { write_receipt(root_ / step_name(saved), manifest); });
+  const auto error = error_from([&] { write_commit_marker(root_ / step_name(saved), manifest); });
   if (error && error->code() != ErrorCode::kAlreadyExists) {  // See resume_retention.
-    warnings.push_back(fmt::format("the step is saved, but has no receipt: {}", error->what()));
+    warnings.push_back(
+        fmt::format("the step is saved, but has no commit marker: {}", error->what()));
   }
   for (const std::int64_t step : survey_.uncommitted) {
     if (step != saved) add_dead_saves(step, tick, leftovers);
@@ -126,18 +127,18 @@ void RunUpdate::withdraw_step(const Step& step, Leftovers& leftovers) const {
   leftovers.steps.push_back(step.number);
 }
 
-/// A job that died between its commit and its receipt may have left one step too many.
+/// A job that died between its commit and its commit marker may have left one step too many.
 void RunUpdate::resume_retention(const Survey& survey, const Tick& tick,
                                  Leftovers& leftovers) const {
   const Step* latest = survey.latest();
   if (latest == nullptr || !latest->is_managed || latest->fault_code) return;
   if (std::ranges::count(retention_.abandons, latest->id) > 0) return;
   const Path folder = root_ / latest->id.folder;
-  if (storage_.status(folder / receipt_name(latest->id.save_id))) return;
+  if (storage_.status(folder / commit_marker_name(latest->id.save_id))) return;
   if (read_spare(storage_, folder)) return;  // Its bytes cannot be made durable from here.
   storage_.sync_folder(folder);
   withdraw_expired(survey, latest->number, tick, leftovers);
-  error_from([&] { write_receipt(folder, read_manifest(storage_, folder)); });
+  error_from([&] { write_commit_marker(folder, read_manifest(storage_, folder)); });
 }
 
 void RunUpdate::add_dead_saves(std::int64_t step, const Tick& tick, Leftovers& leftovers) const {
@@ -157,12 +158,12 @@ void RunUpdate::add_dead_saves(std::int64_t step, const Tick& tick, Leftovers& l
 }
 
 /// With a copy of the manifest, damage to that cannot bring the abandoned steps back.
-void RunUpdate::write_receipt(const Path& folder, const Manifest& manifest) const {
-  const Path receipt = folder / receipt_name(manifest.save_id);
+void RunUpdate::write_commit_marker(const Path& folder, const Manifest& manifest) const {
+  const Path commit_marker = folder / commit_marker_name(manifest.save_id);
   if (manifest.abandoned.empty()) {
-    storage_.create(receipt)->close();
+    storage_.create(commit_marker)->close();
   } else {
-    write_file(storage_, receipt, encode_manifest(manifest));
+    write_file(storage_, commit_marker, encode_manifest(manifest));
   }
 }
 

@@ -39,8 +39,8 @@ class RunUpdate {
   /// Adds the step's number and the abandoned steps, so that one commit records both.
   void complete(Manifest& manifest, const Tick& tick);
 
-  /// Once `manifest` is durable: withdraws the steps that need not be kept, and leaves a receipt.
-  /// It adds those steps and any dead saves to `leftovers`. Failures are warnings.
+  /// Once `manifest` is durable: withdraws the steps that need not be kept, and leaves a commit
+  /// marker. It adds those steps and any dead saves to `leftovers`. Failures are warnings.
   void finish(const Manifest& manifest, const Tick& tick, Leftovers& leftovers);
 
  private:
@@ -51,7 +51,7 @@ class RunUpdate {
   void withdraw_step(const Step& step, Leftovers& leftovers) const;
   void resume_retention(const Survey& survey, const Tick& tick, Leftovers& leftovers) const;
   void add_dead_saves(std::int64_t step, const Tick& tick, Leftovers& leftovers) const;
-  void write_receipt(const Path& folder, const Manifest& manifest) const;
+  void write_commit_marker(const Path& folder, const Manifest& manifest) const;
 
   Storage& storage_;
   const Path root_;

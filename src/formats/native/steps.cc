@@ -58,26 +58,27 @@ bool marks_whole_model(const std::string& name) {
              });
 }
 
-/// For a folder with no manifest that can be read. A receipt then stands in for that.
+/// For a folder with no manifest that can be read. A commit marker then stands in for that.
 void examine_names(Storage& storage, const Path& folder, Candidate& found) {
-  std::vector<std::string> receipts;
+  std::vector<std::string> commit_markers;
   bool has_model = false;
   bool has_others = false;
   storage.list(folder, [&](const std::string& name) {
-    if (is_receipt(name)) receipts.push_back(name);
+    if (is_commit_marker(name)) commit_markers.push_back(name);
     if (save_id_of(name) || name == kSpareName) return;
     has_model = has_model || marks_whole_model(name);
     has_others = true;
   });
-  if (receipts.size() == 1) {
-    found.step.id.save_id = save_id_of(receipts[0]).value_or("");
+  if (commit_markers.size() == 1) {
+    found.step.id.save_id = save_id_of(commit_markers[0]).value_or("");
     error_from([&] {  // It is empty unless the save abandons steps.
       found.abandons =
-          decode_manifest(read_file(storage, folder / receipts[0], kMaxManifestBytes)).abandoned;
+          decode_manifest(read_file(storage, folder / commit_markers[0], kMaxManifestBytes))
+              .abandoned;
     });
   }
   if (found.contents == Contents::kCheckpoint) return;
-  if (!receipts.empty()) {
+  if (!commit_markers.empty()) {
     found.contents = Contents::kLostManifest;
     found.step.is_native = true;
     found.step.fault_code = ErrorCode::kCorrupt;

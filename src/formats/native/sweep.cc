@@ -68,7 +68,7 @@ class Sweep {
   std::map<std::string, SaveFiles> list_saves() {
     std::map<std::string, SaveFiles> saves;
     storage_.list(folder_, [&](const std::string& name) {
-      was_committed_ = was_committed_ || name == kManifestName || is_receipt(name);
+      was_committed_ = was_committed_ || name == kManifestName || is_commit_marker(name);
       const auto id = save_id_of(name);
       if (!id) return;
       SaveFiles& files = saves[*id];

@@ -25,9 +25,9 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
 
  private:
   /// With more gaps than this, the reads are not going to cover the file.
-  static constexpr std::size_t kMaxStretches = 16;
+  static constexpr std::size_t kMaxRanges = 16;
 
-  struct Stretch {
+  struct CheckedRange {
     std::int64_t end = 0;
     std::uint32_t crc = 0;
   };
@@ -36,34 +36,34 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
     contents_->read(offset, buffer);
     if (checked_) return;
     if (late_ == nullptr && std::ssize(buffer) < size()) return check();
-    const Stretch stretch = {offset + std::ssize(buffer), zip_crc(buffer)};
+    const CheckedRange range = {offset + std::ssize(buffer), zip_crc(buffer)};
     const std::lock_guard lock(mutex_);
     if (checked_) return;
-    if (!add(offset, stretch)) return judge(crc_of_all());
+    if (!add(offset, range)) return judge(crc_of_all());
     const auto& [start, first] = *read_.begin();
     if (start == 0 && first.end == size()) return judge(first.crc);
     const std::lock_guard other_lock(late_->mutex_);
     late_->pending_.insert(shared_from_this());
   }
 
-  /// False if it overlaps what has been read before, or that is in too many stretches.
-  bool add(std::int64_t start, Stretch stretch) const {
+  /// False if it overlaps what has been read before, or that is in too many ranges.
+  bool add(std::int64_t start, CheckedRange range) const {
     auto next = read_.lower_bound(start);
-    if (next != read_.end() && next->first < stretch.end) return false;
+    if (next != read_.end() && next->first < range.end) return false;
     if (next != read_.begin() && std::prev(next)->second.end > start) return false;
-    if (next != read_.end() && next->first == stretch.end) {
-      stretch = joined(stretch, next->second);
+    if (next != read_.end() && next->first == range.end) {
+      range = joined(range, next->second);
       next = read_.erase(next);
     }
     if (next != read_.begin() && std::prev(next)->second.end == start) {
-      std::prev(next)->second = joined(std::prev(next)->second, stretch);
+      std::prev(next)->second = joined(std::prev(next)->second, range);
     } else {
-      read_.emplace(start, stretch);
+      read_.emplace(start, range);
     }
-    return read_.size() <= kMaxStretches;
+    return read_.size() <= kMaxRanges;
   }
 
-  static Stretch joined(const Stretch& first, const Stretch& second) {
+  static CheckedRange joined(const CheckedRange& first, const CheckedRange& second) {
     return {second.end, join_crcs(first.crc, second.crc, second.end - first.end)};
   }
 
@@ -93,8 +93,8 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
   const std::uint32_t crc_;
   LateChecks* const late_;
   mutable std::atomic<bool> checked_ = false;
-  mutable std::mutex mutex_;                      // Guards the rest, and is held while checking.
-  mutable std::map<std::int64_t, Stretch> read_;  ///< By where they start.
+  mutable std::mutex mutex_;  // Guards the rest, and is held while checking.
+  mutable std::map<std::int64_t, CheckedRange> read_;  ///< By where they start.
 };
 
 void LateChecks::finish() {

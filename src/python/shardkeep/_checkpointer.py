@@ -95,16 +95,16 @@ class Checkpointer:
         threads: int | None = None,
     ) -> None:
         members, self._limits = resolve(group), _limits(staging_bytes, timeout)
-        line = None
+        gloo = None
         if members is not SINGLE_PROCESS and members.size() > 1:
-            from shardkeep._gloo import Line
+            from shardkeep._gloo import GlooCommunicator
 
-            line = Line.beside(members, _seconds(timeout))
+            gloo = GlooCommunicator.beside(members, _seconds(timeout))
         self._came_before_the_ranks = group is None and members is SINGLE_PROCESS
         session = _core.Session(
-            line, self._limits.staging_bytes, threads or 0, self._limits.timeout_ms
+            gloo, self._limits.staging_bytes, threads or 0, self._limits.timeout_ms
         )
-        self._own_calls = Calls(session, line.size if line else 1, self._limits)
+        self._own_calls = Calls(session, gloo.size if gloo else 1, self._limits)
 
     def _with_limits(self, staging_bytes: int | None, timeout: Timeout) -> Checkpointer:
         """One that takes turns with this on the same engine and connections."""

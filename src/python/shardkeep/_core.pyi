@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shardkeep._gloo import Line
+from shardkeep._gloo import GlooCommunicator
 from shardkeep._paths import Key
 
 _Path = str | os.PathLike[str]
@@ -103,7 +103,7 @@ class PendingSave:
 
 class Session:
     def __init__(
-        self, line: Line | None, staging_bytes: int, threads: int, timeout_ms: int
+        self, gloo: GlooCommunicator | None, staging_bytes: int, threads: int, timeout_ms: int
     ) -> None: ...
     def set_limits(self, staging_bytes: int, timeout_ms: int, /) -> None: ...
     def hurry(self) -> None: ...
@@ -129,7 +129,7 @@ class Restoration:
     def failed(self, code: ErrorCode, message: str, /) -> None: ...
     def finish(self, loaded: LoadReport, /) -> _Fields: ...
 
-class Keeper:
+class Manager:
     def __init__(
         self, session: Session, root: _Path, keep: int, keep_every: int, signals: list[int], /
     ) -> None: ...

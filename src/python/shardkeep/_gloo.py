@@ -1,4 +1,4 @@
-"""The engine's line to the other ranks: a gloo group of its own, carrying only CPU tensors.
+"""The engine's connection to the other ranks: a gloo group of its own, carrying only CPU tensors.
 
 The group is not registered with torch.distributed. So only its members take part in making it, it
 does not disturb the numbering of the trainer's groups, and a save that is under way outlives
@@ -51,11 +51,16 @@ def _outlasting(timeout: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=min(timeout, 1e8) + 60)
 
 
-class Line:
+class GlooCommunicator:
     """The engine's Communicator; src/comm/communicator.h has the contracts."""
 
     def __init__(
-        self, store: Any, rank: int, size: int, timeout: float, original: Line | None = None
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        timeout: float,
+        original: GlooCommunicator | None = None,
     ) -> None:
         self.rank = rank
         self.size = size
@@ -69,7 +74,7 @@ class Line:
         self.sum(0, timeout)
 
     @classmethod
-    def beside(cls, group: Any, timeout: float) -> Line:
+    def beside(cls, group: Any, timeout: float) -> GlooCommunicator:
         # Groups that were split from one parent may have one name, and so one part of the store.
         members = hashlib.blake2b(repr(dist.get_process_group_ranks(group)).encode(), digest_size=8)
         store = dist.distributed_c10d._get_process_group_store(group)
@@ -83,8 +88,8 @@ class Line:
                 "call; one that saves alone passes group=shardkeep.SINGLE_PROCESS",
             ) from cause
 
-    def duplicate(self) -> Line:
-        return Line(*self._made_from, original=self)
+    def duplicate(self) -> GlooCommunicator:
+        return GlooCommunicator(*self._made_from, original=self)
 
     def minimum(self, numbers: list[int], timeout: float) -> list[int]:
         return [int(least) for least in self._swap([numbers] * self.size, timeout).min(axis=0)]

@@ -48,7 +48,7 @@ class Manager:
         calls = self._checkpointer._calls
         with calls.turn():
             signals = [int(signal) for signal in save_on_signals]
-            self._keeper = _core.Keeper(calls.session, root, keep or 0, keep_every or 0, signals)
+            self._impl = _core.Manager(calls.session, root, keep or 0, keep_every or 0, signals)
 
     def save(
         self,
@@ -65,7 +65,7 @@ class Manager:
         with calls.turn():
             options = SaveOptions(overwrite, compress, check_replicas, progress)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
-            return Report(**self._keeper.save(flat, step, core_options))
+            return Report(**self._impl.save(flat, step, core_options))
 
     def save_async(
         self,
@@ -83,7 +83,7 @@ class Manager:
         with calls.turn():
             options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
-            pending = self._keeper.save_async(flat, step, core_options)
+            pending = self._impl.save_async(flat, step, core_options)
             return calls.follow(pending, options)
 
     def restore(
@@ -108,7 +108,7 @@ class Manager:
         with calls.turn():
             options = LoadOptions(strict, cast, per_rank, replicas, progress)
             core_options = calls.agreed(describe("restore from", self._root), options.for_core)
-            restoration = self._keeper.restoration(step, bool(fall_back), core_options)
+            restoration = self._impl.restoration(step, bool(fall_back), core_options)
             loaded = _core.LoadReport()
             while (step := restoration.next()) is not None:
                 try:
@@ -125,7 +125,7 @@ class Manager:
     def steps(self) -> list[int]:
         """The steps that have been committed and not abandoned, in ascending order."""
         with self._checkpointer._calls.turn():
-            return self._keeper.steps()
+            return self._impl.steps()
 
     def latest(self) -> int | None:
         return max(self.steps(), default=None)
@@ -137,7 +137,7 @@ class Manager:
         job may be saving here.
         """
         with self._checkpointer._calls.turn():
-            return SweepReport(*self._keeper.sweep())
+            return SweepReport(*self._impl.sweep())
 
     def save_requested(self) -> bool:
         """Whether any rank has had one of `save_on_signals` since the last call.
@@ -145,7 +145,7 @@ class Manager:
         It is one small reduction, and does not wait for a save, so call it at every step.
         """
         with self._checkpointer._calls.turn(waits=False):
-            return self._keeper.save_requested()
+            return self._impl.save_requested()
 
     def path_of(self, step: int) -> pathlib.Path:
-        return self._keeper.path_of(step)
+        return self._impl.path_of(step)

@@ -17,7 +17,7 @@ from shardkeep._checkpointer import SINGLE_PROCESS, Group, _seconds, resolve
 from shardkeep._core import ErrorCode
 from shardkeep._defaults import default_for
 from shardkeep._errors import Error
-from shardkeep._gloo import Line
+from shardkeep._gloo import GlooCommunicator
 
 logger = logging.getLogger("shardkeep")
 
@@ -29,7 +29,7 @@ CONTENT_KEY = "content_metadata"
 # `install` sets these two.
 timeout = _seconds(None)
 compress = False
-_lines: weakref.WeakKeyDictionary[Any, Line] = weakref.WeakKeyDictionary()
+_communicators: weakref.WeakKeyDictionary[Any, GlooCommunicator] = weakref.WeakKeyDictionary()
 
 
 class MegatronError(Error, CheckpointingException):  # type: ignore[misc]
@@ -67,19 +67,25 @@ class Job:
         members = resolve(group)
         self.calls = default_for(group, None, timeout)._calls
         self.rank = 0
-        self._line: Line | None = None
+        self._communicator: GlooCommunicator | None = None
         if members is not SINGLE_PROCESS and members.size() > 1:
             self.rank = dist.get_rank(members)
-            if members not in _lines:  # The engine's own line may be busy with a save.
-                _lines[members] = Line.beside(members, timeout)
-            self._line = _lines[members]
+            if (
+                members not in _communicators
+            ):  # The engine's own communicator may be busy with a save.
+                _communicators[members] = GlooCommunicator.beside(members, timeout)
+            self._communicator = _communicators[members]
 
     def sum(self, number: int) -> int:
         """Over all ranks, modulo 2**64."""
         number %= 1 << 64
         with _as_lost_contact():
-            return self._line.sum(number, timeout) if self._line else number
+            return self._communicator.sum(number, timeout) if self._communicator else number
 
     def from_first_rank(self, data: bytes) -> bytes:
         with _as_lost_contact():
-            return bytes(self._line.broadcast(bytearray(data), 0, timeout)) if self._line else data
+            return (
+                bytes(self._communicator.broadcast(bytearray(data), 0, timeout))
+                if self._communicator
+                else data
+            )

@@ -1,4 +1,4 @@
-#include "python/line.h"
+#include "python/gloo_communicator.h"
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
@@ -19,11 +19,11 @@ nb::bytearray copy_of(const Bytes& bytes) { return nb::bytearray(bytes.data(), b
 /// Metadata is handed over as copies, since a call that fails may go on writing to them.
 class PythonCommunicator final : public Communicator {
  public:
-  explicit PythonCommunicator(nb::object line)
-      : rank_(nb::cast<int>(line.attr("rank"))),
-        size_(nb::cast<int>(line.attr("size"))),
-        ranks_on_host_(nb::cast<int>(line.attr("ranks_on_host"))),
-        line_(share(std::move(line))) {}
+  explicit PythonCommunicator(nb::object gloo)
+      : rank_(nb::cast<int>(gloo.attr("rank"))),
+        size_(nb::cast<int>(gloo.attr("size"))),
+        ranks_on_host_(nb::cast<int>(gloo.attr("ranks_on_host"))),
+        gloo_(share(std::move(gloo))) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -33,19 +33,19 @@ class PythonCommunicator final : public Communicator {
     using Numbers = std::vector<std::uint64_t>;
     const Numbers least = talk([&] {
       const Numbers own(numbers.begin(), numbers.end());
-      return nb::cast<Numbers>(line_->attr("minimum")(own, seconds(timeout)));
+      return nb::cast<Numbers>(gloo_->attr("minimum")(own, seconds(timeout)));
     });
     std::ranges::copy(least, numbers.begin());
   }
 
   std::uint64_t sum(std::uint64_t number, Duration timeout) override {
     return talk(
-        [&] { return nb::cast<std::uint64_t>(line_->attr("sum")(number, seconds(timeout))); });
+        [&] { return nb::cast<std::uint64_t>(gloo_->attr("sum")(number, seconds(timeout))); });
   }
 
   void broadcast(Bytes& bytes, int root, Duration timeout) override {
     bytes = talk(
-        [&] { return copy_of(line_->attr("broadcast")(copy_of(bytes), root, seconds(timeout))); });
+        [&] { return copy_of(gloo_->attr("broadcast")(copy_of(bytes), root, seconds(timeout))); });
   }
 
   std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) override {
@@ -55,7 +55,7 @@ class PythonCommunicator final : public Communicator {
         sent[nb::int_(message.peer)] = copy_of(message.bytes);
       }
       std::vector<Message> incoming;
-      for (const nb::handle pair : line_->attr("exchange")(sent, seconds(timeout))) {
+      for (const nb::handle pair : gloo_->attr("exchange")(sent, seconds(timeout))) {
         incoming.push_back({nb::cast<int>(pair[0]), copy_of(pair[1])});
       }
       return incoming;
@@ -65,13 +65,13 @@ class PythonCommunicator final : public Communicator {
   void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
                 Duration timeout) override {
     talk([&] {
-      line_->attr("transfer")(to, lend_memory(sent.data(), sent.size()), from,
+      gloo_->attr("transfer")(to, lend_memory(sent.data(), sent.size()), from,
                               lend_memory(received.data(), received.size()), seconds(timeout));
     });
   }
 
   std::shared_ptr<Communicator> duplicate() override {
-    return talk([&] { return communicator(line_->attr("duplicate")()); });
+    return talk([&] { return communicator(gloo_->attr("duplicate")()); });
   }
 
  private:
@@ -83,13 +83,13 @@ class PythonCommunicator final : public Communicator {
   const int rank_;
   const int size_;
   const int ranks_on_host_;
-  const Shared line_;
+  const Shared gloo_;
 };
 
 }  // namespace
 
-std::shared_ptr<Communicator> communicator(nb::object line) {
-  return std::make_shared<PythonCommunicator>(std::move(line));
+std::shared_ptr<Communicator> communicator(nb::object gloo) {
+  return std::make_shared<PythonCommunicator>(std::move(gloo));
 }
 
 }  // namespace shardkeep::python

@@ -13,8 +13,8 @@ namespace {
 using namespace nb::literals;
 
 /// The engine's Manager, with the Session that its calls go through.
-struct Keeper {
-  Keeper(Session& used, const Path& root, const ManagerOptions& options) : session(used) {
+struct BoundManager {
+  BoundManager(Session& used, const Path& root, const ManagerOptions& options) : session(used) {
     session.call([&](Engine&) {
       steps.emplace([this]() -> Engine& { return session.engine(); }, root, options);
     });
@@ -26,7 +26,7 @@ struct Keeper {
   }
 
   Session& session;
-  std::optional<StepKeeper> steps;
+  std::optional<ManagerImpl> steps;
 };
 
 struct Restoring {
@@ -36,7 +36,7 @@ struct Restoring {
 
 }  // namespace
 
-void bind_keeper(nb::module_& module) {
+void bind_manager(nb::module_& module) {
   nb::class_<Restoring>(module, "Restoration")
       .def("next",
            [](Restoring& self) {
@@ -56,43 +56,47 @@ void bind_keeper(nb::module_& module) {
         return fields;
       });
 
-  nb::class_<Keeper>(module, "Keeper")
+  nb::class_<BoundManager>(module, "Manager")
       .def(
           "__init__",
-          [](Keeper* self, Session& session, const Path& root, int keep, std::int64_t keep_every,
-             std::vector<int> signals) {
-            new (self) Keeper(session, root, {keep, keep_every, std::move(signals)});
+          [](BoundManager* self, Session& session, const Path& root, int keep,
+             std::int64_t keep_every, std::vector<int> signals) {
+            new (self) BoundManager(session, root, {keep, keep_every, std::move(signals)});
           },
           nb::keep_alive<1, 2>())
       .def("save",
-           [](Keeper& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
+           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
              return from_report(self.call(
-                 [&](StepKeeper& steps) { return steps.save(step, held.state, options); }));
+                 [&](ManagerImpl& steps) { return steps.save(step, held.state, options); }));
            })
       .def("save_async",
-           [](Keeper& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
+           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
              return start_save(self.session, held, options, [&](Engine&) {
                return self.steps->save_async(step, held.state, options);
              });
            })
       .def(
           "restoration",
-          [](Keeper& self, std::optional<std::int64_t> step, bool fall_back, LoadOptions load) {
+          [](BoundManager& self, std::optional<std::int64_t> step, bool fall_back,
+             LoadOptions load) {
             return Restoring{self.session, {*self.steps, {step, fall_back, std::move(load)}}};
           },
           "step"_a.none(), "fall_back"_a, "options"_a, nb::keep_alive<0, 1>())
       .def("steps",
-           [](Keeper& self) { return self.call([](StepKeeper& steps) { return steps.steps(); }); })
+           [](BoundManager& self) {
+             return self.call([](ManagerImpl& steps) { return steps.steps(); });
+           })
       .def("sweep",
-           [](Keeper& self) {
-             const SweepReport swept = self.call([](StepKeeper& steps) { return steps.sweep(); });
+           [](BoundManager& self) {
+             const SweepReport swept = self.call([](ManagerImpl& steps) { return steps.sweep(); });
              return nb::make_tuple(swept.files, swept.bytes, swept.warnings);
            })
       .def("save_requested",
-           [](Keeper& self) {
-             return self.call([](StepKeeper& steps) { return steps.save_requested(); });
+           [](BoundManager& self) {
+             return self.call([](ManagerImpl& steps) { return steps.save_requested(); });
            })
-      .def("path_of", [](Keeper& self, std::int64_t step) { return self.steps->path_of(step); });
+      .def("path_of",
+           [](BoundManager& self, std::int64_t step) { return self.steps->path_of(step); });
 }
 
 }  // namespace shardkeep::python

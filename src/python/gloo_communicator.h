@@ -7,7 +7,7 @@
 
 namespace shardkeep::python {
 
-/// Talks through `line`, a Line of shardkeep/_gloo.py.
-std::shared_ptr<Communicator> communicator(nb::object line);
+/// Talks through `gloo`, a GlooCommunicator of shardkeep/_gloo.py.
+std::shared_ptr<Communicator> communicator(nb::object gloo);
 
 }  // namespace shardkeep::python

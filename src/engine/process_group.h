@@ -30,7 +30,7 @@ struct Agreement {
 
 /// The ranks of a job, taking the steps of a call together. Every step has one outcome: it returns
 /// on all ranks, or throws on all the error of the lowest rank that failed.
-class Team final : public Peers {
+class ProcessGroup final : public Peers {
  public:
   struct Outcome {
     std::int64_t bytes = 0;  ///< That this rank's work moved.
@@ -40,7 +40,7 @@ class Team final : public Peers {
   /// Hears, at its start and about ten times a second, how many bytes this rank's work has moved.
   using Watcher = std::function<void(std::int64_t)>;
 
-  Team(std::shared_ptr<Communicator> communicator, Duration timeout);
+  ProcessGroup(std::shared_ptr<Communicator> communicator, Duration timeout);
 
   Communicator& communicator() const { return *communicator_; }
 
@@ -93,7 +93,7 @@ class Team final : public Peers {
 
   /// What all the ranks have posted, merged by address.
   template <typename T>
-  std::vector<T> share_all(const Router& router, Mail<T> own) {
+  std::vector<T> share_all(const Router& router, PacketMap<T> own) {
     auto collected = router.collect(std::move(own));
     if (!collected) return {};
     std::vector<T> all;
@@ -109,7 +109,7 @@ class Team final : public Peers {
   bool has_straggler(Clock::duration patience = {});
 
   /// For the end of a call that threw `error`. If the other ranks may not have thrown it too, the
-  /// team is out of step for good, and the result says so.
+  /// group is out of step for good, and the result says so.
   Error account_for(const Error& error);
 
  private:

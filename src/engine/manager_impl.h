@@ -11,10 +11,10 @@
 namespace shardkeep {
 
 /// A Manager with its seams in view.
-class StepKeeper {
+class ManagerImpl {
  public:
   /// `engine` is asked at every call, and throws if there is none to use.
-  StepKeeper(std::function<Engine&()> engine, const Path& root, const ManagerOptions& options);
+  ManagerImpl(std::function<Engine&()> engine, const Path& root, const ManagerOptions& options);
 
   Report save(std::int64_t step, const State& state, const SaveOptions& options = {});
   Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {});
@@ -50,7 +50,8 @@ class StepKeeper {
   const Path root_;
   native::Retention retention_;  ///< For every save, but for its step.
   std::unique_ptr<SignalWatch> signals_;
-  std::shared_ptr<Communicator> side_line_;  ///< For signals: a save may be using the engine's.
+  std::shared_ptr<Communicator>
+      signal_communicator_;  ///< For signals: a save may be using the engine's.
 };
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-#include "convert/crew.h"
+#include "convert/conversion_group.h"
 
 #include <algorithm>
 
@@ -13,42 +13,43 @@ constexpr Duration kTimeout = std::chrono::hours(1);
 
 }  // namespace
 
-Crew::Crew(std::shared_ptr<Communicator> communicator, const std::string& action, Monitor& monitor)
-    : team_(std::move(communicator), kTimeout),
+ConversionGroup::ConversionGroup(std::shared_ptr<Communicator> communicator,
+                                 const std::string& action, Monitor& monitor)
+    : group_(std::move(communicator), kTimeout),
       monitor_(monitor),
-      id_(team_.open({action, ""}).id) {}
+      id_(group_.open({action, ""}).id) {}
 
-void Crew::step(const char* doing, const Task::Work& work) {
+void ConversionGroup::step(const char* doing, const Task::Work& work) {
   if (size() == 1) return work ? work(monitor_) : void();
   std::int64_t counted = 0;
   const auto relay = [&](std::int64_t bytes) {
     if (error_from([&] { monitor_.advance(bytes - std::exchange(counted, bytes)); }))
-      team_.interrupt(true);
+      group_.interrupt(true);
   };
   const auto error = error_from([&] {
-    team_.attempt([&] { monitor_.check(); });
-    team_.run(doing, work, relay);
+    group_.attempt([&] { monitor_.check(); });
+    group_.run(doing, work, relay);
   });
   // The work refers to our caller's variables, so it cannot be left behind.
-  while (team_.has_straggler(kTimeout)) {
+  while (group_.has_straggler(kTimeout)) {
   }
   if (error) throw Error(*error);
 }
 
-void Crew::lead(const char* doing, const Task::Work& work) {
+void ConversionGroup::on_coordinator(const char* doing, const Task::Work& work) {
   step(doing, rank() == 0 ? work : nullptr);
 }
 
-void Crew::agree_on(const Digest& plan) {
-  const Digest first = team_.broadcast(plan, 0);
-  team_.attempt([&] {
+void ConversionGroup::agree_on(const Digest& plan) {
+  const Digest first = group_.broadcast(plan, 0);
+  group_.attempt([&] {
     if (plan == first) return;
     fail(ErrorCode::kInvalidArgument, "it has other options or sees another source than rank 0");
   });
 }
 
 // Largest first, each to the process that has least.
-std::vector<std::size_t> Crew::share_of(const std::vector<OutputFile>& files) const {
+std::vector<std::size_t> ConversionGroup::share_of(const std::vector<OutputFile>& files) const {
   std::vector<std::size_t> order(files.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(),
@@ -65,10 +66,10 @@ std::vector<std::size_t> Crew::share_of(const std::vector<OutputFile>& files) co
   return own;
 }
 
-std::vector<Written> Crew::collect(const std::vector<Written>& own) {
+std::vector<Written> ConversionGroup::collect(const std::vector<Written>& own) {
   wire::Outbox outbox;
   for (const Written& written : own) outbox.send(0, written);
-  std::vector<Written> all = wire::decode_all<Written>(team_.exchange(outbox.take()));
+  std::vector<Written> all = wire::decode_all<Written>(group_.exchange(outbox.take()));
   std::ranges::sort(all, {}, &Written::file);
   return all;
 }

@@ -1,4 +1,4 @@
-#include "engine/handover.h"
+#include "engine/replica_exchange.h"
 
 #include <algorithm>
 #include <bit>
@@ -13,29 +13,29 @@ constexpr std::size_t kRoundBroadcasts = 64;
 
 }  // namespace
 
-Handovers::Handovers(int rank, int ranks, std::shared_ptr<Transport> transport,
-                     const Layout& layout)
+ReplicaExchange::ReplicaExchange(int rank, int ranks, std::shared_ptr<Transport> transport,
+                                 const Layout& layout)
     : transport_(std::move(transport)), layout_(layout) {
   if (!transport_) return;
-  group_.members = transport_->members(rank, ranks);
-  group_.suits = [device = transport_->device()](const View& view) {
+  transport_group_.members = transport_->members(rank, ranks);
+  transport_group_.suits = [device = transport_->device()](const View& view) {
     View dense = view;
     dense.strides = {};
     return !view.location.is_host() && view.location.device == device && same_elements(view, dense);
   };
 }
 
-void Handovers::adopt(std::vector<SharedRead> shared) {
+void ReplicaExchange::adopt(std::vector<SharedRead> shared) {
   shared_ = std::move(shared);
   for (const SharedRead& one : shared_) {
     if (one.steps.empty()) add_broadcasts(one);
   }
 }
 
-void Handovers::add_broadcasts(const SharedRead& shared) {
-  std::vector<int> roots(group_.members.size());  // By position among the replicas.
+void ReplicaExchange::add_broadcasts(const SharedRead& shared) {
+  std::vector<int> roots(transport_group_.members.size());  // By position among the replicas.
   std::iota(roots.begin(), roots.end(), 0);
-  std::ranges::sort(roots, {}, [&](int root) { return group_.members[root]; });
+  std::ranges::sort(roots, {}, [&](int root) { return transport_group_.members[root]; });
   for (std::int64_t position = 0; position < shared.count; ++position) {
     for (const Part& part : shared.spread.share(position)) {
       const View view = layout_.view_of(part);
@@ -48,7 +48,7 @@ void Handovers::add_broadcasts(const SharedRead& shared) {
   }
 }
 
-Flows Handovers::flows_in(std::size_t step) const {
+Flows ReplicaExchange::flows_in(std::size_t step) const {
   Flows flows;
   for (const SharedRead& shared : shared_) {
     if (step >= shared.steps.size()) continue;
@@ -62,20 +62,20 @@ Flows Handovers::flows_in(std::size_t step) const {
   return flows;
 }
 
-void Handovers::pass_on(Team& team, Workspace& workspace, Recorder& recorder) const {
-  const std::size_t steps = std::bit_width(static_cast<unsigned>(team.size() - 1));
+void ReplicaExchange::pass_on(ProcessGroup& group, Workspace& workspace, Recorder& recorder) const {
+  const std::size_t steps = std::bit_width(static_cast<unsigned>(group.size() - 1));
   std::int64_t total = 0;
   for (std::size_t step = 0; step < steps; ++step) total += flows_in(step).bytes();
   recorder.enter("pass on", total);
   std::int64_t moved = 0;
   for (std::size_t step = 0; step < steps; ++step) {
     const Flows flows = flows_in(step);
-    move_flows(flows, team, workspace, recorder, moved);
+    move_flows(flows, group, workspace, recorder, moved);
     moved += flows.bytes();
   }
 }
 
-void Handovers::broadcast(const Devices& devices, Monitor& monitor) const {
+void ReplicaExchange::broadcast(const Devices& devices, Monitor& monitor) const {
   for (std::span rest(broadcasts_); !rest.empty();) {
     std::size_t count = 0;
     std::int64_t bytes = 0;
@@ -88,7 +88,7 @@ void Handovers::broadcast(const Devices& devices, Monitor& monitor) const {
   }
 }
 
-std::int64_t Handovers::broadcast_bytes() const {
+std::int64_t ReplicaExchange::broadcast_bytes() const {
   std::int64_t bytes = 0;
   for (const Transport::Broadcast& one : broadcasts_) bytes += one.bytes;
   return bytes;

@@ -10,17 +10,17 @@
 namespace shardkeep {
 
 /// One rank's part in passing on, among replicas, what each has read.
-class Handovers {
+class ReplicaExchange {
  public:
-  /// `transport` may be null. `layout` must outlive the handovers.
-  Handovers(int rank, int ranks, std::shared_ptr<Transport> transport, const Layout& layout);
+  /// `transport` may be null. `layout` must outlive the exchange.
+  ReplicaExchange(int rank, int ranks, std::shared_ptr<Transport> transport, const Layout& layout);
 
-  const TransportGroup& group() const { return group_; }
+  const TransportGroup& transport_group() const { return transport_group_; }
 
   void adopt(std::vector<SharedRead> shared);
 
   /// Collective. Moves what goes through the host, as a phase of its own.
-  void pass_on(Team& team, Workspace& workspace, Recorder& recorder) const;
+  void pass_on(ProcessGroup& group, Workspace& workspace, Recorder& recorder) const;
 
   /// Runs what goes by the transport, in bounded rounds.
   void broadcast(const Devices& devices, Monitor& monitor) const;
@@ -32,7 +32,7 @@ class Handovers {
 
   std::shared_ptr<Transport> transport_;
   const Layout& layout_;
-  TransportGroup group_;
+  TransportGroup transport_group_;
   std::vector<SharedRead> shared_;
   std::vector<Transport::Broadcast> broadcasts_;
 };

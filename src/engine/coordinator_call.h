@@ -7,7 +7,7 @@
 namespace shardkeep {
 
 /// A collective call in which the coordinator goes to the storage, and tells the others.
-class Errand final : public Operation {
+class CoordinatorCall final : public Operation {
  public:
   /// It may outlive the call, so it must own all that it refers to.
   using Work = std::function<Bytes(Storage&, const Path&, Monitor&)>;
@@ -15,8 +15,9 @@ class Errand final : public Operation {
   /// Who does the work. Of the other ranks' work, only an error counts.
   enum class Doers : std::uint8_t { kCoordinator, kAllRanks };
 
-  Errand(Team& team, std::shared_ptr<Workspace> workspace, const char* verb, Work work, Doers doers)
-      : Operation(verb, team, std::move(workspace), {}),
+  CoordinatorCall(ProcessGroup& group, std::shared_ptr<Workspace> workspace, const char* verb,
+                  Work work, Doers doers)
+      : Operation(verb, group, std::move(workspace), {}),
         verb_(verb),
         work_(std::move(work)),
         doers_(doers) {}
@@ -24,10 +25,10 @@ class Errand final : public Operation {
   Bytes run(const Path& path, const std::string& options) {
     Call call = describe_call(verb_, {}, path);
     call.options = options;
-    team_.open(call);
-    team_.run("going through the folder",
-              step(&Errand::work, is_coordinator() || doers_ == Doers::kAllRanks));
-    return team_.broadcast(result_, 0);
+    group_.open(call);
+    group_.run("going through the folder",
+               step(&CoordinatorCall::work, is_coordinator() || doers_ == Doers::kAllRanks));
+    return group_.broadcast(result_, 0);
   }
 
  private:

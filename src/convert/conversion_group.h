@@ -4,25 +4,26 @@
 #include <vector>
 
 #include "convert/target.h"
-#include "engine/team.h"
+#include "engine/process_group.h"
 
 namespace shardkeep {
 
 /// The processes of one conversion. Each step has the same outcome on all of them.
-class Crew {
+class ConversionGroup {
  public:
   /// Collective. `monitor` hears of this process's progress, and can cancel all.
-  Crew(std::shared_ptr<Communicator> communicator, const std::string& action, Monitor& monitor);
+  ConversionGroup(std::shared_ptr<Communicator> communicator, const std::string& action,
+                  Monitor& monitor);
 
-  int rank() const { return team_.rank(); }
-  int size() const { return team_.size(); }
+  int rank() const { return group_.rank(); }
+  int size() const { return group_.size(); }
   const std::string& id() const { return id_; }
 
   /// A failure on one process cancels the work of the others.
   void step(const char* doing, const Task::Work& work);
 
   /// As `step`, with work for the first process alone.
-  void lead(const char* doing, const Task::Work& work);
+  void on_coordinator(const char* doing, const Task::Work& work);
 
   /// Throws unless all have the same `plan`.
   void agree_on(const Digest& plan);
@@ -34,7 +35,7 @@ class Crew {
   std::vector<Written> collect(const std::vector<Written>& own);
 
  private:
-  Team team_;
+  ProcessGroup group_;
   Monitor& monitor_;
   std::string id_;
 };

@@ -1,4 +1,4 @@
-#include "engine/step_keeper.h"
+#include "engine/manager_impl.h"
 
 #include <array>
 
@@ -17,8 +17,8 @@ Path checked_root(const Path& root) {
 
 }  // namespace
 
-StepKeeper::StepKeeper(std::function<Engine&()> engine, const Path& root,
-                       const ManagerOptions& options)
+ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
+                         const ManagerOptions& options)
     : engine_(std::move(engine)),
       root_(checked_root(root)),
       retention_{.keep = options.keep, .keep_every = options.keep_every} {
@@ -34,27 +34,27 @@ StepKeeper::StepKeeper(std::function<Engine&()> engine, const Path& root,
   signals_ = std::make_unique<SignalWatch>(options.save_on_signals);
   // Duplicating has no timeout, so the ranks first make sure that all have come.
   engine_().on_coordinator("watch for signals in", root_, "", [](auto&&...) { return Bytes(); });
-  side_line_ = engine_().duplicate_communicator();
+  signal_communicator_ = engine_().duplicate_communicator();
 }
 
 template <typename Result>
-Result StepKeeper::save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
-                                                    const std::optional<native::Retention>&),
-                             std::int64_t step, const State& state, const SaveOptions& options) {
+Result ManagerImpl::save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
+                                                     const std::optional<native::Retention>&),
+                              std::int64_t step, const State& state, const SaveOptions& options) {
   native::Retention retention = retention_;
   retention.step = step;
   return (engine_().*call)(state, path_of(step), options, retention);
 }
 
-Report StepKeeper::save(std::int64_t step, const State& state, const SaveOptions& options) {
+Report ManagerImpl::save(std::int64_t step, const State& state, const SaveOptions& options) {
   return save_with(&Engine::save, step, state, options);
 }
 
-Saving StepKeeper::save_async(std::int64_t step, const State& state, const SaveOptions& options) {
+Saving ManagerImpl::save_async(std::int64_t step, const State& state, const SaveOptions& options) {
   return save_with(&Engine::save_async, step, state, options);
 }
 
-std::vector<std::int64_t> StepKeeper::steps() {
+std::vector<std::int64_t> ManagerImpl::steps() {
   const native::Survey found = survey("");
   found.check_latest();
   std::vector<std::int64_t> numbers;
@@ -66,7 +66,7 @@ std::vector<std::int64_t> StepKeeper::steps() {
 }
 
 // The other ranks look only if the coordinator finds nothing, so a run with steps is listed once.
-native::Survey StepKeeper::survey(const std::string& purpose) {
+native::Survey ManagerImpl::survey(const std::string& purpose) {
   const auto ask_coordinator = [&] {
     return wire::decode<native::Survey>(engine_().on_coordinator(
         "list the steps of", root_, purpose,
@@ -86,7 +86,7 @@ native::Survey StepKeeper::survey(const std::string& purpose) {
   return found;
 }
 
-void StepKeeper::refuse_unshared_steps() {
+void ManagerImpl::refuse_unshared_steps() {
   const auto look = [](Storage& storage, const Path& root, Monitor& monitor) {
     const native::Tick tick = [&] { monitor.advance(); };
     const native::Survey own = native::survey_once(storage, root, tick);
@@ -101,7 +101,7 @@ void StepKeeper::refuse_unshared_steps() {
   engine_().on_all_ranks("list the steps of", root_, look);
 }
 
-std::optional<std::string> StepKeeper::find_other_checkpoint() {
+std::optional<std::string> ManagerImpl::find_other_checkpoint() {
   return wire::decode<std::optional<std::string>>(engine_().on_coordinator(
       "look into", root_, "", [](Storage& storage, const Path& root, Monitor& /*monitor*/) {
         std::optional<std::string> name;
@@ -110,13 +110,13 @@ std::optional<std::string> StepKeeper::find_other_checkpoint() {
       }));
 }
 
-void StepKeeper::note_restore(std::vector<native::StepId> higher,
-                              const std::vector<native::StepId>& damaged) {
+void ManagerImpl::note_restore(std::vector<native::StepId> higher,
+                               const std::vector<native::StepId>& damaged) {
   retention_.abandons = std::move(higher);
   retention_.damaged.insert(retention_.damaged.end(), damaged.begin(), damaged.end());
 }
 
-RestoreReport StepKeeper::restore(State& state, const RestoreOptions& options) {
+RestoreReport ManagerImpl::restore(State& state, const RestoreOptions& options) {
   Restoration restoration(*this, options);
   LoadReport report;
   while (restoration.next()) {
@@ -130,20 +130,20 @@ RestoreReport StepKeeper::restore(State& state, const RestoreOptions& options) {
   return restoration.finish(std::move(report));
 }
 
-SweepReport StepKeeper::sweep() {
+SweepReport ManagerImpl::sweep() {
   return wire::decode<native::Swept>(engine_().on_coordinator(
       "sweep", root_, "", [](Storage& storage, const Path& root, Monitor& monitor) {
         return wire::encode(native::sweep_steps(storage, root, [&] { monitor.advance(); }));
       }));
 }
 
-bool StepKeeper::save_requested() {
+bool ManagerImpl::save_requested() {
   const Duration timeout = engine_().workspace().timeout();
   engine_().serve_background();
   if (!signals_) return false;
   std::array<std::uint64_t, 1> calm = {signals_->take() ? 0U : 1U};
   about([] { return "cannot ask the other ranks whether to save"; },
-        [&] { side_line_->minimum(calm, timeout); });
+        [&] { signal_communicator_->minimum(calm, timeout); });
   return calm[0] == 0;
 }
 

@@ -1,4 +1,4 @@
-#include "convert/tally.h"
+#include "convert/element_diff.h"
 
 #include <algorithm>
 #include <array>
@@ -97,11 +97,11 @@ class Numbers {
 
 }  // namespace
 
-bool Tally::can_compare(DType first, DType second) {
+bool ElementDiff::can_compare(DType first, DType second) {
   return first == second || std::min(bit_width(first), bit_width(second)) >= 8;
 }
 
-void Tally::add(ByteSpan first, ByteSpan second) {
+void ElementDiff::add(ByteSpan first, ByteSpan second) {
   const std::size_t width = width_of(first_);
   const std::size_t other_width = width_of(second_);
   const bool by_bits = first_ == second_;
@@ -127,7 +127,7 @@ void Tally::add(ByteSpan first, ByteSpan second) {
   }
 }
 
-std::string Tally::describe() const {
+std::string ElementDiff::describe() const {
   if (different_ == 0) return {};
   if (bit_width(first_) < 8) return fmt::format("{} of {} bytes differ", different_, total_);
   return fmt::format("{} of {} elements differ, by at most {:g}", different_, total_,

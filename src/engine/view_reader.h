@@ -17,8 +17,9 @@ namespace shardkeep {
 class ViewReader {
  public:
   /// `buffer` is part of the pool, and has at least kMaxBlockBytes. All must outlive the reader.
-  ViewReader(const Devices& devices, Loan& loan, std::span<std::byte> buffer, Monitor& monitor)
-      : devices_(devices), loan_(loan), buffer_(buffer), monitor_(monitor) {}
+  ViewReader(const Devices& devices, MemoryLease& lease, std::span<std::byte> buffer,
+             Monitor& monitor)
+      : devices_(devices), lease_(lease), buffer_(buffer), monitor_(monitor) {}
 
   std::vector<std::uint64_t> checksums(std::span<const View> views) const;
   std::vector<Bytes> bytes(std::span<const View> views) const;
@@ -30,7 +31,7 @@ class ViewReader {
   void read(std::span<const View> views, const Visit& visit) const;
 
   const Devices& devices_;
-  Loan& loan_;
+  MemoryLease& lease_;
   std::span<std::byte> buffer_;
   Monitor& monitor_;
 };

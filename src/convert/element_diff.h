@@ -10,11 +10,11 @@ namespace shardkeep {
 
 /// Counts the elements in which two tensors differ, and finds the largest difference. Elements of
 /// one dtype compare by their bits, and those of two by the numbers that they stand for.
-class Tally {
+class ElementDiff {
  public:
   static bool can_compare(DType first, DType second);
 
-  Tally(DType first, DType second) : first_(first), second_(second) {}
+  ElementDiff(DType first, DType second) : first_(first), second_(second) {}
 
   /// The same elements of each. A packed dtype is counted in bytes.
   void add(ByteSpan first, ByteSpan second);

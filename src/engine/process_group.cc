@@ -1,4 +1,4 @@
-#include "engine/team.h"
+#include "engine/process_group.h"
 
 #include <algorithm>
 #include <array>
@@ -37,17 +37,17 @@ std::uint64_t random_number() {
 
 }  // namespace
 
-Team::Team(std::shared_ptr<Communicator> communicator, Duration timeout)
+ProcessGroup::ProcessGroup(std::shared_ptr<Communicator> communicator, Duration timeout)
     : communicator_(std::move(communicator)) {
   set_timeout(timeout);
 }
 
-void Team::set_timeout(Duration timeout) {
+void ProcessGroup::set_timeout(Duration timeout) {
   timeout_ = timeout;
   heartbeat_ = std::clamp<Duration>(timeout / 4, Duration(1), std::chrono::seconds(1));
 }
 
-Agreement Team::open(const Call& call) {
+Agreement ProcessGroup::open(const Call& call) {
   action_ = call.action;
   error_is_shared_ = false;
   if (broken_by_) {
@@ -73,7 +73,7 @@ Agreement Team::open(const Call& call) {
   return {unchanged == 1, fmt::format("{:016x}{:016x}", high, low)};
 }
 
-void Team::refuse_different_calls(const std::string& description) {
+void ProcessGroup::refuse_different_calls(const std::string& description) {
   const std::string first = broadcast(description, 0);
   std::array<std::uint64_t, 1> other = {description == first ? kNoRank : rank()};
   communicator_->minimum(other, reply_timeout());
@@ -83,7 +83,7 @@ void Team::refuse_different_calls(const std::string& description) {
        "the ranks made different calls: on rank 0 {}, but on rank {} {}", first, other[0], second);
 }
 
-Error Team::share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame) {
+Error ProcessGroup::share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame) {
   SharedError error;
   if (own) {
     const bool named = blame == Blame::kRank && size() > 1;
@@ -95,21 +95,24 @@ Error Team::share(const std::optional<Error>& own, std::uint64_t failed_rank, Bl
   return {error.code, error.message};
 }
 
-std::uint64_t Team::least(std::uint64_t number, const std::optional<Error>& error, Blame blame) {
+std::uint64_t ProcessGroup::least(std::uint64_t number, const std::optional<Error>& error,
+                                  Blame blame) {
   std::array<std::uint64_t, 2> numbers = {number, error ? rank() : kNoRank};
   communicator_->minimum(numbers, reply_timeout());
   if (numbers[1] != kNoRank) throw share(error, numbers[1], blame);
   return numbers[0];
 }
 
-void Team::attempt(const std::function<void()>& work, Blame blame) {
+void ProcessGroup::attempt(const std::function<void()>& work, Blame blame) {
   least(0, error_from(work), blame);
 }
 
-int Team::slowest(Clock::duration time) { return rank_in(least(slowness(time, rank()), {})); }
+int ProcessGroup::slowest(Clock::duration time) {
+  return rank_in(least(slowness(time, rank()), {}));
+}
 
 /// Whether the task ends within a heartbeat.
-bool Team::watch(const Task& task, const Watcher& watcher) const {
+bool ProcessGroup::watch(const Task& task, const Watcher& watcher) const {
   constexpr Duration kGlance = std::chrono::milliseconds(100);
   bool ended = false;
   for (Duration left = heartbeat_; !ended && left.count() > 0; left -= kGlance) {
@@ -120,7 +123,8 @@ bool Team::watch(const Task& task, const Watcher& watcher) const {
   return ended;
 }
 
-int Team::supervise(const char* doing, Task& task, Duration patience, const Watcher& watcher) {
+int ProcessGroup::supervise(const char* doing, Task& task, Duration patience,
+                            const Watcher& watcher) {
   std::optional<Error> own;
   std::optional<Error> outcome;
   Clock::time_point give_up = Clock::time_point::max();
@@ -153,8 +157,8 @@ int Team::supervise(const char* doing, Task& task, Duration patience, const Watc
   return rank_in(numbers[2]);
 }
 
-Team::Outcome Team::run_with(const char* doing, Task::Work work, Duration patience,
-                             const Watcher& watcher) {
+ProcessGroup::Outcome ProcessGroup::run_with(const char* doing, Task::Work work, Duration patience,
+                                             const Watcher& watcher) {
   auto task = std::make_unique<Task>(std::move(work));
   try {
     if (watcher) watcher(0);
@@ -167,33 +171,34 @@ Team::Outcome Team::run_with(const char* doing, Task::Work work, Duration patien
   }
 }
 
-Team::Outcome Team::run(const char* doing, Task::Work work, const Watcher& watcher) {
+ProcessGroup::Outcome ProcessGroup::run(const char* doing, Task::Work work,
+                                        const Watcher& watcher) {
   return run_with(doing, std::move(work), timeout_, watcher);
 }
 
-std::optional<Error> Team::tidy(const char* doing, Task::Work work) {
+std::optional<Error> ProcessGroup::tidy(const char* doing, Task::Work work) {
   return forgive([&] { run_with(doing, std::move(work), std::min(timeout_, kGrace), {}); });
 }
 
-std::optional<Error> Team::forgive(const std::function<void()>& steps) {
+std::optional<Error> ProcessGroup::forgive(const std::function<void()>& steps) {
   if (broken_by_) return broken_by_;
   auto error = error_from(steps);
   if (error && error->code() == ErrorCode::kCommunication) broken_by_ = error;
   return error;
 }
 
-std::vector<Message> Team::exchange(std::vector<Message> outgoing) {
+std::vector<Message> ProcessGroup::exchange(std::vector<Message> outgoing) {
   return communicator_->exchange(std::move(outgoing), reply_timeout());
 }
 
-bool Team::has_straggler(Clock::duration patience) {
+bool ProcessGroup::has_straggler(Clock::duration patience) {
   const Clock::time_point deadline = Clock::now() + patience;
   std::erase_if(stragglers_,
                 [&](const auto& task) { return task->wait_for(deadline - Clock::now()); });
   return !stragglers_.empty();
 }
 
-Error Team::account_for(const Error& error) {
+Error ProcessGroup::account_for(const Error& error) {
   const bool lost = error.code() == ErrorCode::kCommunication && !broken_by_;
   if (error_is_shared_ && !lost) return error;
   broken_by_ = error;

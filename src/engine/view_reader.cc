@@ -1,4 +1,4 @@
-#include "engine/contents.h"
+#include "engine/view_reader.h"
 
 #include "device/transfer.h"
 #include "tensor/grid.h"
@@ -25,7 +25,7 @@ void ViewReader::read(std::span<const View> views, const Visit& visit) const {
   const auto stage = [&](std::size_t view, const View& slab) {
     const std::int64_t size = byte_size(slab.dtype, slab.shape);
     if (used + size > kSlabBytes) flush();
-    const auto use = loan_.use();
+    const auto use = lease_.use();
     transfer.stage(dense_view(&buffer_[used], slab.dtype, slab.shape), slab);
     staged.emplace_back(view, buffer_.subspan(used, size));
     used += size;
