@@ -3,9 +3,9 @@
 #include <cstring>
 #include <ctime>
 
+#include "base/errors.h"
 #include "race.h"
 #include "shardkeep/mpi.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::bench {
 namespace {

@@ -1,7 +1,7 @@
 // Times the comparison of replicas that every save makes, beside a save and its stall. Every rank
 // holds the whole state, which is the most that there can be to compare.
 
-#include "engine/replica_check.h"
+#include "engine/save/replica_check.h"
 #include "race.h"
 #include "shardkeep/mpi.h"
 

@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "device/cuda_context.h"
 #include "device/cuda_device.h"
 #include "device/staging_pool.h"
 #include "shardkeep/shardkeep.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 #define SHARDKEEP_NAME(function) #function
 

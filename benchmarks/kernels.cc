@@ -8,12 +8,12 @@
 #include <map>
 #include <random>
 
+#include "base/errors.h"
 #include "codec/checksum.h"
 #include "codec/chunk_codec.h"
 #include "codec/planes.h"
 #include "shardkeep/shardkeep.h"
 #include "tensor/copy.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"
 

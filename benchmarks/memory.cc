@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/errors.h"
 #include "resident.h"
 #include "shardkeep/mpi.h"
-#include "tensor/errors.h"
 #include "workload.h"
 
 namespace shardkeep::bench {

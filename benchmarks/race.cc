@@ -6,8 +6,8 @@
 #include <numeric>
 #include <random>
 
-#include "storage/backoff.h"
-#include "tensor/errors.h"
+#include "base/backoff.h"
+#include "base/errors.h"
 
 namespace shardkeep::bench {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/errors.h"
 #include "resident.h"
 #include "shardkeep/mpi.h"
-#include "tensor/errors.h"
 #include "workload.h"
 
 namespace shardkeep::bench {

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "base/errors.h"
 #include "race.h"
 #include "resident.h"
 #include "shardkeep/mpi.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::bench {
 namespace {

@@ -15,7 +15,7 @@
 #include "scale/meter.h"
 #include "scale/workloads.h"
 #include "shardkeep/mpi.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/simulation.h"
 
 namespace shardkeep::scale {

@@ -7,9 +7,9 @@
 #include <cstring>
 #include <random>
 
-#include "storage/backoff.h"
+#include "base/backoff.h"
+#include "base/errors.h"
 #include "storage/storage.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep::bench {

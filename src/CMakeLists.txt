@@ -9,7 +9,7 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 12)  # Its core.h has fmt::format only on r
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
+     base/*.cc tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
 list(FILTER sources EXCLUDE REGEX "/cuda_[a-z]+\\.cc$")
 add_library(shardkeep ${sources} comm/relay.cc comm/single_process.cc)
 add_library(shardkeep::shardkeep ALIAS shardkeep)
@@ -25,7 +25,7 @@ target_link_libraries(shardkeep PRIVATE
 set(libraries shardkeep)
 
 if(SHARDKEEP_FUZZ)  # Only the code that looks into files guides the fuzzer.
-  list(FILTER sources INCLUDE REGEX "/src/(codec|formats|plan|tensor)/")
+  list(FILTER sources INCLUDE REGEX "/src/(base|codec|formats|plan|tensor)/")
   list(FILTER sources EXCLUDE REGEX "/(cast|copy|copy_kernels|router|wire)\\.cc$")
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()

@@ -7,7 +7,7 @@
 #include "convert/latest.h"
 #include "convert/sizes.h"
 #include "storage/paths.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep::cli {
 namespace {

@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 
+#include "base/errors.h"
 #include "cli/command.h"
 #include "cli/list.h"
 #include "convert/diff.h"
@@ -7,8 +8,7 @@
 #include "convert/sizes.h"
 #include "convert/verify.h"
 #include "storage/paths.h"
-#include "storage/posix_storage.h"
-#include "tensor/errors.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep::cli {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <system_error>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep::cli {
 

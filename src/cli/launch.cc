@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 #ifdef SHARDKEEP_WITH_MPI
 #include "shardkeep/mpi.h"

@@ -8,9 +8,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/errors.h"
 #include "convert/sizes.h"
 #include "formats/checkpoint_source.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::cli {
 namespace {

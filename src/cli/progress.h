@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "engine/monitor.h"
+#include "engine/pipeline/monitor.h"
 
 namespace shardkeep::cli {
 

@@ -10,8 +10,8 @@
 #include <memory>
 #include <optional>
 
+#include "base/errors.h"
 #include "codec/planes.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

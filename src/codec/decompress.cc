@@ -6,8 +6,8 @@
 
 #include <memory>
 
+#include "base/errors.h"
 #include "shardkeep/value.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

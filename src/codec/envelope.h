@@ -8,10 +8,10 @@
 #include <cstdint>
 #include <string_view>
 
+#include "base/errors.h"
 #include "codec/checksum.h"
 #include "shardkeep/value.h"
 #include "shardkeep/view.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 

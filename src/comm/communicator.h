@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "base/backoff.h"
 #include "codec/wire.h"
-#include "storage/backoff.h"
 
 namespace shardkeep {
 

@@ -5,10 +5,10 @@
 #include <limits>
 #include <mutex>
 
+#include "base/errors.h"
 #include "comm/communicator.h"
 #include "comm/relay.h"
 #include "shardkeep/mpi.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::mpi {
 namespace {

@@ -3,9 +3,9 @@
 #include <numeric>
 #include <set>
 
+#include "base/errors.h"
 #include "comm/transport.h"
 #include "shardkeep/nccl.h"
-#include "tensor/errors.h"
 
 struct CUstream_st;
 

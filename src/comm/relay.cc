@@ -1,6 +1,6 @@
 #include "comm/relay.h"
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <optional>
 
+#include "base/backoff.h"
 #include "shardkeep/error.h"
-#include "storage/backoff.h"
 
 namespace shardkeep {
 

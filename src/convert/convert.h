@@ -10,7 +10,7 @@
 #include "comm/communicator.h"
 #include "convert/edit.h"
 #include "convert/sharding.h"
-#include "engine/monitor.h"
+#include "engine/pipeline/monitor.h"
 #include "shardkeep/megatron.h"
 #include "storage/storage.h"
 

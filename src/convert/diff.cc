@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/errors.h"
 #include "convert/element_diff.h"
 #include "formats/checkpoint_source.h"
 #include "formats/dcp/leaves.h"
-#include "tensor/errors.h"
 #include "tensor/grid.h"
 #include "tensor/tagged.h"
 

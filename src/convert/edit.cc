@@ -6,11 +6,11 @@
 #include <regex>
 #include <span>
 
+#include "base/errors.h"
 #include "convert/float32.h"
-#include "formats/pytorch/dtypes.h"
+#include "formats/torch_dtypes.h"
 #include "plan/reserved_keys.h"
 #include "tensor/cast.h"
-#include "tensor/errors.h"
 #include "tensor/key_codec.h"
 
 namespace shardkeep {

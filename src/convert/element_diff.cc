@@ -7,8 +7,8 @@
 #include <cstring>
 #include <limits>
 
+#include "base/errors.h"
 #include "tensor/cast.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

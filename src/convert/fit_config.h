@@ -3,7 +3,7 @@
 // Makes a model's configuration agree with the weights that go beside it.
 
 #include "convert/edit.h"
-#include "engine/monitor.h"
+#include "engine/pipeline/monitor.h"
 
 namespace shardkeep {
 

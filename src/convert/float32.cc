@@ -6,8 +6,8 @@
 #include <map>
 #include <sstream>
 
+#include "base/errors.h"
 #include "tensor/cast.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

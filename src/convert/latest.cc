@@ -5,12 +5,12 @@
 #include <charconv>
 #include <map>
 
+#include "base/errors.h"
 #include "formats/detect.h"
 #include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "formats/native/steps.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/errors.h"
 #include "formats/hub/config.h"
 #include "formats/hub/json.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -4,9 +4,9 @@
 #include <charconv>
 #include <set>
 
+#include "base/errors.h"
 #include "convert/edit.h"
 #include "convert/megatron/placing.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep {

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "codec/value_codec.h"
 #include "formats/checkpoint_source.h"
-#include "tensor/errors.h"
 #include "tensor/grid.h"
 
 namespace shardkeep {

@@ -6,7 +6,7 @@
 
 #include "convert/companions.h"
 #include "convert/convert.h"
-#include "engine/pipeline.h"
+#include "engine/pipeline/pipeline.h"
 #include "formats/checkpoint_source.h"
 
 namespace shardkeep {

@@ -5,7 +5,7 @@
 #include "formats/dcp/leaves.h"
 #include "formats/dcp/publish.h"
 #include "formats/dcp/writer.h"
-#include "formats/pytorch/dtypes.h"
+#include "formats/torch_dtypes.h"
 #include "tensor/tagged.h"
 
 namespace shardkeep {

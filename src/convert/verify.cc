@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "device/staging_pool.h"
-#include "engine/pipeline.h"
+#include "engine/pipeline/pipeline.h"
 #include "formats/checkpoint_source.h"
 
 namespace shardkeep {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/monitor.h"
+#include "engine/pipeline/monitor.h"
 #include "formats/checkpoint.h"
 
 namespace shardkeep {

@@ -1,7 +1,7 @@
 // Takes the place of cuda_device.cc where there is no cuda.h.
 
+#include "base/errors.h"
 #include "device/cuda_device.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -1,6 +1,6 @@
 #include "device/cuda_context.h"
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

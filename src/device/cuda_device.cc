@@ -2,8 +2,8 @@
 
 #include <atomic>
 
+#include "base/errors.h"
 #include "device/cuda_context.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 #define SHARDKEEP_STRINGIFY(name) #name
 

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "base/backoff.h"
 #include "shardkeep/view.h"
-#include "storage/backoff.h"
 #include "tensor/copy.h"
 
 namespace shardkeep {

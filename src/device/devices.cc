@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "device/cuda_device.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 

@@ -5,9 +5,9 @@
 #include <iterator>
 #include <sstream>
 
+#include "base/errors.h"
 #include "device/cuda_device.h"
 #include "storage/storage.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

@@ -1,7 +1,7 @@
 #include "shardkeep/checkpointer.h"
 
 #include "engine/engine.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep {
 

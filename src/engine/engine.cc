@@ -1,8 +1,8 @@
 #include "engine/engine.h"
 
-#include "engine/background_save.h"
-#include "engine/gather.h"
-#include "engine/load.h"
+#include "engine/gather/gather.h"
+#include "engine/load/load.h"
+#include "engine/save/background_save.h"
 
 namespace shardkeep {
 

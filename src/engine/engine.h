@@ -4,11 +4,11 @@
 
 #include "comm/communicator.h"
 #include "engine/coordinator_call.h"
+#include "engine/pipeline/workspace.h"
 #include "engine/process_group.h"
 #include "engine/process_identity.h"
-#include "engine/rank_plan.h"
-#include "engine/unreported_failure.h"
-#include "engine/workspace.h"
+#include "engine/save/rank_plan.h"
+#include "engine/save/unreported_failure.h"
 #include "formats/native/retention.h"
 #include "shardkeep/checkpointer.h"
 

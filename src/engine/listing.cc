@@ -2,7 +2,7 @@
 
 #include "formats/checkpoint.h"
 #include "storage/paths.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep {
 

@@ -3,9 +3,9 @@
 #include <memory>
 #include <string>
 
+#include "engine/pipeline/workspace.h"
 #include "engine/process_group.h"
 #include "engine/recorder.h"
-#include "engine/workspace.h"
 #include "formats/memory/memory.h"
 #include "plan/layout.h"
 

@@ -1,6 +1,6 @@
 #include "engine/recorder.h"
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
+#include "base/backoff.h"
 #include "device/nvtx.h"
 #include "shardkeep/report.h"
-#include "storage/backoff.h"
 
 namespace shardkeep {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <thread>
 
-#include "engine/monitor.h"
+#include "engine/pipeline/monitor.h"
 
 namespace shardkeep {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/errors.h"
 #include "codec/value_codec.h"
 #include "formats/memory/memory.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

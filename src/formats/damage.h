@@ -1,8 +1,8 @@
 #pragma once
 
+#include "base/errors.h"
 #include "shardkeep/value.h"
 #include "storage/storage.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 

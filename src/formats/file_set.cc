@@ -1,6 +1,6 @@
 #include "formats/file_set.h"
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

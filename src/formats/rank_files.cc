@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/errors.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

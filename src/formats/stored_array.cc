@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/errors.h"
 #include "storage/files.h"
 #include "tensor/copy.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/errors.h"
 #include "formats/dcp/metadata.h"
 #include "formats/detect.h"
 #include "formats/hub/folder.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

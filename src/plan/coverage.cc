@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/tiling.h"
 
 namespace shardkeep {

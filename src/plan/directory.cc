@@ -3,8 +3,8 @@
 #include <iterator>
 #include <numeric>
 
+#include "base/errors.h"
 #include "plan/reserved_keys.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/key_codec.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 namespace {

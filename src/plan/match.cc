@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "plan/reserved_keys.h"
 #include "tensor/cast.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep {

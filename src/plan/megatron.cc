@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "tensor/box.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::megatron {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <iterator>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/key_codec.h"
 
 namespace shardkeep {

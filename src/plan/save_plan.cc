@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 
+#include "base/errors.h"
 #include "plan/coverage.h"
 #include "plan/spread.h"
 #include "plan/zones.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

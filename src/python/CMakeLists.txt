@@ -17,10 +17,11 @@ if(SKBUILD)
 else()  # The tests import the package from the build folder.
   set(package ${PROJECT_BINARY_DIR}/python/shardkeep)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-  file(MAKE_DIRECTORY ${package}/megatron)
   file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep
        shardkeep/*.py)
   foreach(name ${names})
+    cmake_path(GET name PARENT_PATH folder)
+    file(MAKE_DIRECTORY ${package}/${folder})
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shardkeep/${name} ${package}/${name} SYMBOLIC)
   endforeach()
 endif()

@@ -6,7 +6,7 @@
 
 #include <memory>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep::python {
 

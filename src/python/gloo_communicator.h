@@ -7,7 +7,7 @@
 
 namespace shardkeep::python {
 
-/// Talks through `gloo`, a GlooCommunicator of shardkeep/_gloo.py.
+/// Talks through `gloo`, a GlooCommunicator of shardkeep/_runtime/_gloo.py.
 std::shared_ptr<Communicator> communicator(nb::object gloo);
 
 }  // namespace shardkeep::python

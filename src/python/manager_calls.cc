@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/restoration.h"
+#include "engine/manager/restoration.h"
 #include "python/calls.h"
 #include "python/values.h"
 

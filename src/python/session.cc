@@ -2,7 +2,7 @@
 
 #include "python/gloo_communicator.h"
 #include "python/lent_device.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep::python {
 namespace {

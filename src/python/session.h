@@ -12,7 +12,7 @@ namespace shardkeep::python {
 /// An Engine whose calls release the GIL, and can be stopped with Ctrl-C.
 class Session {
  public:
-  /// `gloo` is a GlooCommunicator of shardkeep/_gloo.py, or None for a single process.
+  /// `gloo` is a GlooCommunicator of shardkeep/_runtime/_gloo.py, or None for a single process.
   Session(nb::object gloo, const Options& options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/opening.h"
+#include "engine/load/opening.h"
 #include "python/calls.h"
 #include "python/values.h"
 #include "tensor/packing.h"

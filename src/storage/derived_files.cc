@@ -7,8 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "storage/posix_file.h"
-#include "tensor/errors.h"
+#include "base/errors.h"
+#include "storage/posix/file.h"
 
 namespace shardkeep {
 namespace {

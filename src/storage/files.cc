@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <random>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

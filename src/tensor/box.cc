@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

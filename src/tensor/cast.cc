@@ -8,7 +8,7 @@
 #include <span>
 #include <utility>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE

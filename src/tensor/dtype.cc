@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <utility>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/key_codec.h"
 
 namespace shardkeep {

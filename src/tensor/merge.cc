@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "base/errors.h"
 #include "shardkeep/view.h"
 #include "tensor/copy.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

@@ -1,6 +1,6 @@
 #include "shardkeep/state.h"
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep {
 

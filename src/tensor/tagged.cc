@@ -1,6 +1,6 @@
 #include "tensor/tagged.h"
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep {

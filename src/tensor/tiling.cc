@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 // Count how many boxes hold each element, and take the difference of that count along every axis in
 // turn. All that is left of a box is +1 or -1 at each of its corners. So boxes tile a region just

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <limits>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/tagged.h"
 
 namespace shardkeep {

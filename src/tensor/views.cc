@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep {

@@ -7,7 +7,7 @@
 #include "formats/native/filenames.h"
 #include "formats/native/footer.h"
 #include "storage/files.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/simulation.h"
 

@@ -7,7 +7,7 @@
 #include "convert/verify.h"
 #include "formats/replacement.h"
 #include "storage/files.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/faulty_storage.h"
 #include "support/forwarding_storage.h"

@@ -1,7 +1,7 @@
 // Loading straight from other formats, and converting with several processes.
 
 #include "convert/convert.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/faulty_storage.h"
 #include "support/job.h"
 #include "support/model.h"

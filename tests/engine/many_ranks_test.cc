@@ -5,7 +5,7 @@
 
 #include "engine/engine.h"
 #include "formats/native/catalog.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/random.h"
 #include "support/simulation.h"

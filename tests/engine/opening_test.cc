@@ -1,10 +1,10 @@
 // What the Python package asks of the engine beyond its public calls.
 
-#include "engine/opening.h"
+#include "engine/load/opening.h"
 
 #include "device/device.h"
 #include "engine/engine.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/model.h"
 

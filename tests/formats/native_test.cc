@@ -4,7 +4,7 @@
 #include "formats/native/footer.h"
 #include "formats/native/index.h"
 
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/random.h"
 #include "tensor/packing.h"

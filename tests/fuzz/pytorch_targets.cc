@@ -3,7 +3,7 @@
 #include "formats/pytorch/pickler.h"
 #include "fuzz/targets.h"
 #include "storage/files.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep::test {
 namespace {

@@ -11,7 +11,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 import torch
 
 import shardkeep
-from shardkeep import _tensors
+from shardkeep._torch import _tensors
 
 DEVICE, SHAPE, BYTES = 3, (300, 200), 300 * 200
 driver = ctypes.CDLL("libcuda.so.1")

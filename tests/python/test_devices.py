@@ -11,7 +11,7 @@ from ranks import describe, on_ranks, refusal
 from tools import BUILD, ROOT, entries, run
 
 import shardkeep
-from shardkeep import _tensors
+from shardkeep._torch import _tensors
 
 
 @pytest.fixture

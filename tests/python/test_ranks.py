@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
-from shardkeep import _gloo
+from shardkeep._runtime import _gloo
 
 SHAPES = [(8, 12), (7, 5), (1, 3), (0, 4), (2, 3, 5)]
 

@@ -12,7 +12,7 @@
 #include <atomic>
 #include <future>
 
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/versions.h"
 

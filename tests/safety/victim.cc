@@ -7,10 +7,10 @@
 #include <ctime>
 #include <fstream>
 
+#include "base/errors.h"
 #include "shardkeep/mpi.h"
 #include "shardkeep/shardkeep.h"
 #include "support/model.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::test {
 namespace {

@@ -5,11 +5,11 @@
 
 #include <map>
 
-#include "engine/flows.h"
-#include "engine/pipeline.h"
-#include "engine/view_reader.h"
+#include "engine/pipeline/flows.h"
+#include "engine/pipeline/pipeline.h"
+#include "engine/save/view_reader.h"
 #include "scale/meter.h"
-#include "storage/posix_file.h"
+#include "storage/posix/file.h"
 #include "support/forwarding_storage.h"
 
 namespace shardkeep {

@@ -2,7 +2,7 @@
 
 #include "formats/native/data_reader.h"
 #include "scale/heap.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep {
 namespace native {

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep::scale {

@@ -1,4 +1,4 @@
-#include "storage/huge_pages.h"
+#include "storage/posix/huge_pages.h"
 
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -6,7 +6,7 @@
 #include <random>
 
 #include "storage/files.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 
 namespace shardkeep::test {

@@ -9,7 +9,7 @@
 
 #include "engine/engine.h"
 #include "storage/files.h"
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/model.h"
 

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "base/errors.h"
 #include "shardkeep/shardkeep.h"
 #include "storage/storage.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::test {
 

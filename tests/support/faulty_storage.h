@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep::test {
 

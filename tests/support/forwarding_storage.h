@@ -1,6 +1,6 @@
 #pragma once
 
-#include "storage/posix_storage.h"
+#include "storage/posix/storage.h"
 
 namespace shardkeep::test {
 

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "tensor/errors.h"
+#include "base/errors.h"
 
 namespace shardkeep::test {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "engine/manager_impl.h"
+#include "engine/manager/manager_impl.h"
 #include "support/model.h"
 
 namespace shardkeep::test {

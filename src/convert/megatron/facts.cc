@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/errors.h"
 #include "formats/checkpoint_source.h"
-#include "formats/pytorch/dtypes.h"
-#include "tensor/errors.h"
+#include "formats/torch_dtypes.h"
 #include "tensor/tagged.h"
 
 namespace shardkeep::megatron {

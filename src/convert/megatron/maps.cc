@@ -4,9 +4,9 @@
 #include <numeric>
 #include <set>
 
+#include "base/errors.h"
 #include "convert/splice.h"
 #include "tensor/cast.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::megatron {
 namespace {

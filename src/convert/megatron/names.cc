@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/errors.h"
 #include "convert/edit.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::megatron {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "convert/megatron/names.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::megatron {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <set>
 
-#include "formats/pytorch/dtypes.h"
+#include "base/errors.h"
 #include "formats/pytorch/pickler.h"
+#include "formats/torch_dtypes.h"
 #include "plan/entry.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 #include "tensor/key_codec.h"
 #include "tensor/packing.h"
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::dcp {
 namespace {

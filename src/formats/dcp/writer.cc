@@ -1,9 +1,9 @@
 #include "formats/dcp/writer.h"
 
+#include "base/errors.h"
 #include "codec/crc32.h"
 #include "formats/pytorch/pickler.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::dcp {
 namespace {

@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "base/errors.h"
 #include "formats/hub/json.h"
-#include "formats/pytorch/dtypes.h"
-#include "tensor/errors.h"
+#include "formats/torch_dtypes.h"
 
 namespace shardkeep::hub {
 namespace {

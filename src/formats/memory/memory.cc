@@ -2,8 +2,8 @@
 
 #include <mutex>
 
+#include "base/errors.h"
 #include "device/transfer.h"
-#include "tensor/errors.h"
 
 namespace shardkeep {
 namespace {

@@ -1,9 +1,9 @@
 #include "formats/native/commit.h"
 
+#include "base/errors.h"
 #include "formats/native/filenames.h"
 #include "formats/superseded.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::native {
 namespace {

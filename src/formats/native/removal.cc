@@ -2,9 +2,9 @@
 
 #include <limits>
 
+#include "base/errors.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::native {
 namespace {

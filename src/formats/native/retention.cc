@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "formats/native/filenames.h"
 #include "formats/native/sweep.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::native {
 

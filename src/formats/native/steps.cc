@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <set>
 
+#include "base/errors.h"
 #include "formats/dcp/metadata.h"
 #include "formats/detect.h"
 #include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "formats/native/limits.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::native {
 namespace {

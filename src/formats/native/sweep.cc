@@ -2,10 +2,10 @@
 
 #include <map>
 
+#include "base/errors.h"
 #include "formats/native/filenames.h"
 #include "formats/native/manifest.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::native {
 namespace {

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <map>
 
+#include "base/errors.h"
 #include "codec/crc32.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::pytorch {
 

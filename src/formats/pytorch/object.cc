@@ -1,6 +1,6 @@
+#include "base/errors.h"
 #include "formats/pytorch/pickle.h"
 #include "tensor/box.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::pytorch {
 namespace {

@@ -5,8 +5,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "base/errors.h"
 #include "formats/pytorch/opcodes.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::pytorch {
 namespace {

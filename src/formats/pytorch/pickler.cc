@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "formats/pytorch/dtypes.h"
-#include "tensor/errors.h"
+#include "base/errors.h"
+#include "formats/torch_dtypes.h"
 #include "tensor/packing.h"
 #include "tensor/views.h"
 

@@ -4,10 +4,10 @@
 #include <bit>
 #include <set>
 
+#include "base/errors.h"
 #include "codec/value_codec.h"
-#include "formats/pytorch/dtypes.h"
 #include "formats/pytorch/opcodes.h"
-#include "tensor/errors.h"
+#include "formats/torch_dtypes.h"
 #include "tensor/packing.h"
 #include "tensor/tagged.h"
 

@@ -2,10 +2,10 @@
 
 #include <cstring>
 
+#include "base/errors.h"
 #include "formats/pytorch/zip.h"
 #include "formats/pytorch/zip_records.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::pytorch {
 namespace {

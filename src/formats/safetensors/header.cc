@@ -5,9 +5,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/errors.h"
 #include "formats/damage.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 #include "tensor/packing.h"
 
 namespace shardkeep::safetensors {

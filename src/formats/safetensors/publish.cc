@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "base/errors.h"
 #include "formats/dcp/metadata.h"
 #include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::safetensors {
 namespace {

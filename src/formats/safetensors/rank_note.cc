@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/errors.h"
 #include "formats/hub/json.h"
-#include "tensor/errors.h"
 
 namespace shardkeep::safetensors {
 

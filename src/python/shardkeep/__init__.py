@@ -12,8 +12,8 @@ from shardkeep._defaults import gather, load, read, save, save_async
 from shardkeep._errors import Error
 from shardkeep._manager import Manager
 from shardkeep._memory import MemoryInfo, memory_info
-from shardkeep._reports import LoadReport, Progress, Report, RestoreReport, SweepReport
-from shardkeep._saving import Saving
+from shardkeep._runtime._reports import LoadReport, Progress, Report, RestoreReport, SweepReport
+from shardkeep._runtime._saving import Saving
 from shardkeep._wrappers import Opaque, PerRank, Shard
 
 __version__: str = _core.version

@@ -11,14 +11,16 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
-from shardkeep import _core, _gather
-from shardkeep._calls import Calls, Limits, PathLike, Planner
+from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
-from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode, SaveOptions
-from shardkeep._reports import LoadReport, OnProgress, Report, with_dotted_keys
-from shardkeep._saving import Saving
-from shardkeep._unflatten import Unflattener
+from shardkeep._runtime import _gather
+from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
+from shardkeep._runtime._options import LoadOptions, ReplicaMode, SaveOptions
+from shardkeep._runtime._reports import LoadReport, OnProgress, Report, with_dotted_keys
+from shardkeep._runtime._saving import Saving
+from shardkeep._state._unflatten import Unflattener
+from shardkeep._wrappers import PerRankMode
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -97,7 +99,7 @@ class Checkpointer:
         members, self._limits = resolve(group), _limits(staging_bytes, timeout)
         gloo = None
         if members is not SINGLE_PROCESS and members.size() > 1:
-            from shardkeep._gloo import GlooCommunicator
+            from shardkeep._runtime._gloo import GlooCommunicator
 
             gloo = GlooCommunicator.beside(members, _seconds(timeout))
         self._came_before_the_ranks = group is None and members is SINGLE_PROCESS

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shardkeep._gloo import GlooCommunicator
 from shardkeep._paths import Key
+from shardkeep._runtime._gloo import GlooCommunicator
 
 _Path = str | os.PathLike[str]
 _Fields = dict[str, Any]

@@ -7,11 +7,12 @@ import threading
 import weakref
 from typing import Any
 
-from shardkeep._calls import PathLike, Planner
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer, Group, Timeout, resolve
-from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode
-from shardkeep._reports import LoadReport, OnProgress, Report
-from shardkeep._saving import Saving
+from shardkeep._runtime._calls import PathLike, Planner
+from shardkeep._runtime._options import LoadOptions, ReplicaMode
+from shardkeep._runtime._reports import LoadReport, OnProgress, Report
+from shardkeep._runtime._saving import Saving
+from shardkeep._wrappers import PerRankMode
 
 # For each group. They must not keep a destroyed group alive, since its store would stay on its
 # port. One that is alone only for now must notice when the ranks come, so it is kept apart.

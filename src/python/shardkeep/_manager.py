@@ -7,13 +7,20 @@ import pathlib
 from collections.abc import Iterable
 
 from shardkeep import _core
-from shardkeep._calls import PathLike, describe
 from shardkeep._checkpointer import Checkpointer, planner_for
 from shardkeep._defaults import default_for
 from shardkeep._errors import Error
-from shardkeep._options import LoadOptions, PerRankMode, ReplicaMode, SaveOptions
-from shardkeep._reports import OnProgress, Report, RestoreReport, SweepReport, with_dotted_keys
-from shardkeep._saving import Saving
+from shardkeep._runtime._calls import PathLike, describe
+from shardkeep._runtime._options import LoadOptions, ReplicaMode, SaveOptions
+from shardkeep._runtime._reports import (
+    OnProgress,
+    Report,
+    RestoreReport,
+    SweepReport,
+    with_dotted_keys,
+)
+from shardkeep._runtime._saving import Saving
+from shardkeep._wrappers import PerRankMode
 
 
 class Manager:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardkeep import _core, _tensors
+from shardkeep import _core
 from shardkeep._errors import Error
+from shardkeep._torch import _tensors
 
 if TYPE_CHECKING:
     import torch

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+# What a load does with each rank's own state. The order is that of LoadOptions::PerRank.
+PerRankMode = Literal["own", "own_or_skip", "all", "first"]
 
 
 @dataclass(eq=False)

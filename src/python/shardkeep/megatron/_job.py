@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.core import CheckpointingException
 
-from shardkeep._calls import PathLike
 from shardkeep._checkpointer import SINGLE_PROCESS, Group, _seconds, resolve
 from shardkeep._core import ErrorCode
 from shardkeep._defaults import default_for
 from shardkeep._errors import Error
-from shardkeep._gloo import GlooCommunicator
+from shardkeep._runtime._calls import PathLike
+from shardkeep._runtime._gloo import GlooCommunicator
 
 logger = logging.getLogger("shardkeep")
 

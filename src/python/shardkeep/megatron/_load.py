@@ -15,12 +15,12 @@ from megatron.core.dist_checkpointing import (
     validation,
 )
 
-from shardkeep._calls import PathLike, Planner
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, naming
-from shardkeep._options import LoadOptions
-from shardkeep._requests import Finish, Requests
-from shardkeep._stored import Node
+from shardkeep._runtime._calls import PathLike, Planner
+from shardkeep._runtime._options import LoadOptions
+from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._stored import Node
 from shardkeep._wrappers import Shard
 from shardkeep.megatron._job import Job, as_megatron_errors, check_local, logger
 from shardkeep.megatron._stored import Stored, base_key, is_ours

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from megatron.core import safe_globals
 
-from shardkeep import _values
 from shardkeep._errors import UnfitError, name_of
+from shardkeep._state import _values
 from shardkeep._wrappers import Opaque
 from shardkeep.megatron._job import logger
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from megatron.core.dist_checkpointing import core, mapping
 
-from shardkeep import _dtypes
-from shardkeep._calls import PathLike, Planner
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer
-from shardkeep._options import LoadOptions
-from shardkeep._requests import Finish, Requests
-from shardkeep._stored import Entry, Node
+from shardkeep._runtime._calls import PathLike, Planner
+from shardkeep._runtime._options import LoadOptions
+from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._stored import Entry, Node
+from shardkeep._torch import _dtypes
 from shardkeep.megatron._job import CONTENT_KEY, as_megatron_errors, check_local
 from shardkeep.megatron._load import load
 from shardkeep.megatron._stored import Stored, is_ours

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from shardkeep._saving import Saving
+from shardkeep._runtime._saving import Saving
 from shardkeep.megatron._job import Job, as_megatron_errors
 
 

@@ -12,11 +12,12 @@ from typing import Any
 from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
 from megatron.core.dist_checkpointing.strategies import fully_parallel
 
-from shardkeep import _core, _values
-from shardkeep._calls import PathLike, describe
+from shardkeep import _core
 from shardkeep._errors import UnfitError, naming
-from shardkeep._options import SaveOptions
-from shardkeep._tensors import Views
+from shardkeep._runtime._calls import PathLike, describe
+from shardkeep._runtime._options import SaveOptions
+from shardkeep._state import _values
+from shardkeep._torch._tensors import Views
 from shardkeep._wrappers import Shard
 from shardkeep.megatron import _job, _objects, _queue
 from shardkeep.megatron._job import COMMON_KEY, CONTENT_KEY, Job, as_megatron_errors, check_local

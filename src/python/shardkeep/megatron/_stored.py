@@ -8,12 +8,12 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep._calls import PathLike
 from shardkeep._core import ErrorCode
 from shardkeep._defaults import read
 from shardkeep._errors import Error
-from shardkeep._requests import Finish, Requests
-from shardkeep._stored import Node
+from shardkeep._runtime._calls import PathLike
+from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._stored import Node
 from shardkeep.megatron._job import COMMON_KEY
 from shardkeep.megatron._objects import Rebuilder
 

@@ -1,0 +1,48 @@
+#include "shardkeep/manager.h"
+
+#include "engine/manager/manager_impl.h"
+
+namespace shardkeep {
+namespace {
+
+ManagerImpl& usable(const std::unique_ptr<ManagerImpl>& impl) {
+  if (!impl) fail(ErrorCode::kInvalidArgument, "this Manager has been moved from");
+  return *impl;
+}
+
+}  // namespace
+
+Manager::Manager(Checkpointer& checkpointer, const Path& root, const ManagerOptions& options)
+    : impl_(std::make_unique<ManagerImpl>(
+          [&checkpointer]() -> Engine& { return checkpointer.engine(); }, root, options)) {}
+
+Manager::Manager(Manager&& other) noexcept = default;
+Manager& Manager::operator=(Manager&& other) noexcept = default;
+Manager::~Manager() = default;
+
+Report Manager::save(std::int64_t step, const State& state, const SaveOptions& options) {
+  return usable(impl_).save(step, state, options);
+}
+
+Saving Manager::save_async(std::int64_t step, const State& state, const SaveOptions& options) {
+  return usable(impl_).save_async(step, state, options);
+}
+
+std::vector<std::int64_t> Manager::steps() { return usable(impl_).steps(); }
+
+std::optional<std::int64_t> Manager::latest() {
+  const std::vector<std::int64_t> all = steps();
+  return all.empty() ? std::nullopt : std::optional(all.back());
+}
+
+RestoreReport Manager::restore(State& state, const RestoreOptions& options) {
+  return usable(impl_).restore(state, options);
+}
+
+SweepReport Manager::sweep() { return usable(impl_).sweep(); }
+
+bool Manager::save_requested() { return usable(impl_).save_requested(); }
+
+Path Manager::path_of(std::int64_t step) const { return usable(impl_).path_of(step); }
+
+}  // namespace shardkeep

@@ -1,0 +1,150 @@
+#include "engine/manager/manager_impl.h"
+
+#include <array>
+
+#include "engine/manager/restoration.h"
+#include "formats/detect.h"
+#include "formats/native/sweep.h"
+#include "storage/paths.h"
+
+namespace shardkeep {
+namespace {
+
+Path checked_root(const Path& root) {
+  if (root.empty()) fail(ErrorCode::kInvalidArgument, "the root of a Manager is empty");
+  return std::filesystem::absolute(resolve_path(root));  // The program may change its directory.
+}
+
+}  // namespace
+
+ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
+                         const ManagerOptions& options)
+    : engine_(std::move(engine)),
+      root_(checked_root(root)),
+      retention_{.keep = options.keep, .keep_every = options.keep_every} {
+  if (options.keep < 0 || options.keep_every < 0) {
+    fail(ErrorCode::kInvalidArgument,
+         "keep is {} and keep_every is {}, but neither may be negative", options.keep,
+         options.keep_every);
+  }
+  if (options.keep == 0 && options.keep_every > 0) {
+    fail(ErrorCode::kInvalidArgument, "keep_every means nothing while keep is 0, which keeps all");
+  }
+  if (options.save_on_signals.empty()) return;
+  signals_ = std::make_unique<SignalWatch>(options.save_on_signals);
+  // Duplicating has no timeout, so the ranks first make sure that all have come.
+  engine_().on_coordinator("watch for signals in", root_, "", [](auto&&...) { return Bytes(); });
+  signal_communicator_ = engine_().duplicate_communicator();
+}
+
+template <typename Result>
+Result ManagerImpl::save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
+                                                     const std::optional<native::Retention>&),
+                              std::int64_t step, const State& state, const SaveOptions& options) {
+  native::Retention retention = retention_;
+  retention.step = step;
+  return (engine_().*call)(state, path_of(step), options, retention);
+}
+
+Report ManagerImpl::save(std::int64_t step, const State& state, const SaveOptions& options) {
+  return save_with(&Engine::save, step, state, options);
+}
+
+Saving ManagerImpl::save_async(std::int64_t step, const State& state, const SaveOptions& options) {
+  return save_with(&Engine::save_async, step, state, options);
+}
+
+std::vector<std::int64_t> ManagerImpl::steps() {
+  const native::Survey found = survey("");
+  found.check_latest();
+  std::vector<std::int64_t> numbers;
+  for (const native::Step& step : found.steps) {
+    if (step.is_abandoned || (!numbers.empty() && numbers.back() == step.number)) continue;
+    numbers.push_back(step.number);
+  }
+  return numbers;
+}
+
+// The other ranks look only if the coordinator finds nothing, so a run with steps is listed once.
+native::Survey ManagerImpl::survey(const std::string& purpose) {
+  const auto ask_coordinator = [&] {
+    return wire::decode<native::Survey>(engine_().on_coordinator(
+        "list the steps of", root_, purpose,
+        [](Storage& storage, const Path& root, Monitor& monitor) {
+          return wire::encode(native::survey_steps(storage, root, [&] { monitor.advance(); }));
+        }));
+  };
+  native::Survey found = ask_coordinator();
+  if (!found.steps.empty()) return found;
+  try {
+    refuse_unshared_steps();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kStorage) throw;
+    found = ask_coordinator();  // Another job may just have committed the first step.
+    if (found.steps.empty()) throw;
+  }
+  return found;
+}
+
+void ManagerImpl::refuse_unshared_steps() {
+  const auto look = [](Storage& storage, const Path& root, Monitor& monitor) {
+    const native::Tick tick = [&] { monitor.advance(); };
+    const native::Survey own = native::survey_once(storage, root, tick);
+    if (!own.steps.empty()) {
+      fail(ErrorCode::kStorage,
+           "{} is here, but rank 0 sees no step: the storage is not shared by all ranks",
+           quote(own.steps.back().id.folder));
+    }
+    native::refuse_unknown_steps(storage, root, tick);
+    return Bytes();
+  };
+  engine_().on_all_ranks("list the steps of", root_, look);
+}
+
+std::optional<std::string> ManagerImpl::find_other_checkpoint() {
+  return wire::decode<std::optional<std::string>>(engine_().on_coordinator(
+      "look into", root_, "", [](Storage& storage, const Path& root, Monitor& /*monitor*/) {
+        std::optional<std::string> name;
+        error_from([&] { name = find_inner_checkpoint(storage, root); });  // It may not exist.
+        return wire::encode(name);
+      }));
+}
+
+void ManagerImpl::note_restore(std::vector<native::StepId> higher,
+                               const std::vector<native::StepId>& damaged) {
+  retention_.abandons = std::move(higher);
+  retention_.damaged.insert(retention_.damaged.end(), damaged.begin(), damaged.end());
+}
+
+RestoreReport ManagerImpl::restore(State& state, const RestoreOptions& options) {
+  Restoration restoration(*this, options);
+  LoadReport report;
+  while (restoration.next()) {
+    LoadAttempt attempt;
+    const auto error = error_from([&] {
+      report = engine_().load_once(state, restoration.path(), options.load, {}, attempt);
+    });
+    if (!error) break;
+    restoration.failed(*error, attempt);
+  }
+  return restoration.finish(std::move(report));
+}
+
+SweepReport ManagerImpl::sweep() {
+  return wire::decode<native::Swept>(engine_().on_coordinator(
+      "sweep", root_, "", [](Storage& storage, const Path& root, Monitor& monitor) {
+        return wire::encode(native::sweep_steps(storage, root, [&] { monitor.advance(); }));
+      }));
+}
+
+bool ManagerImpl::save_requested() {
+  const Duration timeout = engine_().workspace().timeout();
+  engine_().serve_background();
+  if (!signals_) return false;
+  std::array<std::uint64_t, 1> calm = {signals_->take() ? 0U : 1U};
+  about([] { return "cannot ask the other ranks whether to save"; },
+        [&] { signal_communicator_->minimum(calm, timeout); });
+  return calm[0] == 0;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,63 @@
+#include "engine/save/outgoing.h"
+
+#include <set>
+
+#include "base/errors.h"
+#include "codec/value_codec.h"
+#include "formats/memory/memory.h"
+
+namespace shardkeep {
+namespace {
+
+/// By local entry. A mark on either of two tied keys counts for the one that is written.
+std::vector<bool> find_early(const State& state, const Layout& layout) {
+  std::set<Key> marked;
+  for (const State::Shard& shard : state.shards()) {
+    if (shard.placement.changes_early) marked.insert(shard.key);
+  }
+  for (const LocalEntry& local : layout.entries()) {
+    if (local.tied_to && marked.contains(local.key)) marked.insert(*local.tied_to);
+  }
+  std::vector<bool> early;
+  for (const LocalEntry& local : layout.entries()) {
+    std::int64_t bytes = 0;
+    for (const Box& box : local.boxes) bytes += byte_size(local.dtype, box.extent);
+    early.push_back(local.kind != EntryKind::kTensor ||
+                    marked.contains(local.tied_to.value_or(local.key)) ||
+                    bytes <= kSmallTensorBytes);
+  }
+  return early;
+}
+
+}  // namespace
+
+Outgoing::Outgoing(const State& state, const Layout& layout,
+                   const std::vector<Assignment>& assignments, bool lazy, bool compress) {
+  const std::vector<bool> early =
+      lazy ? find_early(state, layout) : std::vector(layout.entries().size(), true);
+  const auto add_those = [&](bool are_early) {
+    for (const Assignment& assignment : assignments) {
+      const Part& part = assignment.part;
+      if (early[part.local] != are_early) continue;
+      const LocalEntry& local = layout.entries()[part.local];
+      if (!are_early) late_parts.push_back(part);
+      if (local.kind == EntryKind::kTensor) {
+        box_views.push_back(layout.box_view(local, part.shard));
+        pieces.push_back({assignment.ordinal, local.dtype, part.box, compress});
+      } else {
+        box_views.push_back(box_view_on(encoded_values_.emplace_back(
+            about([&] { return quote(local.key); },
+                  [&] { return encode_value(state.value(local.key)); }))));
+        pieces.push_back({assignment.ordinal, DType::kU8, box_views.back().box});
+      }
+      bytes += byte_size(pieces.back().dtype, pieces.back().box.extent);
+    }
+  };
+  add_those(true);
+  early_pieces = pieces.size();
+  early_bytes = bytes;
+  add_those(false);
+  if (early_pieces < pieces.size()) pieces[early_pieces].starts_batch = true;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,346 @@
+#include "engine/save/save.h"
+
+#include <algorithm>
+#include <set>
+
+#include "formats/native/catalog.h"
+#include "formats/native/filenames.h"
+#include "storage/files.h"
+
+namespace shardkeep {
+namespace {
+
+/// By default, NFS may go on denying for a minute that a new file exists.
+constexpr Duration kLongestLag = std::chrono::seconds(90);
+
+}  // namespace
+
+void Save::begin(const State& state, const Path& path, RankPlans& plans,
+                 const std::optional<Error>& refusal) {
+  Call call = describe_call("save", state, path);
+  call.options =
+      fmt::format("{}{}{}{}{}", async_ ? " asynchronously" : "", lazy_ ? " and lazily" : "",
+                  overwrite_ ? " with overwrite" : "", compress_ ? ", compressing" : "",
+                  check_replicas_ ? ", checking replicas" : "");
+  if (retention_) {
+    call.options += fmt::format(", keeping {} steps and the multiples of {}", retention_->keep,
+                                retention_->keep_every);
+    if (retention_->step < 0)
+      call.error = Error(ErrorCode::kInvalidArgument, "the step is negative");
+  }
+  if (refusal) call.error = refusal;
+  if (!call.error) call.error = error_from([&] { layout().refuse_repeats(); });
+  Bytes fingerprint = call.error ? Bytes() : layout().fingerprint();
+  call.unchanged = plans.given && plans.given->fingerprint == fingerprint;
+
+  const Agreement agreement = group_.open(call);
+  id_ = agreement.id;
+  use_plan(plans.given, agreement.unchanged, std::move(fingerprint));
+  group_.attempt([&] {
+    prepare_outgoing(state);
+    replica_check_ = std::make_unique<ReplicaCheck>(state, layout(), *plan_, check_replicas_,
+                                                    checksum(bytes_of(id_)));
+    commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
+    if (retention_) run_.emplace(storage(), parent_of(folder_), *retention_);
+  });
+  if (replicas_differ()) keep_own_copies(state, plans.separated);
+  replica_check_.reset();
+  if (lazy_) group_.run("sampling its tensors", step(&Save::sample_late_tensors));
+  if (run_) clear_after_crashes();
+  or_undo([&] { group_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
+
+  for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
+
+  source_ = std::make_unique<MemorySource>(outgoing_->box_views, workspace_->devices(), lease_,
+                                           async_ ? Reuse::kNotSoon : Reuse::kSoon);
+  if (async_) {
+    capture_ = std::make_unique<Capture>(*source_, outgoing_->early_pieces, outgoing_->early_bytes,
+                                         outgoing_->bytes,
+                                         [this](auto scratch) { confirm_unchanged(scratch); });
+  }
+}
+
+void Save::use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes fingerprint) {
+  if (!unchanged) {
+    plan.reset();
+    SavePlan fresh = plan_save(layout(), router_, Unlike::kLeaveOut);
+    const Owners owners = plan_index(fresh, router_);
+    plan = std::make_shared<RankPlan>(RankPlan{std::move(fresh), owners, std::move(fingerprint)});
+  }
+  plan_ = plan;
+  owner_ = plan_->owners.owner_at(rank_);
+}
+
+void Save::prepare_outgoing(const State& state) {
+  outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_, compress_);
+  provide_pool(async_ ? outgoing_->bytes : 0);
+}
+
+bool Save::replicas_differ() {
+  constexpr const char* kDoing = "checking its replicas";
+  if (check_replicas_) {
+    run_phase("check", replica_check_->bytes(), kDoing, step(&Save::read_replicas));
+  } else if (ranks_ > 1) {
+    group_.run(kDoing, step(&Save::read_replicas, replica_check_->bytes() > 0));
+  }
+  return replica_check_->compare(group_, router_);
+}
+
+void Save::keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& plan) {
+  group_.run("reading what differs between the ranks", step(&Save::read_own_copies));
+  State separated;
+  Bytes fingerprint;
+  const auto error = error_from([&] {
+    separated = replica_check_->separate(state, rank_);
+    take_in(separated);
+    fingerprint = layout().fingerprint();
+  });
+  const bool unchanged = group_.least(plan && plan->fingerprint == fingerprint ? 1 : 0, error) == 1;
+  use_plan(plan, unchanged, std::move(fingerprint));
+  group_.attempt([&] { prepare_outgoing(separated); });
+}
+
+Report Save::finish() {
+  or_undo([&] { write_and_stage(); });
+  publish();
+  if (overwrite_ || retention_) clear_away();
+  return recorder_.finish();
+}
+
+bool Save::capture_early() noexcept {
+  capture(Capture::Part::kEarly);
+  capture_->open_gate();
+  const bool is_all = outgoing_->late_parts.empty();
+  if (is_all && lazy_ && on_captured_) error_from(on_captured_);
+  return is_all;
+}
+
+void Save::capture_rest() noexcept { capture(Capture::Part::kAll); }
+
+// To make the views' streams wait would not do: the caller may write from any other.
+void Save::capture(Capture::Part part) noexcept {
+  if (!capture_->await(part, workspace_->timeout()) || !workspace_->devices().settle()) let_go();
+}
+
+// A device copies in order, so once the samples have been read again, so has all the rest.
+void Save::confirm_unchanged(std::span<std::byte> scratch) {
+  Monitor unwatched;
+  change_check_->verify({workspace_->devices(), lease_, scratch, unwatched});
+  if (on_captured_) on_captured_();
+}
+
+void Save::let_go() noexcept {
+  Operation::let_go();
+  if (capture_) capture_->close();
+}
+
+void Save::or_undo(const std::function<void()>& steps) {
+  try {
+    steps();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kCommunication) undo();
+    throw;
+  }
+}
+
+void Save::write_and_stage() {
+  const ProcessGroup::Outcome written =
+      run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data, has_file()));
+  recorder_.report.bytes = written.bytes;
+  recorder_.report.slowest_rank = written.slowest_rank;
+  recorder_.report.pool_peak = pool_peak_;
+  recorder_.enter("commit");
+
+  announce_file();
+  group_.run("writing the index", step(&Save::witness_and_index));
+  collect_index_parts();
+  group_.run("writing the manifest", step(&Save::stage_manifest, is_coordinator()));
+}
+
+// Whether ranks are dealt to hosts in blocks or in turn, one of the two witnesses is on another
+// host.
+void Save::announce_file() {
+  wire::Outbox to_witnesses;
+  PacketMap<Sole<native::DataFile>> to_owner;
+  if (has_file()) {
+    for (const int witness : std::set{(rank_ + 1) % ranks_, (rank_ + ranks_ / 2) % ranks_}) {
+      to_witnesses.send(witness, own_file_);
+    }
+    const int owner = plan_->owners.rank_for(route_hash(own_file_.id));
+    to_owner.post(router_.address_at(owner, {0, own_file_.id}), {own_file_});
+  }
+  witnessed_files_ = wire::decode_all<native::DataFile>(group_.exchange(to_witnesses.take()));
+  for (auto& [address, row] : router_.deliver(std::move(to_owner))) {
+    indexed_files_.push_back(std::move(row.item));
+  }
+}
+
+void Save::collect_index_parts() {
+  PacketMap<Sole<native::IndexPart>> parts;
+  if (owner_) {
+    parts.post(router_.address_at(0, {0, static_cast<std::uint64_t>(*owner_)}), {own_part_});
+  }
+  manifest_ = {id_, ranks_, {}};
+  for (const auto& [address, part] : router_.deliver(std::move(parts))) {
+    manifest_.index.push_back(part.item);
+  }
+}
+
+void Save::publish() {
+  try {
+    group_.run("committing", step(&Save::publish_manifest, is_coordinator()));
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kCommunication) throw;
+    if (native::Commit::may_have_published(error)) {
+      fail(error.code(),
+           "{}; the path holds either what it held before or the whole new checkpoint",
+           error.what());
+    }
+    undo();
+    throw;
+  }
+}
+
+void Save::clear_after_crashes() {
+  group_.run("looking for what crashes left", step(&Save::find_crash_leftovers, is_coordinator()));
+  remove_leftovers();
+}
+
+// The new checkpoint stands whatever happens here, so every failure is only a warning.
+void Save::clear_away() {
+  const auto error = group_.forgive([&] {
+    group_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
+    remove_leftovers();
+  });
+  if (error) {
+    recorder_.warn(fmt::format("the checkpoint is saved, but old files may have been left ({})",
+                               error->what()));
+  }
+}
+
+void Save::remove_leftovers() {
+  leftovers_ = group_.broadcast(leftovers_, 0);
+  for (const std::string& warning : leftovers_.warnings) recorder_.warn(warning);
+  for (const std::int64_t removed : leftovers_.steps) {
+    recorder_.report.removed_steps.push_back(removed);
+    recorder_.log(LogLevel::kInfo, fmt::format("save: removing step {}", removed));
+  }
+  if (leftovers_.saves.empty()) return;
+  group_.run("removing old files", step(&Save::remove_share));
+  group_.run("removing old files", step(&Save::remove_rest, is_coordinator()));
+  for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
+}
+
+void Save::undo() {
+  let_go();
+  group_.tidy("removing its files", step(&Save::remove_own_files));
+  group_.tidy("removing the folder",
+              step(&Save::remove_remains, is_coordinator() && !group_.has_straggler()));
+}
+
+ViewReader Save::view_reader(Monitor& monitor) {
+  return {workspace_->devices(), lease_, workspace_->staging(false).memory, monitor};
+}
+
+void Save::read_replicas(Monitor& monitor) { replica_check_->read_replicas(view_reader(monitor)); }
+
+void Save::read_own_copies(Monitor& monitor) {
+  replica_check_->read_own_copies(view_reader(monitor));
+}
+
+void Save::sample_late_tensors(Monitor& monitor) {
+  change_check_ = std::make_unique<ChangeCheck>(layout(), *outgoing_, checksum(bytes_of(id_)),
+                                                view_reader(monitor));
+}
+
+void Save::find_crash_leftovers(Monitor& monitor) {
+  leftovers_ = run_->find_crash_leftovers([&] { monitor.advance(); });
+}
+
+void Save::prepare_folder(Monitor& monitor) {
+  if (run_ && !overwrite_ && run_->replaces_abandoned([&] { monitor.advance(); }))
+    commit_->replace_current();
+  commit_warnings_ = commit_->prepare();
+}
+
+void Save::write_data(Monitor& monitor) {
+  const auto create = [&](const std::string& name) {
+    await_visible(folder_, std::nullopt, 0, monitor);
+    return storage().create(folder_ / name);
+  };
+  try {
+    native::DataWriter writer(create, id_, rank_, std::move(outgoing_->pieces));
+    pool_peak_ = async_ ? run_pipeline(writer, *capture_, writer,
+                                       workspace_->staging_to_hold(outgoing_->bytes), monitor)
+                        : run_pipeline(writer, *source_, writer,
+                                       workspace_->staging(writer.is_direct()), monitor);
+    lease_
+        .check();  // Had the caller given up waiting, a device copy might have seen a later state.
+    own_file_ = writer.finish();
+  } catch (...) {
+    if (capture_) capture_->close();  // The caller need not wait for the other ranks to hear of it.
+    throw;
+  }
+}
+
+/// An owner has one even if it is empty, since the witnesses of that vouch for its storage.
+bool Save::has_file() const { return owner_ || !plan_->assignments.empty(); }
+
+void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
+                         Monitor& monitor) const {
+  const Duration patience = std::min(workspace_->timeout() / 2, kLongestLag);
+  for (const Backoff backoff(patience, std::chrono::milliseconds(200));; monitor.advance()) {
+    const auto status = storage().status(path);
+    if (status && size.value_or(status->size) == status->size) return;
+    if (is_coordinator()) commit_->check_claim();
+    if (!backoff.pause()) {
+      fail(ErrorCode::kStorage,
+           "{}, which rank {} wrote, cannot be seen here after {:g} s: the storage is not shared "
+           "by all ranks, or another job removed it",
+           quote(path), writer, seconds(patience));
+    }
+  }
+}
+
+void Save::witness_and_index(Monitor& monitor) {
+  // A rank with no file would not otherwise look at the storage. The last rank is always an owner.
+  if (!has_file())
+    await_visible(folder_ / native::data_name(id_, ranks_ - 1), std::nullopt, ranks_ - 1, monitor);
+  for (const native::DataFile& file : witnessed_files_) {
+    await_visible(folder_ / file.name_in(id_), file.length, static_cast<int>(file.id), monitor);
+  }
+  if (owner_) {
+    own_part_ =
+        native::write_index_part(storage(), folder_, id_, *owner_, plan_->records, indexed_files_);
+  }
+}
+
+void Save::stage_manifest(Monitor& monitor) {
+  if (run_) run_->complete(manifest_, [&] { monitor.advance(); });
+  commit_->stage(manifest_);
+}
+
+void Save::publish_manifest(Monitor& /*monitor*/) { commit_->publish(); }
+
+void Save::find_leftovers(Monitor& monitor) {
+  leftovers_ = commit_->leftovers();
+  if (run_) run_->finish(manifest_, [&] { monitor.advance(); }, leftovers_);
+}
+
+void Save::remove_share(Monitor& monitor) {
+  native::remove_share(storage(), folder_, leftovers_.saves, rank_, [&] { monitor.advance(); });
+}
+
+void Save::remove_rest(Monitor& monitor) {
+  commit_warnings_ =
+      native::remove_rest(storage(), folder_, leftovers_.saves, [&] { monitor.advance(); });
+}
+
+void Save::remove_own_files(Monitor& /*monitor*/) {
+  remove_quietly(storage(), {folder_ / native::data_name(id_, rank_)});
+  if (owner_) remove_quietly(storage(), {folder_ / native::index_name(id_, *owner_)});
+}
+
+void Save::remove_remains(Monitor& /*monitor*/) { commit_->abandon(); }
+
+}  // namespace shardkeep

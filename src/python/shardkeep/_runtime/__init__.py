@@ -1,0 +1,1 @@
+"""Collective calls: their options, steps and reports, and the ranks' connections."""

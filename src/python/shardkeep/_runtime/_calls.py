@@ -1,0 +1,196 @@
+"""The steps of collective calls, which a Checkpointer and a Manager share."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from shardkeep import _core
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error, as_error
+from shardkeep._paths import Key, Step, quoted
+from shardkeep._runtime import _saving
+from shardkeep._runtime._options import LoadOptions, SaveOptions
+from shardkeep._runtime._saving import Saving
+from shardkeep._state._flatten import Flattened
+from shardkeep._state._preview import Preview
+from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._stored import Node, tree_of
+
+PathLike = str | os.PathLike[str]
+_Result = TypeVar("_Result")
+
+
+class Planner(NamedTuple):
+    """Says what a load needs of the stored keys."""
+
+    plan: Callable[[Node, Requests], Finish]
+    # The top-level keys that may go to an optimizer, or to a tensor that follows its stored shape.
+    wants: Callable[[Step], bool] = lambda step: False
+    may_ask_for_nothing: bool = True
+
+
+class Limits(NamedTuple):
+    staging_bytes: int
+    timeout_ms: int
+
+
+_has_paused_collections = False
+
+
+def _resume_collections() -> None:
+    global _has_paused_collections
+    if _has_paused_collections:
+        _has_paused_collections = False
+        gc.enable()
+
+
+# A data loader may start its workers while its state is loaded, and they never leave that load.
+os.register_at_fork(after_in_child=_resume_collections)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A load keeps several objects for each tensor until it ends. The collections that those would
+    set off find no garbage, and with small tensors they take as long as all the rest."""
+    global _has_paused_collections
+    was_enabled = gc.isenabled()
+    try:
+        if was_enabled:
+            gc.disable()
+            _has_paused_collections = True
+        yield
+    finally:
+        if was_enabled:
+            _has_paused_collections = False
+            gc.enable()
+
+
+def _is_all_of(stored: Node, keys: list[Key]) -> bool:
+    if not keys:
+        return False
+    listed = set(keys)
+    return all(node.entry is None or node.key in listed for node in stored.walk())
+
+
+class Calls:
+    """One engine, used by one call at a time."""
+
+    def __init__(self, session: _core.Session, ranks: int, limits: Limits) -> None:
+        self.session = session
+        self.wanted_limits = limits  # For the next call.
+        self._limits = limits
+        self._ranks = ranks
+        self._lock = threading.RLock()
+        self._is_busy = False
+        self._saving: Saving | None = None
+
+    @contextlib.contextmanager
+    def turn(self, waits: bool = True) -> Iterator[None]:
+        """Holds the engine. Unless told otherwise, an earlier save is first allowed to finish."""
+        with self._lock:
+            if self._is_busy:
+                raise Error(
+                    ErrorCode.INVALID_ARGUMENT,
+                    "a call was made during another; a signal handler should only set a flag",
+                )
+            self._is_busy = True
+            try:
+                if waits:
+                    self.finish_saving()
+                if waits and (limits := self.wanted_limits) != self._limits:
+                    self.session.set_limits(*limits)
+                    self._limits = limits
+                yield
+            finally:
+                self._is_busy = False
+                self.session.end_call()
+
+    def finish_saving(self) -> None:
+        if self._saving is not None:
+            _saving.finish(self._saving)
+            self._saving = None
+
+    def agreed(self, action: str, work: Callable[[], _Result], aftermath: str = "") -> _Result:
+        """Does `work` here. If it fails on any rank, all raise the same Error."""
+        try:
+            result = work()
+        except BaseException as cause:
+            error = as_error(cause)
+            message = f"{error}{aftermath}".encode(errors="backslashreplace").decode()
+            is_interrupt = not isinstance(cause, Exception)
+            if is_interrupt:
+                self.session.hurry()
+            try:
+                self.session.agree(action, error.code, message)
+            except Error as shared:
+                if not is_interrupt:
+                    raise shared from cause.__cause__ if cause is error else cause
+            raise
+        self.session.agree(action, None, "")
+        return result
+
+    def flatten(
+        self, state: object, path: PathLike, options: SaveOptions
+    ) -> tuple[_core.State, _core.SaveOptions]:
+        action = describe("save", path)
+        late_tensors = options.late_tensors if options.lazy else None
+        return self.agreed(
+            action, lambda: (Flattened(state, self._ranks, late_tensors).state, options.for_core())
+        )
+
+    def follow(self, pending: _core.PendingSave, options: SaveOptions) -> Saving:
+        self._saving = Saving(pending, options, self._lock)
+        return self._saving
+
+    @_without_collections()
+    def load_once(
+        self, planner: Planner, path: PathLike, options: LoadOptions
+    ) -> tuple[_core.LoadReport, Any]:
+        action = describe("load", path)
+        version, entries = self.session.take_inventory(path)
+
+        stored = tree_of(entries)
+        preview = Preview(stored, planner.wants, options.per_rank, self._ranks)
+        if preview.is_needed:
+            quiet = LoadOptions(strict=False, per_rank="first").for_core()
+            self.session.load(preview.state, path, quiet, version)
+
+        def plan() -> tuple[Requests, Finish, _core.LoadOptions]:
+            preview.apply()
+            requests = Requests(stored, options.per_rank, self._ranks)
+            finish = planner.plan(stored, requests)
+            requests.settle()
+            return requests, finish, options.for_core(requests.complete)
+
+        requests, finish, core_options = self.agreed(action, plan)
+        report = self.session.load(requests.state, path, core_options, version)
+
+        findings = report.fields()
+        requests.missing = set(findings["missing"])
+        if not planner.may_ask_for_nothing and _is_all_of(stored, findings["unused"]):
+            reason = (
+                f"the state asks for nothing; the checkpoint has {quoted(findings['unused'][0])}"
+            )
+            raise Error(ErrorCode.MISMATCH, f"cannot {action}: {reason}")
+        return report, self.agreed(action, finish, "; destinations were modified")
+
+    def load(
+        self, planner: Planner, path: PathLike, options: LoadOptions
+    ) -> tuple[_core.LoadReport, Any]:
+        """A checkpoint that is overwritten before any destination has changed is read afresh."""
+        for _ in range(2):
+            try:
+                return self.load_once(planner, path, options)
+            except Error as error:
+                if error.code is not ErrorCode.REPLACED or self.session.has_modified:
+                    raise
+        return self.load_once(planner, path, options)
+
+
+def describe(verb: str, path: PathLike) -> str:
+    return f"{verb} {os.path.normpath(os.fsdecode(path))!r}"

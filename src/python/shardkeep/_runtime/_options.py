@@ -1,0 +1,63 @@
+"""The keyword arguments of saves and loads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from shardkeep import _core
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error
+from shardkeep._runtime._reports import OnProgress, observer
+from shardkeep._torch._lazy import LateTensors
+from shardkeep._wrappers import PerRankMode
+
+ReplicaMode = Literal["auto", "read_each", "read_once"]
+
+
+def _number_of(name: str, choice: str, choices: object) -> int:
+    if choice not in get_args(choices):
+        known = ", ".join(map(repr, get_args(choices)))
+        raise Error(ErrorCode.INVALID_ARGUMENT, f"{name} is {choice!r}, not one of {known}")
+    return get_args(choices).index(choice)
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    overwrite: bool
+    compress: bool
+    check_replicas: bool
+    progress: OnProgress | None
+    is_async: bool = False
+    lazy: bool = False
+    late_tensors: LateTensors = field(default_factory=LateTensors)
+
+    def for_core(self) -> _core.SaveOptions:
+        watcher = observer(self.progress, logs_errors=self.is_async)
+        return _core.SaveOptions(
+            bool(self.overwrite),
+            bool(self.compress),
+            bool(self.lazy),
+            bool(self.check_replicas),
+            watcher,
+            self.late_tensors.confirm_unchanged,
+        )
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    strict: bool = True
+    cast: bool = True
+    per_rank: PerRankMode = "own"
+    replicas: ReplicaMode = "auto"
+    progress: OnProgress | None = None
+
+    def for_core(self, complete: bool = False) -> _core.LoadOptions:
+        return _core.LoadOptions(
+            bool(self.strict),
+            bool(self.cast),
+            _number_of("per_rank", self.per_rank, PerRankMode),
+            _number_of("replicas", self.replicas, ReplicaMode),
+            observer(self.progress),
+            complete,
+        )

@@ -1,0 +1,1 @@
+"""Nested state as the engine's keys, and back."""

@@ -1,0 +1,274 @@
+"""Matches a nested state against what is stored, for a load."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, cast
+
+from shardkeep._core import ErrorCode
+from shardkeep._errors import Error, UnfitError, naming
+from shardkeep._paths import Step, index_step, integers_as_text, is_step, quoted
+from shardkeep._state import _values
+from shardkeep._state._absorb import copy_containers
+from shardkeep._state._flatten import check_root, check_steps
+from shardkeep._state._optimizer_plan import OptimizerPlan
+from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._stored import Entry, Node
+from shardkeep._torch import _dtypes, _optimizers
+from shardkeep._torch._kinds import (
+    Kind,
+    is_loader,
+    is_plain,
+    is_sharded,
+    is_torch_tensor,
+    kind_of,
+    may_grow,
+    set_state,
+    state_of,
+)
+from shardkeep._torch._names import Unwrapper, find_renamed, is_extra_state
+from shardkeep._torch._tensors import check_gathered
+
+
+def _mode_to_change(tensors: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    import torch
+
+    if any(is_torch_tensor(tensor) and tensor.is_inference() for tensor in tensors):
+        return cast("contextlib.AbstractContextManager[Any]", torch.inference_mode())
+    return contextlib.nullcontext()
+
+
+def _has_shape_of(item: Any, node: Node) -> bool:
+    is_tensor = node.entry is Entry.TENSOR
+    return is_tensor and _dtypes.counted_shape(node.code, node.shape) == list(item.shape)
+
+
+def _is_outgrown(item: Any, node: Node) -> bool:
+    """Whether an object's tensor does not fit, and is of a kind that changes with use."""
+    if is_sharded(item) or not node.exists:
+        return False
+    code = _dtypes.code_of(item.dtype)
+    is_float = code in _dtypes.CAST
+    if _has_shape_of(item, node):
+        return node.code != code and not (is_float and node.code in _dtypes.CAST)
+    return math.prod(item.shape) <= 1 or not is_float or any(map(is_extra_state, node.key))
+
+
+def _may_resize(module: Any, name: str) -> bool:
+    """Whether `load_state_dict` may resize the buffer `name`. PyTorch's own does not."""
+    import torch
+
+    path = name.split(".")[:-1]
+    for owner in itertools.accumulate(
+        path, lambda outer, step: getattr(outer, step, None), initial=module
+    ):
+        if not isinstance(owner, torch.nn.Module) or owner._load_state_dict_pre_hooks:
+            return True
+        for method in ("load_state_dict", "_load_from_state_dict"):
+            loads = getattr(type(owner), method)
+            if not loads.__module__.startswith(("torch.nn.modules.", "torch._dynamo.")):
+                return True
+    return False
+
+
+class Unflattener:
+    def __init__(self, requests: Requests) -> None:
+        self._requests = requests
+        self._names = _optimizers.ParameterNames()
+        self._scalars: dict[int, object] = {}  # Those in objects, by their ids.
+        self._optimizers: list[tuple[Node, Any, list[Finish]]] = []
+
+    def plan(self, root: object, stored: Node) -> Finish:
+        """Asks for what `root` needs. The result then puts that in place, and returns it."""
+        check_root(root)
+        self._requests.complete = kind_of(root) not in (Kind.DICT, Kind.SEQUENCE)
+        finish = self._plan(stored, root, in_object=False)
+        for node, optimizer, planned in self._optimizers:  # When all parameters have their names.
+            planned.append(naming(node.key, functools.partial(self._optimizer, node, optimizer)))
+        self._optimizers.clear()  # They refer back to us, and would keep the state alive.
+        self._requests.refuse_unsharded_optimizers()
+        return finish
+
+    def _plan(self, node: Node, item: Any, in_object: bool) -> Finish:
+        """`in_object`: it goes to a `load_state_dict`, which should get just what was saved."""
+        finish = naming(node.key, lambda: self._plan_by_kind(node, item, in_object))
+        return lambda: naming(node.key, finish)
+
+    def _plan_by_kind(self, node: Node, item: Any, in_object: bool) -> Finish:
+        kind = kind_of(item)
+        if kind is Kind.TENSOR:
+            self._names.add_tensor(item, node.key)
+            if in_object and not getattr(item, "requires_grad", False) and _is_outgrown(item, node):
+                return self._requests.whole(node, item)
+            if in_object and self._is_alias(item, node):
+                return self._alias(node, item)
+            return self._requests.tensor(node, item)
+        if kind is Kind.PER_RANK:
+            return self._requests.per_rank(node, item)
+        if kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL):
+            self._requests.check_object(node)
+            self._requests.pass_over_value(node)
+        if kind is Kind.MODULE:
+            return self._module(node, item)
+        if kind is Kind.OPTIMIZER:
+            planned: list[Finish] = []
+            self._optimizers.append((node, item, planned))
+            return lambda: planned[0]()
+        if kind is Kind.STATEFUL:
+            return self._stateful(node, item)
+        if kind is Kind.VALUE:
+            if not in_object:  # What could not be saved is not silently replaced.
+                _values.encode(item, node.key)
+        elif in_object and node.is_value and may_grow(item):
+            return self._requests.whole(node, item)
+        elif not node.key or not is_plain(item) or self._asks_by_key(node, item, in_object):
+            self._requests.pass_over_value(node)
+            return (self._dict if kind is Kind.DICT else self._sequence)(node, item, in_object)
+        return self._requests.whole(node, item)
+
+    def _is_alias(self, item: Any, node: Node) -> bool:
+        """Whether it is a scalar that stands at an earlier key too, as a fresh scheduler's do."""
+        if not is_torch_tensor(item) or is_sharded(item) or item.numel() != 1 or item.requires_grad:
+            return False
+        is_known = id(item) in self._scalars
+        self._scalars[id(item)] = item
+        return is_known and node.exists
+
+    def _alias(self, node: Node, item: Any) -> Finish:
+        own = item.clone()
+        filled = self._requests.tensor(node, own)
+        return lambda: item if own.equal(item) else filled()
+
+    @staticmethod
+    def _asks_by_key(node: Node, item: Any, in_object: bool) -> bool:
+        """Whether a plain container says which keys it wants, and is not just a placeholder."""
+        if in_object or not isinstance(item, Mapping) or not item:
+            return False
+        return bool(node.children) and not node.is_value and all(map(is_step, item))
+
+    def _dict(self, node: Node, item: Mapping[Any, Any], in_object: bool) -> Finish:
+        check_steps(item)
+        if not node.key and not in_object and not isinstance(item, MutableMapping):
+            raise UnfitError("a mapping that cannot be changed cannot be loaded into")
+        if texts := integers_as_text(item, node.children):
+            node.children = {number: node.children[text] for number, text in texts.items()}
+        renamed = find_renamed(item, node.children)
+        parts = {}
+        for name, part in item.items():
+            child = node[renamed.get(name, name)]
+            if is_plain(part) and self._requests.is_only_others(node, name):
+                self._refuse_unless_dropped(child, in_object)
+            elif child.exists or not in_object or not is_plain(part):
+                parts[name] = self._plan(child, part, in_object)
+        further = self._further_keys(node, item, in_object) - set(renamed.values())
+        parts.update({step: self._requests.whole(node[step]) for step in further})
+        if further or in_object:
+            self._requests.ask_for_notes()
+
+        def finish() -> Any:
+            is_ordered = further or (in_object and self._requests.saved_order(node))
+            order = dict.fromkeys([*(self._requests.order_of(node) if is_ordered else ()), *parts])
+            return self._requests.absorber.refill_dict(
+                item, {name: parts[name]() for name in order if name in parts}
+            )
+
+        return finish
+
+    @staticmethod
+    def _refuse_unless_dropped(node: Node, in_object: bool) -> None:
+        """An object is given what it saved, so it loses a key that only other ranks had."""
+        if not in_object:
+            reason = f"{quoted(node.key)} was saved by other ranks, but not by this one"
+            raise Error(ErrorCode.MISMATCH, reason)
+
+    def _further_keys(self, node: Node, item: Mapping[Any, Any], in_object: bool) -> set[Step]:
+        """The stored keys that `item` lacks and takes. Another rank must ask for the rest."""
+        if not (in_object or (node.key and is_plain(item))) or node.children.keys() <= item.keys():
+            return set()
+        further = {
+            step for step in self._requests.steps_to_take(node) - item.keys() if is_step(step)
+        }
+        if in_object and may_grow(item):
+            return further
+        return {step for step in further if node[step].is_plain}
+
+    def _sequence(self, node: Node, item: Any, in_object: bool) -> Finish:
+        is_fixed = not node.key and isinstance(item, tuple) and not in_object
+        if is_fixed and any(kind_of(p) is Kind.VALUE or isinstance(p, tuple) for p in item):
+            raise UnfitError("the values in a tuple cannot be replaced; use a list or a dict")
+        grows = (node.key or in_object) and may_grow(item)
+        nodes = [node[index_step(item, index)] for index in range(len(item))]
+        steps = self._requests.steps_to_take(node) if grows else set()
+        while grows and in_object and steps and nodes and nodes[-1].key[-1] not in steps:
+            nodes.pop()
+        for child in nodes:
+            if self._requests.is_only_others(node, child.key[-1]):
+                self._refuse_unless_dropped(child, in_object)
+        parts = [
+            self._plan(child, part, in_object) for child, part in zip(nodes, item, strict=False)
+        ]
+        while (step := index_step(item, len(parts))) in steps:
+            parts.append(self._requests.whole(node[step]))
+        return lambda: self._requests.absorber.refill_sequence(item, [part() for part in parts])
+
+    def _stateful(self, node: Node, item: Any) -> Finish:
+        if not node.exists or node.is_value or (node.key and is_loader(item) and node.is_plain):
+            return self._requests.whole(node, item)
+        state = self._plan(node, copy_containers(state_of(item)), True)
+
+        def finish() -> Any:
+            set_state(item, state())
+            return item
+
+        return finish
+
+    def _module(self, node: Node, module: Any) -> Finish:
+        tensors = module.state_dict()  # First, since FSDP2 then puts its shards back.
+        unwrapped = Unwrapper(module)
+        names = unwrapped.rename(tensors)
+        renamed = find_renamed(names, node.children)
+        nodes = {name: node[renamed.get(name, name)] for name in names}
+        aliases: dict[int, list[str]] = {}
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            naming((*node.key, unwrapped(name)), functools.partial(check_gathered, parameter))
+            self._names.add(parameter, (*node.key, unwrapped(name)))
+            aliases.setdefault(id(parameter), []).append(unwrapped(name))
+        for twins in aliases.values():  # Hugging Face stores tied weights under one name.
+            absent = [name for name in twins if name in nodes and not nodes[name].exists]
+            if len(absent) < len(twins):
+                for name in absent:
+                    del nodes[name]
+        parameters = {name for twins in aliases.values() for name in twins}
+        parts = {}
+        for name, child in nodes.items():
+            item = copy_containers(tensors[names[name]])
+            may_be_replaced = name not in parameters and (
+                is_extra_state(name)
+                or not is_torch_tensor(item)
+                or _has_shape_of(item, child)
+                or _may_resize(module, names[name])
+            )
+            parts[names[name]] = self._plan(child, item, may_be_replaced)
+
+        # The tensors are loaded by then. This is for hooks, extra state, and those that are copies.
+        def finish() -> Any:
+            tensors.update({name: part() for name, part in parts.items()})
+            with _mode_to_change(tensors.values()):
+                module.load_state_dict(tensors)
+            return module
+
+        return finish
+
+    def _optimizer(self, node: Node, optimizer: Any) -> Finish:
+        if not node.exists:
+            return self._requests.value(node, optimizer)
+        packed = optimizer.state_dict()
+        slots = _optimizers.find_slots(optimizer, packed, self._names)
+        if slots is None:
+            return self._stateful(node, optimizer)
+        plan = functools.partial(self._plan, in_object=True)
+        return OptimizerPlan(node, optimizer, packed, slots, self._requests, plan).finish

@@ -1,0 +1,236 @@
+"""Hands the memory of tensors to the engine."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardkeep import _core
+from shardkeep._errors import UnfitError, name_of
+from shardkeep._paths import Key
+from shardkeep._torch import _dtensor, _dtypes
+from shardkeep._torch._kinds import is_dtensor, is_torch_tensor
+from shardkeep._torch._lazy import LateTensors
+from shardkeep._wrappers import LocalShard, Shard
+
+# As in the engine, which captures so little at once, even in a lazy save.
+_SMALL_BYTES = 64 << 10
+
+
+@functools.cache
+def is_native(device: Any) -> bool:
+    """Whether the engine can reach the memory itself. ROCm calls its devices "cuda" too."""
+    import torch
+
+    return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
+
+
+def stream_of(device: Any) -> int:
+    import torch
+
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def check_gathered(parameter: Any) -> None:
+    """DeepSpeed's ZeRO-3 leaves an empty tensor in place of each parameter that it partitions."""
+    if getattr(parameter, "ds_numel", 0) > parameter.numel():
+        raise UnfitError(
+            "it is only a placeholder for a parameter that ZeRO-3 has partitioned; make the call "
+            "inside deepspeed.zero.GatheredParameters, or give each rank's part as a Shard"
+        )
+
+
+def _check_storage(tensor: Any) -> None:
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    if (
+        span
+        and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes()
+    ):
+        raise UnfitError(
+            "its storage has been freed or cut short, as offloading does; bring it back first",
+            _core.ErrorCode.INVALID_ARGUMENT,
+        )
+
+
+def check_dense(tensor: Any) -> None:
+    """Refuses the tensors whose elements are not simply those in their storage."""
+    import torch
+
+    if type(tensor) is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnfitError("it belongs to a lazy module that has not run yet")
+        if any("__torch_dispatch__" in vars(base) for base in type(tensor).__mro__[:-3]):
+            kind = name_of(type(tensor))
+            raise UnfitError(f"a {kind} cannot be stored; use a DTensor or a Shard")
+        check_gathered(tensor)
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
+    if tensor.is_meta:
+        raise UnfitError(
+            "it is on the meta device and has no memory; call to_empty first, and then compute "
+            "again any buffer that is not persistent, such as a rotary embedding's inv_freq, since "
+            "no checkpoint has those"
+        )
+    _check_storage(tensor)
+
+
+def check_array(array: Any) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnfitError("a masked array cannot be stored; store its data and its mask")
+
+
+def _copy_rows(
+    memory: Any,
+    to_host: bool,
+    host: memoryview,
+    host_step: int,
+    offset: int,
+    step: int,
+    rows: int,
+    length: int,
+) -> None:
+    import torch
+
+    staged = torch.frombuffer(host, dtype=torch.uint8).as_strided((rows, length), (host_step, 1))
+    own = memory.as_strided((rows, length), (step, 1), offset)
+    with torch.inference_mode():  # The caller's thread may have made `memory` in that mode.
+        if to_host:
+            staged.copy_(own)
+        else:
+            own.copy_(staged)
+
+
+def _watch(late_tensors: LateTensors, key: Key, item: Any) -> bool:
+    """False if nothing counts the changes to `item`, so that it cannot be left for later."""
+    tensor = item.tensor if isinstance(item, Shard) else item
+    local = _dtensor.local_of(tensor) if is_dtensor(tensor) else tensor
+    if not is_torch_tensor(local) or local.is_inference() or tensor.is_inference():
+        return False
+    if local.numel() * local.itemsize > _SMALL_BYTES:
+        check_dense(local)
+        late_tensors.watch(key, local)
+        if tensor is not local:
+            late_tensors.watch(key, tensor)
+        late_tensors.watch_memory(key, local.untyped_storage())
+    return True
+
+
+class Views:
+    """Adds tensors to `state`, for the engine to read or, if `writable`, to fill.
+
+    `late_tensors` is for a lazy save.
+    """
+
+    def __init__(self, writable: bool, late_tensors: LateTensors | None = None) -> None:
+        self.state = _core.State()
+        self._writable = writable
+        self._late_tensors = late_tensors
+        if late_tensors is not None:
+            late_tensors.state = self.state
+        self._regions: dict[int, _core.Region] = {}
+        self._waited_for: set[object] = set()
+        # These are slow to find out, and many tensors have the same.
+        self._stream_of = functools.cache(stream_of)
+        self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
+
+    def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
+        early = changes_early or (isinstance(item, Shard) and item.changes_early)
+        if self._late_tensors is not None and not early:
+            early = not _watch(self._late_tensors, key, item)
+        if isinstance(item, LocalShard):
+            self._add_dtensor(key, item.like, item.tensor, early)
+        elif isinstance(item, Shard):
+            shape = [operator.index(length) for length in item.global_shape]
+            offset = [operator.index(index) for index in item.offset]
+            self._add_local(key, item.tensor, _core.Placement(shape, offset, item.padded, early))
+        elif is_dtensor(item):
+            self._add_dtensor(key, item, _dtensor.local_of(item), early)
+        else:
+            self._add_local(key, item, _core.Placement((), (), False, early))
+
+    def add_blank(self, key: Key, code: str, shape: Sequence[int]) -> Any:
+        memory = _dtypes.blank(code, shape)
+        self.state.add(key, memory, 0, code, _core.Placement((), (), False, False))
+        return memory
+
+    def add_nothing(self, key: Key, code: str, shape: Sequence[int]) -> None:
+        """None of the elements of a tensor, unless it is a scalar."""
+        at = _core.Placement(_dtypes.counted_shape(code, shape), (), False, False)
+        self.state.add(key, _dtypes.blank(code, [0] * bool(shape)), 0, code, at)
+
+    def _add_dtensor(self, key: Key, tensor: Any, local: Any, early: bool) -> None:
+        cut = (_dtensor.cut_of(tensor), early)
+        if (boxes := self._boxes.get(cut)) is None:
+            boxes = self._boxes[cut] = [
+                (view, _core.Placement(tensor.shape, offset, False, early))
+                for view, offset in _dtensor.boxes_of(tensor)
+            ]
+        for view, placement in boxes:
+            self._add_tensor(key, view(local), placement)
+
+    def _add_local(self, key: Key, item: Any, placement: _core.Placement) -> None:
+        if isinstance(item, np.ndarray):
+            self._add_array(key, item, placement)
+        elif is_torch_tensor(item):
+            self._add_tensor(key, item, placement)
+        else:
+            raise UnfitError(f"a Shard holds a tensor or an array, not a {name_of(type(item))}")
+
+    def _add_array(self, key: Key, array: Any, placement: _core.Placement) -> None:
+        check_array(array)
+        code = _dtypes.code_of(array.dtype)
+        if self._writable and not array.flags.writeable:
+            raise UnfitError("the array is read-only", _core.ErrorCode.INVALID_ARGUMENT)
+        if any(stride % array.itemsize for stride in array.strides):
+            if self._writable:
+                raise UnfitError("the array's strides are not whole elements")
+            array = array.copy()
+        self.state.add(key, np.asarray(array).view(f"u{array.itemsize}"), 0, code, placement)
+
+    def _add_tensor(self, key: Key, tensor: Any, placement: _core.Placement) -> None:
+        import torch
+
+        check_dense(tensor)
+        code = _dtypes.code_of(tensor.dtype)
+        if self._writable and not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)  # So that a stale graph is noticed.
+        tensor = tensor.detach()
+        if tensor.is_conj() or tensor.is_neg():
+            if self._writable:
+                raise UnfitError("it is a conjugated or negated view of another tensor")
+            tensor = tensor.resolve_conj().resolve_neg()
+        device = tensor.device
+        if not is_native(device):
+            offset = tensor.storage_offset() * tensor.element_size()
+            region = self._region_of(tensor)
+            self.state.add_lent(key, region, offset, tensor.shape, tensor.stride(), code, placement)
+            return
+        if code.startswith(("F8", "F4")):  # DLPack has these only in some versions of PyTorch.
+            tensor = tensor.view(torch.uint8)
+        capsule = torch.utils.dlpack.to_dlpack(tensor)
+        self.state.add(key, capsule, self._stream_of(device), code, placement)
+
+    def _region_of(self, tensor: Any) -> _core.Region:
+        import torch
+
+        if tensor.device not in self._waited_for:  # The engine's threads have other streams.
+            self._waited_for.add(tensor.device)
+            backend = torch.get_device_module(tensor.device)
+            backend.synchronize(
+                *([] if tensor.device.index is None or tensor.is_mps else [tensor.device])
+            )
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._regions:
+            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            copy = functools.partial(_copy_rows, memory)
+            self._regions[storage._cdata] = _core.Region(storage.nbytes(), copy)
+        return self._regions[storage._cdata]
