@@ -14,7 +14,7 @@ namespace shardkeep {
 
 /// One of this rank's shards, among all the copies of it in the job.
 struct Copy {
-  std::size_t holding = 0;
+  std::size_t local = 0;
   std::size_t shard = 0;
   /// Anything that the ranks want to compare. It becomes 0 unless all the copies have the same.
   std::uint64_t mark = 0;
@@ -26,12 +26,13 @@ struct Copy {
 
 std::uint64_t name_of_set(std::span<const int> ranks);
 
-/// Collective. Fills in `copies`, of which no two are the same box of the same holding.
+/// Collective. Fills in `copies`, of which no two are the same box of the same local entry.
 void find_replicas(const Layout& layout, std::vector<Copy>& copies, const Router& router);
 
-/// Two ranks whose copies of one of this rank's holdings differ. The first is the lowest with one.
+/// Two ranks whose copies of one of this rank's local entries differ. The first is the lowest with
+/// one.
 struct Difference {
-  std::size_t holding = 0;
+  std::size_t local = 0;
   std::optional<Box> box;  ///< Nothing if it is their kinds, dtypes or shapes that differ.
   int first_rank = 0;
   int other_rank = 0;

@@ -86,19 +86,19 @@ class Router {
 
   /// Returns the packets for this rank.
   template <typename T>
-  PacketMap<T> deliver(PacketMap<T> packet_map) const {
-    for (const int blocks : blocks_) packet_map = open<T>(forward(blocks, std::move(packet_map)));
-    return packet_map;
+  PacketMap<T> deliver(PacketMap<T> packets) const {
+    for (const int blocks : blocks_) packets = open<T>(forward(blocks, std::move(packets)));
+    return packets;
   }
 
-  /// Returns all of the packets on the last rank. It is merged first, so that this rank gets one
+  /// Returns all of the packets on the last rank. They are merged first, so that this rank gets one
   /// packet for each address. If there is none, it takes one reduction of one number, and all get
   /// nothing.
   template <typename T>
-  std::optional<PacketMap<T>> collect(PacketMap<T> packet_map) const {
-    if (peers_.sum(packet_map.size()) == 0) return std::nullopt;
+  std::optional<PacketMap<T>> collect(PacketMap<T> packets) const {
+    if (peers_.sum(packets.size()) == 0) return std::nullopt;
     PacketMap<T> merged;
-    for (auto& [address, body] : deliver(std::move(packet_map))) {
+    for (auto& [address, body] : deliver(std::move(packets))) {
       merged.post(address_at(peers_.size() - 1, address), std::move(body));
     }
     return deliver(std::move(merged));
@@ -111,21 +111,21 @@ class Router {
   auto ask(const std::vector<Packet<Question>>& questions, const Respond& respond,
            const Narrow& narrow) const {
     using Answer = std::invoke_result_t<Respond, const Address&, Question>;
-    PacketMap<Question> packet_map;
-    for (const auto& [address, question] : questions) packet_map.post(address, question);
-    std::vector<std::vector<Address>> held = {addresses_of(packet_map)};
+    PacketMap<Question> packets;
+    for (const auto& [address, question] : questions) packets.post(address, question);
+    std::vector<std::vector<Address>> held = {addresses_of(packets)};
     std::vector<std::vector<Message>> arrived;
     for (const int blocks : blocks_) {
-      packet_map = open<Question>(arrived.emplace_back(forward(blocks, std::move(packet_map))));
-      held.push_back(addresses_of(packet_map));
+      packets = open<Question>(arrived.emplace_back(forward(blocks, std::move(packets))));
+      held.push_back(addresses_of(packets));
     }
 
     // Ranks rise with addresses, so answers come back in the order of `held` and need no address.
     std::vector<Answer> answers;
-    answers.reserve(packet_map.size());
-    for (auto& [address, question] : packet_map)
+    answers.reserve(packets.size());
+    for (auto& [address, question] : packets)
       answers.push_back(respond(address, std::move(question)));
-    packet_map.clear();
+    packets.clear();
     const auto answer = [&](const Packet<Question>& packet) -> Answer {
       const auto place = std::ranges::lower_bound(held.back(), packet.address);
       return narrow(answers[place - held.back().begin()], packet.body);
@@ -175,10 +175,10 @@ class Router {
   int stop_for(const Address& address, int blocks) const;
 
   template <typename T>
-  std::vector<Message> forward(int blocks, PacketMap<T> packet_map) const {
+  std::vector<Message> forward(int blocks, PacketMap<T> packets) const {
     wire::Outbox outbox;
-    for (; !packet_map.empty(); packet_map.erase(packet_map.begin())) {
-      auto& [address, body] = *packet_map.begin();
+    for (; !packets.empty(); packets.erase(packets.begin())) {
+      auto& [address, body] = *packets.begin();
       outbox.send(stop_for(address, blocks), Packet<T>{address, std::move(body)});
     }
     return peers_.exchange(outbox.take());
@@ -186,18 +186,18 @@ class Router {
 
   template <typename T>
   static PacketMap<T> open(const std::vector<Message>& messages) {
-    PacketMap<T> packet_map;
+    PacketMap<T> packets;
     wire::for_each<Packet<T>>(messages, [&](int /*sender*/, Packet<T> packet) {
-      packet_map.post(packet.address, std::move(packet.body));
+      packets.post(packet.address, std::move(packet.body));
     });
-    return packet_map;
+    return packets;
   }
 
   template <typename T>
-  static std::vector<Address> addresses_of(const PacketMap<T>& packet_map) {
+  static std::vector<Address> addresses_of(const PacketMap<T>& packets) {
     std::vector<Address> addresses;
-    addresses.reserve(packet_map.size());
-    for (const auto& [address, body] : packet_map) addresses.push_back(address);
+    addresses.reserve(packets.size());
+    for (const auto& [address, body] : packets) addresses.push_back(address);
     return addresses;
   }
 

@@ -136,7 +136,7 @@ std::vector<Contribution> choose_parts(const Layout& layout, const Ties& ties, c
 PacketMap<Record> assign(const Layout& layout, const Ties& ties,
                          std::vector<Contribution> contributions, int rank,
                          std::vector<Assignment>& assignments) {
-  PacketMap<Record> packet_map;
+  PacketMap<Record> records;
   std::vector<std::uint32_t> pieces(layout.entries().size());
   for (Contribution& one : contributions) {
     const LocalEntry& local = layout.entries()[one.local];
@@ -150,10 +150,10 @@ PacketMap<Record> assign(const Layout& layout, const Ties& ties,
       if (!record.entry.tied_to) assignments.push_back({std::move(part), ordinal});
     }
     const RecordName name(record);
-    packet_map.post(name.digest(), std::move(record));
+    records.post(name.digest(), std::move(record));
   }
   std::ranges::sort(assignments, {}, &Assignment::ordinal);
-  return packet_map;
+  return records;
 }
 
 }  // namespace
@@ -183,13 +183,13 @@ Owners plan_index(SavePlan& plan, const Router& router) {
   std::uint64_t bytes = plan.assignments.empty() ? 0 : Owners::kBytesPerFile;
   for (const Record& record : plan.records) bytes += record.stored_bytes();
   const Owners owners(router.peers().size(), router.peers().sum(bytes));
-  PacketMap<Record> packet_map;
+  PacketMap<Record> records;
   for (Record& record : std::exchange(plan.records, {})) {
     const RecordName name(record);
-    packet_map.post(router.address_at(owners.rank_for(name.route_hash()), name.digest()),
-                    std::move(record));
+    records.post(router.address_at(owners.rank_for(name.route_hash()), name.digest()),
+                 std::move(record));
   }
-  for (auto& [address, record] : router.deliver(std::move(packet_map))) {
+  for (auto& [address, record] : router.deliver(std::move(records))) {
     plan.records.push_back(std::move(record));
   }
   return owners;
