@@ -16,14 +16,19 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
 from shardkeep._runtime import _gather
 from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
-from shardkeep._runtime._options import LoadOptions, ReplicaMode, SaveOptions
-from shardkeep._runtime._reports import LoadReport, OnProgress, Report, with_dotted_keys
+from shardkeep._runtime._options import (
+    LoadKeywords,
+    LoadOptions,
+    SaveKeywords,
+    SaveOptions,
+)
+from shardkeep._runtime._reports import LoadReport, Report, with_dotted_keys
 from shardkeep._runtime._saving import Saving
 from shardkeep._state._unflatten import Unflattener
-from shardkeep._wrappers import PerRankMode
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from typing_extensions import Unpack
 
 
 class _Alone(enum.Enum):
@@ -130,15 +135,11 @@ class Checkpointer:
         self,
         state: object,
         path: PathLike,
-        *,
-        overwrite: bool = False,
-        compress: bool = False,
-        check_replicas: bool = False,
-        progress: OnProgress | None = None,
+        **keywords: Unpack[SaveKeywords],
     ) -> Report:
         """Writes the folder `path`, which all ranks must share. It is durable on return.
 
-        Args:
+        Keyword arguments, which are off by default:
             overwrite: Replace a checkpoint at `path`. It stays whole until the new one is.
             compress: Compress tensors without loss, bfloat16 weights to about two thirds. A load
                 needs no option.
@@ -149,7 +150,7 @@ class Checkpointer:
         """
         calls = self._calls
         with calls.turn():
-            options = SaveOptions(overwrite, compress, check_replicas, progress)
+            options = SaveOptions(is_async=False, lazy=False, **keywords)
             flat, core_options = calls.flatten(state, path, options)
             return Report(**calls.session.save(flat, path, core_options))
 
@@ -159,10 +160,7 @@ class Checkpointer:
         path: PathLike,
         *,
         lazy: bool = False,
-        overwrite: bool = False,
-        compress: bool = False,
-        check_replicas: bool = False,
-        progress: OnProgress | None = None,
+        **keywords: Unpack[SaveKeywords],
     ) -> Saving:
         """Returns once the state is captured, and writes in the background. See `save`.
 
@@ -173,7 +171,7 @@ class Checkpointer:
         """
         calls = self._calls
         with calls.turn():
-            options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
+            options = SaveOptions(is_async=True, lazy=lazy, **keywords)
             flat, core_options = calls.flatten(state, path, options)
             pending = calls.session.save_async(flat, path, core_options)
             return calls.follow(pending, options)
@@ -182,16 +180,11 @@ class Checkpointer:
         self,
         state: object,
         path: PathLike,
-        *,
-        strict: bool = True,
-        cast: bool = True,
-        per_rank: PerRankMode = "own",
-        replicas: ReplicaMode = "auto",
-        progress: OnProgress | None = None,
+        **keywords: Unpack[LoadKeywords],
     ) -> LoadReport:
         """Fills `state` in place from a checkpoint of any layout, or of another format.
 
-        Args:
+        Keyword arguments, beside `progress`. The defaults are True, True, "own" and "auto":
             strict: Whether it is an error if a key is not stored, or if no rank asks for one that
                 is stored below a top-level key of `state`. If not, the report lists them.
             cast: Whether float16, bfloat16, float32 and float64 may be loaded as one another.
@@ -204,7 +197,7 @@ class Checkpointer:
         """
         calls = self._calls
         with calls.turn():
-            options = LoadOptions(strict, cast, per_rank, replicas, progress)
+            options = LoadOptions(**keywords)
             report, _ = calls.load(planner_for(state), path, options)
             return LoadReport(**with_dotted_keys(report.fields()))
 

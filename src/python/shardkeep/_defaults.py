@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer, Group, Timeout, resolve
 from shardkeep._runtime._calls import PathLike, Planner
-from shardkeep._runtime._options import LoadOptions, ReplicaMode
+from shardkeep._runtime._options import LoadKeywords, LoadOptions, SaveKeywords
 from shardkeep._runtime._reports import LoadReport, OnProgress, Report
 from shardkeep._runtime._saving import Saving
-from shardkeep._wrappers import PerRankMode
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # For each group. They must not keep a destroyed group alive, since its store would stay on its
 # port. One that is alone only for now must notice when the ranks come, so it is kept apart.
@@ -44,23 +46,13 @@ def save(
     state: object,
     path: PathLike,
     *,
-    overwrite: bool = False,
-    compress: bool = False,
-    check_replicas: bool = False,
-    progress: OnProgress | None = None,
     group: Group = None,
     staging_bytes: int | None = None,
     timeout: Timeout = None,
+    **keywords: Unpack[SaveKeywords],
 ) -> Report:
     """Writes `state` to the folder `path`. Every rank calls it. See Checkpointer and its `save`."""
-    return default_for(group, staging_bytes, timeout).save(
-        state,
-        path,
-        overwrite=overwrite,
-        compress=compress,
-        check_replicas=check_replicas,
-        progress=progress,
-    )
+    return default_for(group, staging_bytes, timeout).save(state, path, **keywords)
 
 
 def save_async(
@@ -68,49 +60,26 @@ def save_async(
     path: PathLike,
     *,
     lazy: bool = False,
-    overwrite: bool = False,
-    compress: bool = False,
-    check_replicas: bool = False,
-    progress: OnProgress | None = None,
     group: Group = None,
     staging_bytes: int | None = None,
     timeout: Timeout = None,
+    **keywords: Unpack[SaveKeywords],
 ) -> Saving:
     """As `save`, but it writes in the background. See Checkpointer and its `save_async`."""
-    return default_for(group, staging_bytes, timeout).save_async(
-        state,
-        path,
-        lazy=lazy,
-        overwrite=overwrite,
-        compress=compress,
-        check_replicas=check_replicas,
-        progress=progress,
-    )
+    return default_for(group, staging_bytes, timeout).save_async(state, path, lazy=lazy, **keywords)
 
 
 def load(
     state: object,
     path: PathLike,
     *,
-    strict: bool = True,
-    cast: bool = True,
-    per_rank: PerRankMode = "own",
-    replicas: ReplicaMode = "auto",
-    progress: OnProgress | None = None,
     group: Group = None,
     staging_bytes: int | None = None,
     timeout: Timeout = None,
+    **keywords: Unpack[LoadKeywords],
 ) -> LoadReport:
     """Fills `state` in place from `path`. Every rank calls it. See Checkpointer and its `load`."""
-    return default_for(group, staging_bytes, timeout).load(
-        state,
-        path,
-        strict=strict,
-        cast=cast,
-        per_rank=per_rank,
-        replicas=replicas,
-        progress=progress,
-    )
+    return default_for(group, staging_bytes, timeout).load(state, path, **keywords)
 
 
 def gather(

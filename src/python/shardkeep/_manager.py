@@ -5,22 +5,29 @@ from __future__ import annotations
 import operator
 import pathlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from shardkeep import _core
 from shardkeep._checkpointer import Checkpointer, planner_for
 from shardkeep._defaults import default_for
 from shardkeep._errors import Error
 from shardkeep._runtime._calls import PathLike, describe
-from shardkeep._runtime._options import LoadOptions, ReplicaMode, SaveOptions
+from shardkeep._runtime._options import (
+    LoadKeywords,
+    LoadOptions,
+    SaveKeywords,
+    SaveOptions,
+)
 from shardkeep._runtime._reports import (
-    OnProgress,
     Report,
     RestoreReport,
     SweepReport,
     with_dotted_keys,
 )
 from shardkeep._runtime._saving import Saving
-from shardkeep._wrappers import PerRankMode
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Manager:
@@ -61,16 +68,12 @@ class Manager:
         self,
         step: int,
         state: object,
-        *,
-        overwrite: bool = False,
-        compress: bool = False,
-        check_replicas: bool = False,
-        progress: OnProgress | None = None,
+        **keywords: Unpack[SaveKeywords],
     ) -> Report:
         """Saves `step`, then removes the steps that need not be kept. See `Checkpointer.save`."""
         calls, step = self._checkpointer._calls, operator.index(step)
         with calls.turn():
-            options = SaveOptions(overwrite, compress, check_replicas, progress)
+            options = SaveOptions(is_async=False, lazy=False, **keywords)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
             return Report(**self._impl.save(flat, step, core_options))
 
@@ -80,15 +83,12 @@ class Manager:
         state: object,
         *,
         lazy: bool = False,
-        overwrite: bool = False,
-        compress: bool = False,
-        check_replicas: bool = False,
-        progress: OnProgress | None = None,
+        **keywords: Unpack[SaveKeywords],
     ) -> Saving:
         """As `save`, in the background. See `Checkpointer.save_async`."""
         calls, step = self._checkpointer._calls, operator.index(step)
         with calls.turn():
-            options = SaveOptions(overwrite, compress, check_replicas, progress, True, lazy)
+            options = SaveOptions(is_async=True, lazy=lazy, **keywords)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
             pending = self._impl.save_async(flat, step, core_options)
             return calls.follow(pending, options)
@@ -99,11 +99,7 @@ class Manager:
         step: int | None = None,
         *,
         fall_back: bool = False,
-        strict: bool = True,
-        cast: bool = True,
-        per_rank: PerRankMode = "own",
-        replicas: ReplicaMode = "auto",
-        progress: OnProgress | None = None,
+        **keywords: Unpack[LoadKeywords],
     ) -> int | None:
         """Loads `step`, or else the latest, and returns which. See `Checkpointer.load`.
 
@@ -113,7 +109,7 @@ class Manager:
         """
         calls = self._checkpointer._calls
         with calls.turn():
-            options = LoadOptions(strict, cast, per_rank, replicas, progress)
+            options = LoadOptions(**keywords)
             core_options = calls.agreed(describe("restore from", self._root), options.for_core)
             restoration = self._impl.restoration(step, bool(fall_back), core_options)
             loaded = _core.LoadReport()

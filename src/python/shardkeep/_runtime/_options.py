@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, TypedDict, get_args
 
 from shardkeep import _core
 from shardkeep._core import ErrorCode
@@ -22,15 +22,34 @@ def _number_of(name: str, choice: str, choices: object) -> int:
     return get_args(choices).index(choice)
 
 
-@dataclass(frozen=True)
-class SaveOptions:
+class SaveKeywords(TypedDict, total=False):
+    """What every call that saves takes. `Checkpointer.save` explains them."""
+
     overwrite: bool
     compress: bool
     check_replicas: bool
     progress: OnProgress | None
-    is_async: bool = False
-    lazy: bool = False
-    late_tensors: LateTensors = field(default_factory=LateTensors)
+
+
+class LoadKeywords(TypedDict, total=False):
+    """What every call that loads takes. `Checkpointer.load` explains them."""
+
+    strict: bool
+    cast: bool
+    per_rank: PerRankMode
+    replicas: ReplicaMode
+    progress: OnProgress | None
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    is_async: bool
+    lazy: bool
+    overwrite: bool = False
+    compress: bool = False
+    check_replicas: bool = False
+    progress: OnProgress | None = None
+    late_tensors: LateTensors = field(default_factory=LateTensors, init=False)
 
     def for_core(self) -> _core.SaveOptions:
         watcher = observer(self.progress, logs_errors=self.is_async)

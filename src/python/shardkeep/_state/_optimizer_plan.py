@@ -82,7 +82,7 @@ class OptimizerPlan:
             )
         if not names and len(stored) != len(self._slots):
             raise _mismatch(f"it has {len(self._slots)} parameters, but {len(stored)} are stored")
-        states = {}
+        states: dict[int, Finish] = {}
         for slot in self._slots:
             name: Step = slot.position
             if names:

@@ -139,7 +139,13 @@ def save(
             # and compares what two ranks both claim.
             shares = isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper)
             shares = shares and job.sum(_imbalance(contents.main)) == 0
-            options = SaveOptions(True, _job.compress, not shares, None, async_sharded_save)
+            options = SaveOptions(
+                async_sharded_save,
+                lazy=False,
+                overwrite=True,
+                compress=_job.compress,
+                check_replicas=not shares,
+            )
             state = calls.agreed(action, lambda: contents.for_core(shares))
             if not async_sharded_save:
                 calls.session.save(state, checkpoint_dir, options.for_core())
