@@ -160,7 +160,7 @@ class Unflattener:
         parts = {}
         for name, part in item.items():
             child = node[renamed.get(name, name)]
-            if is_plain(part) and self._requests.is_only_others(node, name):
+            if self._requests.is_only_others(node, name) and is_plain(part):
                 self._refuse_unless_dropped(child, in_object)
             elif child.exists or not in_object or not is_plain(part):
                 parts[name] = self._plan(child, part, in_object)
