@@ -29,6 +29,18 @@ bool matches(const char* pattern, const std::string& name) {
 
 }  // namespace
 
+bool marks_whole_model(const std::string& name) {
+  return dcp::is_metadata_name(name) ||
+         std::ranges::any_of(
+             std::array{hub::kSafetensors, hub::kTorchSave}, [&](const auto& usual) {
+               return name == usual.single || name == usual.index || name == usual.adapter;
+             });
+}
+
+bool holds_dcp(Storage& storage, const Path& folder) {
+  return storage.status(folder / dcp::kMetadataName).has_value();
+}
+
 std::vector<std::string> find_superseded(Storage& storage, const Path& folder,
                                          const std::vector<std::string>& names) {
   std::vector<std::string> files;

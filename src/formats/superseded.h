@@ -10,6 +10,11 @@
 
 namespace shardkeep {
 
+/// Whether a file of this name shows that its folder has a finished model in another format.
+bool marks_whole_model(const std::string& name);
+
+bool holds_dcp(Storage& storage, const Path& folder);
+
 /// Those of `names`, which are in `folder`, that make up a DCP, safetensors or torch.save model.
 /// The files that readers begin with come first. Configurations, tokenizers and the side files of
 /// trainers are not among them.

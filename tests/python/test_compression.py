@@ -13,7 +13,9 @@ import shardkeep
 
 
 def size_of(folder):
-    return sum(file.stat().st_size for file in folder.iterdir())
+    """Without the tokenizer that a conversion brings along, if it is in the Hugging Face cache."""
+    own = ("data-", "index-", "manifest")
+    return sum(file.stat().st_size for file in folder.iterdir() if file.name.startswith(own))
 
 
 def weights():

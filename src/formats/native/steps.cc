@@ -6,11 +6,10 @@
 #include <set>
 
 #include "base/errors.h"
-#include "formats/dcp/metadata.h"
 #include "formats/detect.h"
-#include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "formats/native/limits.h"
+#include "formats/superseded.h"
 #include "storage/files.h"
 
 namespace shardkeep::native {
@@ -48,14 +47,6 @@ bool holds_checkpoint(Storage& storage, const Path& folder) {
   const auto error = error_from([&] { detect_format(storage, folder); });
   if (error && error->code() == ErrorCode::kStorage) throw Error(*error);
   return !error || error->code() != ErrorCode::kNotFound || find_inner_checkpoint(storage, folder);
-}
-
-bool marks_whole_model(const std::string& name) {
-  return dcp::is_metadata_name(name) ||
-         std::ranges::any_of(
-             std::array{hub::kSafetensors, hub::kTorchSave}, [&](const auto& usual) {
-               return name == usual.single || name == usual.index || name == usual.adapter;
-             });
 }
 
 /// For a folder with no manifest that can be read. A commit marker then stands in for that.
@@ -213,8 +204,7 @@ Survey survey_steps(Storage& storage, const Path& root, const Tick& tick) {
 
 void refuse_unknown_steps(Storage& storage, const Path& root, const Tick& tick) {
   if (!storage.status(root)) return;
-  if (!error_from([&] { read_manifest(storage, root); }) ||
-      storage.status(root / dcp::kMetadataName)) {
+  if (!error_from([&] { read_manifest(storage, root); }) || holds_dcp(storage, root)) {
     fail(ErrorCode::kInvalidArgument, "it is one checkpoint; give the folder that has the steps");
   }
   for (const std::string& name : sorted_names(storage, root)) {
