@@ -8,7 +8,7 @@
 #include "formats/rank_files.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/reader.h"
-#include "tensor/key_codec.h"
+#include "plan/reserved_keys.h"
 #include "tensor/tiling.h"
 
 namespace shardkeep {
@@ -16,9 +16,6 @@ namespace {
 
 /// A tool goes through all the files for each tensor, so it pays to keep many footers.
 constexpr std::int64_t kCacheBytes = 4 << 20;
-
-/// The first step of the keys of the Python package's notes.
-constexpr std::string_view kPythonNotes = "__python__";
 
 Checkpoint open_native(Storage& storage, const Path& folder) {
   const native::Manifest manifest = native::read_manifest(storage, folder);
@@ -74,9 +71,7 @@ Checkpoint open_checkpoint(Storage& storage, const Path& path) {
 }
 
 bool is_bookkeeping(const Entry& entry) {
-  return entry.kind == EntryKind::kValue &&
-         (entry.key == safetensors::kMetadataName ||
-          KeyCodec::encode(entry.key).starts_with(KeyCodec::encode(kPythonNotes)));
+  return entry.kind == EntryKind::kValue && is_note(entry.key);
 }
 
 void tie_twins(Entries& entries) {
