@@ -112,6 +112,7 @@ void run_rank(const Trial& trial, const std::shared_ptr<Communicator>& communica
   const auto meter = std::make_shared<Meter>(communicator);
   Engine engine(meter, hollow_storage([&](const Path& file) { meter->note_file(file); }),
                 {.staging_bytes = 4 << 20, .timeout = kPatience});
+  if (trial.ranks > 0) engine.workspace().open_data = open_data_late;
   const auto measure = [&](const char* name, const std::function<Report(const Observer&)>& call) {
     Costs costs = meter->measure(call);
     costs.share = std::llround(own.share);
@@ -176,7 +177,6 @@ int run(int argc, char** argv) {
     Monitor monitor;
     convert(*hollow_storage([](const Path&) {}), trial.path, destination, {.ranks = 1}, monitor);
   } else if (trial.ranks > 0) {
-    read_late();
     widen_futex_table();
     test::simulate(trial.ranks, [&](const auto& communicator) { run_rank(trial, communicator); });
   } else {

@@ -105,9 +105,7 @@ if(NOT sanitized)
   # Objects, and not a library, so that they take the place of those that they replace.
   add_executable(bench-scale ${PROJECT_SOURCE_DIR}/benchmarks/scale.cc support/simulation.cc
                  scale/heap.cc scale/hollow.cc scale/late_reader.cc scale/meter.cc
-                 scale/workloads.cc ${PROJECT_SOURCE_DIR}/src/formats/native/data_reader.cc)
-  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/formats/native/data_reader.cc
-                              PROPERTIES COMPILE_DEFINITIONS open_data=open_real_data)
+                 scale/workloads.cc)
   target_include_directories(bench-scale PRIVATE .)
   target_link_libraries(bench-scale PRIVATE shardkeep_convert shardkeep::mpi CLI11::CLI11
                         nlohmann_json::nlohmann_json)

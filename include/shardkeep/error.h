@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace shardkeep {
 
@@ -22,15 +24,36 @@ enum class ErrorCode {
   kInternal,
 };
 
+/// Where an error happened, as far as that is known.
+struct ErrorContext {
+  std::optional<int> rank = {};
+  std::string key = {};
+  std::string file = {};
+};
+
 /// The one exception that Shardkeep throws. A collective call throws the same one on every rank.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(ErrorCode code, const std::string& message, ErrorContext context = {})
+      : std::runtime_error(message), code_(code), context_(std::move(context)) {}
 
   ErrorCode code() const noexcept { return code_; }
 
+  /// The rank that failed, or the lowest one if several did. There is none if no one rank is at
+  /// fault, as when the ranks' shards leave a gap in a tensor.
+  std::optional<int> rank() const noexcept { return context_.rank; }
+
+  /// The dotted name of the tensor or value concerned, or the first of several. It may be empty.
+  const std::string& key() const noexcept { return context_.key; }
+
+  /// The path of the file or folder concerned. It may be empty.
+  const std::string& file() const noexcept { return context_.file; }
+
+  const ErrorContext& context() const noexcept { return context_; }
+
  private:
   ErrorCode code_;
+  ErrorContext context_;
 };
 
 }  // namespace shardkeep

@@ -38,6 +38,12 @@ bool steers(std::uint32_t code) {
 
 }  // namespace
 
+void fill_in(ErrorContext& context, const ErrorContext& more) {
+  if (!context.rank) context.rank = more.rank;
+  if (context.key.empty()) context.key = more.key;
+  if (context.file.empty()) context.file = more.file;
+}
+
 void check_limit(std::string_view what, std::int64_t count, std::int64_t limit) {
   if (count > limit)
     fail(ErrorCode::kUnsupported, "there are {} {}, and the limit is {}", count, what, limit);
@@ -81,8 +87,14 @@ std::string abbreviate(std::string text) {
   return text + "...";
 }
 
+Quoted abbreviate(const Quoted& name) { return {abbreviate(std::string(name)), name.context}; }
+
 std::string quote(const std::string& text) { return "'" + printable(text) + "'"; }
-std::string quote(const Key& key) { return quote(key.to_string()); }
-std::string quote(const std::filesystem::path& path) { return quote(path.string()); }
+Quoted quote(const Key& key) { return {quote(key.to_string()), {.key = key.to_string()}}; }
+Quoted quote(const std::filesystem::path& path) { return {quote(path.string()), {.file = path}}; }
+
+Quoted phrase(std::string_view before, const Quoted& name, std::string_view after) {
+  return {fmt::format("{}{}{}", before, name, after), name.context};
+}
 
 }  // namespace shardkeep

@@ -7,16 +7,48 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 #include "shardkeep/error.h"
 #include "shardkeep/key.h"
 
+/// An Error is formatted as its message.
+template <>
+struct fmt::formatter<shardkeep::Error> : fmt::formatter<fmt::string_view> {
+  auto format(const shardkeep::Error& error, fmt::format_context& context) const {
+    return fmt::formatter<fmt::string_view>::format(error.what(), context);
+  }
+};
+
 namespace shardkeep {
+
+/// Text for a message, and the key or file that it names.
+struct Quoted : std::string {
+  ErrorContext context;
+};
+
+/// Gives `context` those fields of `more` that it lacks.
+void fill_in(ErrorContext& context, const ErrorContext& more);
+
+/// An Error about the first key and the first file that `args` quote. An Error among them is the
+/// cause, and what it is about comes first.
+template <typename... Args>
+Error make_error(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+  ErrorContext cause;
+  ErrorContext quoted;
+  [[maybe_unused]] const auto note = [&]<typename T>(const T& argument) {
+    if constexpr (std::is_same_v<T, Error>) fill_in(cause, argument.context());
+    if constexpr (std::is_same_v<T, Quoted>) fill_in(quoted, argument.context);
+  };
+  (note(args), ...);
+  fill_in(cause, quoted);
+  return {code, fmt::format(format, std::forward<Args>(args)...), std::move(cause)};
+}
 
 template <typename... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+  throw make_error(code, format, std::forward<Args>(args)...);
 }
 
 /// Throws kUnsupported if there are too many of `what`, such as "bytes in a key".
@@ -42,7 +74,7 @@ auto about(const Subject& subject, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
-    fail(error.code(), "{}: {}", subject(), error.what());
+    fail(error.code(), "{}: {}", subject(), error);
   }
 }
 
@@ -52,10 +84,14 @@ std::string printable(std::string_view text);
 
 /// `text`, or its start and an ellipsis if it would not fit on a line.
 std::string abbreviate(std::string text);
+Quoted abbreviate(const Quoted& name);
 
 /// A name as messages show it.
-std::string quote(const Key& key);
-std::string quote(const std::filesystem::path& path);
+Quoted quote(const Key& key);
+Quoted quote(const std::filesystem::path& path);
 std::string quote(const std::string& text);
+
+/// `name` with words before and after it.
+Quoted phrase(std::string_view before, const Quoted& name, std::string_view after = {});
 
 }  // namespace shardkeep

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <mutex>
 
 #include "base/errors.h"
+#include "base/mutex.h"
 #include "comm/communicator.h"
 #include "comm/relay.h"
 #include "shardkeep/mpi.h"
@@ -55,10 +55,13 @@ struct InFlight {
 };
 
 void keep_forever(std::unique_ptr<InFlight> call) {
-  static std::mutex mutex;
-  static auto* const kept = new std::vector<std::unique_ptr<InFlight>>();
-  const std::lock_guard lock(mutex);
-  kept->push_back(std::move(call));
+  struct Kept {
+    Mutex mutex;
+    std::vector<std::unique_ptr<InFlight>> calls GUARDED_BY(mutex);
+  };
+  static auto* const kept = new Kept;
+  const MutexLock lock(kept->mutex);
+  kept->calls.push_back(std::move(call));
 }
 
 /// Only non-blocking calls are used: MPI's own waits spin on a core, and never time out.

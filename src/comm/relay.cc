@@ -14,22 +14,22 @@ constexpr Clock::duration kLinger = std::chrono::microseconds(200);
 }  // namespace
 
 bool Relay::run(const std::function<bool()>& poll, Duration timeout) {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   poll_ = &poll;
   patience_ = timeout;
   last_served_ = Clock::now();
   changed_.notify_all();
-  changed_.wait(lock, [&] { return poll_ == nullptr; });
+  while (poll_ != nullptr) changed_.wait(mutex_);
   if (error_) throw Error(*std::exchange(error_, std::nullopt));
   return patience_.count() > 0;
 }
 
 bool Relay::serve() {
-  std::unique_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   bool served = false;
   while (poll_ != nullptr) {
     bool done = true;
-    error_ = error_from([&] { done = (*poll_)(); });
+    error_ = error_from([&done, &poll = *poll_] { done = poll(); });
     if (!done) {
       const Clock::time_point now = Clock::now();
       patience_ -= std::min(now - std::exchange(last_served_, now), kLongestGap);
@@ -38,7 +38,9 @@ bool Relay::serve() {
     poll_ = nullptr;
     served = true;
     changed_.notify_all();
-    changed_.wait_for(lock, kLinger, [&] { return poll_ != nullptr; });
+    const Clock::time_point deadline = Clock::now() + kLinger;
+    while (poll_ == nullptr && changed_.wait_until(mutex_, deadline)) {
+    }
   }
   return served;
 }

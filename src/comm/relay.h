@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <optional>
 
 #include "base/backoff.h"
+#include "base/mutex.h"
 #include "shardkeep/error.h"
 
 namespace shardkeep {
@@ -22,12 +21,13 @@ class Relay {
   bool serve();
 
  private:
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable changed_;
-  const std::function<bool()>* poll_ = nullptr;  ///< Null once it has ended, one way or another.
-  Clock::duration patience_ = {};
-  Clock::time_point last_served_;
-  std::optional<Error> error_;
+  Mutex mutex_;
+  CondVar changed_;
+  const std::function<bool()>* poll_ GUARDED_BY(mutex_) =
+      nullptr;  ///< Null once it has ended, one way or another.
+  Clock::duration patience_ GUARDED_BY(mutex_) = {};
+  Clock::time_point last_served_ GUARDED_BY(mutex_);
+  std::optional<Error> error_ GUARDED_BY(mutex_);
 };
 
 }  // namespace shardkeep

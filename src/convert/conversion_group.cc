@@ -1,7 +1,6 @@
 #include "convert/conversion_group.h"
 
 #include <algorithm>
-
 #include <numeric>
 #include <set>
 
@@ -66,7 +65,7 @@ std::vector<std::size_t> ConversionGroup::share_of(const std::vector<OutputFile>
   return own;
 }
 
-std::vector<Written> ConversionGroup::collect(const std::vector<Written>& own) {
+std::vector<Written> ConversionGroup::gather(const std::vector<Written>& own) {
   wire::Outbox outbox;
   for (const Written& written : own) outbox.send(0, written);
   std::vector<Written> all = wire::decode_all<Written>(group_.exchange(outbox.take()));

@@ -18,6 +18,7 @@ class ConversionGroup {
   int rank() const { return group_.rank(); }
   int size() const { return group_.size(); }
   const std::string& id() const { return id_; }
+  ProcessGroup& processes() { return group_; }
 
   /// A failure on one process cancels the work of the others.
   void step(const char* doing, const Task::Work& work);
@@ -32,7 +33,7 @@ class ConversionGroup {
   std::vector<std::size_t> share_of(const std::vector<OutputFile>& files) const;
 
   /// What all have written, in order, on the first process.
-  std::vector<Written> collect(const std::vector<Written>& own);
+  std::vector<Written> gather(const std::vector<Written>& own);
 
  private:
   ProcessGroup group_;

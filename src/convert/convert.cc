@@ -8,6 +8,7 @@
 #include "convert/target.h"
 #include "convert/verify.h"
 #include "convert/write_files.h"
+#include "engine/coordinator.h"
 #include "storage/files.h"
 
 namespace shardkeep {
@@ -57,7 +58,7 @@ std::int64_t bytes_in(const std::vector<OutputFile>& files) {
 }
 
 /// One process's part in a conversion.
-class Converter {
+class Converter final : private Transaction {
  public:
   Converter(Storage& storage, const Path& source, const Path& destination,
             const ConvertOptions& options, Monitor& monitor)
@@ -77,14 +78,16 @@ class Converter {
       if (!target_->shares_files())
         check_room(storage_, destination_, bytes_in(files_) + bytes_in(companions_->files()));
     });
-    const std::vector<std::size_t> share = group_.share_of(files_);
-    group_.step("showing the plan", [&](Monitor& /*monitor*/) { show_plan(share); });
+    share_ = group_.share_of(files_);
+    group_.step("showing the plan", [&](Monitor& /*monitor*/) { show_plan(); });
     std::int64_t bytes = bytes_in(files_);
     if (!options_.dry_run) {
-      const std::vector<Written> written = write_or_undo(share);
+      Coordinator coordinator(group_.processes(), *this);
+      coordinator.prepare();
+      if (auto warning = coordinator.commit()) notes_.push_back(*std::move(warning));
       if (options_.compress) {
         bytes = 0;
-        for (const Written& file : written) bytes += file.length;
+        for (const Written& file : written_) bytes += file.length;
       }
     }
     const auto kind_of = [](const auto& keyed) { return keyed.second.kind; };
@@ -165,11 +168,11 @@ class Converter {
     remove_drafts(storage_, folder, is_file ? id_start_for(destination_) : "");
   }
 
-  void show_plan(const std::vector<std::size_t>& share) const {
+  void show_plan() const {
     if (!options_.on_plan) return;
     ConvertPlan plan = {checkpoint_.entries, edited_, files_, companions_->files(),
                         target_->shares_files()};
-    for (const std::size_t file : share) plan.own_bytes += files_[file].bytes;
+    for (const std::size_t file : share_) plan.own_bytes += files_[file].bytes;
     options_.on_plan(plan);
   }
 
@@ -185,42 +188,61 @@ class Converter {
     return digest;
   }
 
-  std::vector<Written> write_or_undo(const std::vector<std::size_t>& share) {
-    try {
-      group_.on_coordinator("making the folder", [&](Monitor& /*monitor*/) { target_->prepare(); });
-      std::vector<Written> written;
-      group_.step("writing", [&](Monitor& monitor) { written = write(share, monitor); });
-      written = group_.collect(written);
-      group_.on_coordinator("committing", [&](Monitor& monitor) { commit(written, monitor); });
-      return written;
-    } catch (const Error& error) {
-      if (group_.rank() > 0 || error.code() == ErrorCode::kCommunication) throw;
-      if (!target_->may_have_published()) companions_->abandon();
-      target_->abandon();
-      throw;
-    }
+  void prepare() override {
+    group_.on_coordinator("making the folder", [&](Monitor& /*monitor*/) { target_->prepare(); });
   }
 
-  std::vector<Written> write(const std::vector<std::size_t>& share, Monitor& monitor) {
+  void write() override {
+    group_.step("writing", [&](Monitor& monitor) { write_share(monitor); });
+  }
+
+  void confirm() override {
+    written_ = group_.gather(written_);
+    group_.on_coordinator("writing the index", [&](Monitor& monitor) {
+      for (const Written& file : written_)
+        await_file({file.path, file.writer, file.length}, monitor);
+      update_config(monitor);
+      companion_changes_ = companions_->stage(destination_, group_.id(), monitor);
+      target_->stage(written_);
+      monitor.advance();
+    });
+  }
+
+  void publish() override {
+    group_.on_coordinator("committing", [&](Monitor& /*monitor*/) {
+      try {
+        target_->publish(companion_changes_);
+      } catch (const Error&) {
+        if (target_->may_have_published()) target_->abandon();  // Its drafts are of no more use.
+        throw;
+      }
+    });
+  }
+
+  void collect() override {
+    group_.on_coordinator("removing old files", [&](Monitor& /*monitor*/) { target_->collect(); });
+  }
+
+  bool may_have_published(const Error& /*error*/) override {
+    return group_.processes().broadcast(target_->may_have_published(), 0);
+  }
+
+  void undo() override {
+    if (group_.rank() > 0) return;
+    companions_->abandon();
+    target_->abandon();
+  }
+
+  void write_share(Monitor& monitor) {
     // Files that are shared or copied whole pass through no reader.
     if (target_->shares_files()) require_intact(checkpoint_, group_.rank(), group_.size(), monitor);
-    if (share.empty()) return {};
-    await_visible(
-        options_.target == Kind::kSafetensorsFile ? parent_of(destination_) : destination_, {},
-        monitor);
+    if (share_.empty()) return;
+    const bool is_file = options_.target == Kind::kSafetensorsFile;
+    await_file({is_file ? parent_of(destination_) : destination_}, monitor);
     checkpoint_.reader->postpone_checks();
-    auto written = write_files(*target_, share, std::max(for_data_, kLeastConvertMemory), monitor);
+    written_ = write_files(*target_, share_, std::max(for_data_, kLeastConvertMemory), monitor);
     checkpoint_.reader->finish_checks();
-    return written;
-  }
-
-  void commit(const std::vector<Written>& written, Monitor& monitor) {
-    for (const Written& file : written) await_visible(file.path, file.length, monitor);
-    update_config(monitor);
-    const FileChanges companions = companions_->stage(destination_, group_.id(), monitor);
-    target_->stage(written);
-    monitor.advance();
-    target_->publish(companions);
+    for (Written& file : written_) file.writer = group_.rank();
   }
 
   /// A training checkpoint has an optimizer's tensors too, so only a cast changes its
@@ -235,18 +257,9 @@ class Converter {
     companions_->set_config(std::move(config));
   }
 
-  void await_visible(const Path& path, std::optional<std::int64_t> size, Monitor& monitor) const {
+  void await_file(const Awaited& file, Monitor& monitor) const {
     if (group_.size() == 1) return;
-    for (const Backoff backoff(options_.storage_lag, std::chrono::milliseconds(200));;
-         monitor.advance()) {
-      const auto status = storage_.status(path);
-      if (status && size.value_or(status->size) == status->size) return;
-      if (backoff.pause()) continue;
-      fail(ErrorCode::kStorage,
-           "{}, which another rank wrote, cannot be seen here after {:g} s: the storage is not "
-           "shared by all ranks",
-           quote(path), seconds(options_.storage_lag));
-    }
+    await_visible(storage_, file, options_.storage_lag, [&] { monitor.advance(); });
   }
 
   Storage& storage_;
@@ -262,6 +275,9 @@ class Converter {
   std::optional<ConvertJob> job_;
   std::unique_ptr<Target> target_;
   std::vector<OutputFile> files_;
+  std::vector<std::size_t> share_;  ///< Of the files, for this process to write.
+  std::vector<Written> written_;    ///< By this process and, once confirmed, by all.
+  FileChanges companion_changes_;
   std::int64_t for_data_ = 0;  ///< Of the memory.
 };
 

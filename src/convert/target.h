@@ -34,13 +34,14 @@ struct ConvertJob {
 /// A file that has been written and synced.
 struct Written {
   static auto fields(auto& self) {
-    return std::tie(self.file, self.path, self.length, self.summary);
+    return std::tie(self.file, self.path, self.length, self.summary, self.writer);
   }
 
   std::size_t file = 0;  ///< Its position in Target::files.
   std::string path;
   std::int64_t length = 0;
   std::string summary = {};  ///< What the format's index needs to know of it.
+  int writer = 0;
 };
 
 /// Making one plans the files, in the same way on every process, and touches no storage. Any
@@ -64,6 +65,9 @@ class Target {
 
   /// Makes the changes to the `companions` together with its own.
   virtual void publish(const FileChanges& companions) = 0;
+
+  /// Removes what is left of the checkpoint that `publish` replaced.
+  virtual void collect() {}
 
   /// After a failure: whether the new checkpoint may stand all the same.
   virtual bool may_have_published() const = 0;

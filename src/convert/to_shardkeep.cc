@@ -36,6 +36,9 @@ class NativeTarget : public Target {
                 commit_manifest();
               }));
     }
+  }
+
+  void collect() final {
     const native::Leftovers leftovers = commit_.leftovers();
     add_all(job_.notes, leftovers.warnings);
     add_all(job_.notes,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <thread>
 
 #include "device/staging_pool.h"
@@ -36,7 +35,7 @@ std::vector<Written> write_files(Target& target, const std::vector<std::size_t>&
       std::min<std::int64_t>({threads, std::ssize(files), memory / kLeastConvertMemory}));
   std::vector<Written> written(files.size());
   std::atomic<std::size_t> next = 0;
-  std::mutex mutex;
+  std::atomic<bool> has_failed = false;
   std::optional<Error> first_error;
   const auto work = [&] {
     auto error = error_from([&] {
@@ -45,8 +44,7 @@ std::vector<Written> write_files(Target& target, const std::vector<std::size_t>&
       for (std::size_t i = 0; (i = next++) < files.size(); monitor.advance())
         written[i] = target.write(files[i], staging, monitor);
     });
-    const std::lock_guard lock(mutex);
-    if (!error || first_error) return;
+    if (!error || has_failed.exchange(true)) return;
     first_error = std::move(error);
     next = files.size();
   };

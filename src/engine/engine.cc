@@ -2,6 +2,7 @@
 
 #include "engine/gather/gather.h"
 #include "engine/load/load.h"
+#include "engine/load/retry.h"
 #include "engine/save/background_save.h"
 
 namespace shardkeep {
@@ -21,8 +22,7 @@ void Engine::finish_background() noexcept {
 std::optional<Error> Engine::take_unreported_failure() {
   const std::optional<Error> error = failure_ ? failure_->report() : std::nullopt;
   if (!error) return std::nullopt;
-  return Error(error->code(),
-               fmt::format("an earlier save that nobody waited for failed: {}", error->what()));
+  return make_error(error->code(), "an earlier save that nobody waited for failed: {}", *error);
 }
 
 template <typename Kind, typename... Args>
@@ -55,15 +55,13 @@ Saving Engine::save_async(const State& state, const Path& path, const SaveOption
   return Saving(background_);
 }
 
-// A checkpoint that is overwritten before any destination has changed is simply read afresh.
 LoadReport Engine::load(State& state, const Path& path, const LoadOptions& options) {
-  constexpr int kMostTries = 3;
-  for (int tries = 1;; ++tries) {
+  for (LoadRetry retry(LoadRetry::Source::kPath);;) {
     LoadAttempt attempt;
     try {
       return load_once(state, path, options, {}, attempt);
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::kReplaced || attempt.modified || tries == kMostTries) throw;
+      if (!retry.allows(error.code(), attempt.modified)) throw;
     }
   }
 }

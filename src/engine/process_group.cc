@@ -14,10 +14,14 @@ constexpr std::uint64_t kNoRank = std::numeric_limits<std::uint64_t>::max();
 constexpr Duration kGrace = std::chrono::seconds(10);
 
 struct SharedError {
-  static auto fields(auto& self) { return std::tie(self.code, self.message); }
+  static auto fields(auto& self) {
+    return std::tie(self.code, self.message, self.context.rank, self.context.key,
+                    self.context.file);
+  }
 
   ErrorCode code = ErrorCode::kInternal;
   std::string message;
+  ErrorContext context;
 };
 
 constexpr int kRankBits = 24;
@@ -53,7 +57,7 @@ Agreement ProcessGroup::open(const Call& call) {
   if (broken_by_) {
     error_is_shared_ = true;
     fail(ErrorCode::kCommunication, "cannot {}: this Checkpointer is out of use since: {}", action_,
-         broken_by_->what());
+         *broken_by_);
   }
   const std::string description =
       fmt::format("call {} is to {}{}", ++calls_, action_, call.options);
@@ -87,12 +91,15 @@ Error ProcessGroup::share(const std::optional<Error>& own, std::uint64_t failed_
   SharedError error;
   if (own) {
     const bool named = blame == Blame::kRank && size() > 1;
-    error = {own->code(), fmt::format("cannot {}: {}{}", action_,
-                                      named ? fmt::format("rank {}: ", rank()) : "", own->what())};
+    error = {own->code(),
+             fmt::format("cannot {}: {}{}", action_, named ? fmt::format("rank {}: ", rank()) : "",
+                         *own),
+             own->context()};
+    if (blame == Blame::kRank) error.context.rank = rank();
   }
   error = broadcast(error, static_cast<int>(failed_rank));
   error_is_shared_ = true;
-  return {error.code, error.message};
+  return {error.code, error.message, error.context};
 }
 
 std::uint64_t ProcessGroup::least(std::uint64_t number, const std::optional<Error>& error,
@@ -202,10 +209,10 @@ Error ProcessGroup::account_for(const Error& error) {
   const bool lost = error.code() == ErrorCode::kCommunication && !broken_by_;
   if (error_is_shared_ && !lost) return error;
   broken_by_ = error;
-  return {ErrorCode::kCommunication,
-          fmt::format("cannot {}: rank {} lost contact with the others, so the outcome is unknown "
-                      "and nothing was deleted: {}",
-                      action_, rank(), error.what())};
+  return make_error(ErrorCode::kCommunication,
+                    "cannot {}: rank {} lost contact with the others, so the outcome is unknown "
+                    "and nothing was deleted: {}",
+                    action_, rank(), error);
 }
 
 }  // namespace shardkeep

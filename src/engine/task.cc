@@ -1,14 +1,14 @@
 #include "engine/task.h"
 
 #include <cfenv>
-#include <condition_variable>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 
 struct Task::Shared {
   void end(std::optional<Error> outcome) {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     error = std::move(outcome);
     end_time = Clock::now();
     ended = true;
@@ -17,11 +17,11 @@ struct Task::Shared {
 
   const Clock::time_point start_time = Clock::now();
   Monitor monitor;
-  std::mutex mutex;  // Guards the rest.
-  std::condition_variable changed;
-  bool ended = false;
-  Clock::time_point end_time;
-  std::optional<Error> error;
+  Mutex mutex;
+  CondVar changed;
+  bool ended GUARDED_BY(mutex) = false;
+  Clock::time_point end_time GUARDED_BY(mutex);
+  std::optional<Error> error GUARDED_BY(mutex);
 };
 
 Task::Task(Work work) : shared_(std::make_shared<Shared>()) {
@@ -52,13 +52,22 @@ Task::~Task() {
 }
 
 bool Task::wait_for(Clock::duration patience) const {
-  std::unique_lock lock(shared_->mutex);
-  return shared_->changed.wait_for(lock, patience, [&] { return shared_->ended; });
+  const MutexLock lock(shared_->mutex);
+  const Clock::time_point deadline = Clock::now() + patience;
+  while (!shared_->ended && shared_->changed.wait_until(shared_->mutex, deadline)) {
+  }
+  return shared_->ended;
 }
 
-std::optional<Error> Task::error() const { return shared_->error; }
+std::optional<Error> Task::error() const {
+  const MutexLock lock(shared_->mutex);
+  return shared_->error;
+}
 
-Clock::duration Task::run_time() const { return shared_->end_time - shared_->start_time; }
+Clock::duration Task::run_time() const {
+  const MutexLock lock(shared_->mutex);
+  return shared_->end_time - shared_->start_time;
+}
 
 Monitor& Task::monitor() const { return shared_->monitor; }
 

@@ -16,7 +16,8 @@ template <typename Work>
 auto reading(const FileSet& files, const Fetch& fetch, const Work& work) {
   if (fetch.piece.file == kValueFile) return work();
   return parsing(files.path(fetch.piece.file), [&] {
-    return about([&] { return quote(*fetch.key) + " " + to_string(fetch.piece.box); }, work);
+    return about([&] { return phrase("", quote(*fetch.key), " " + to_string(fetch.piece.box)); },
+                 work);
   });
 }
 

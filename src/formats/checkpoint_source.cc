@@ -49,7 +49,7 @@ void fetch_now(Reader& reader, const std::vector<Fetch>& fetches, std::span<std:
 }  // namespace
 
 const RunIndex& RunIndexes::of(const Entry& entry) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return made_.try_emplace(&entry, entry.runs).first->second;
 }
 
@@ -93,7 +93,8 @@ Value read_value(Reader& reader, const Entry& entry) {
     fetch_now(reader, {{&entry.key, DType::kU8, stored, {box_view_on(bytes)}}},
               {space.get(), CheckpointSource::kScratchBytes});
     values[piece.box.axes() == 0 ? 0 : piece.box.offset[0]] =
-        about([&] { return "the value " + quote(entry.key); }, [&] { return decode_value(bytes); });
+        about([&] { return phrase("the value ", quote(entry.key)); },
+              [&] { return decode_value(bytes); });
   }
   return entry.kind == EntryKind::kValue ? std::move(values[0]) : Value(std::move(values));
 }

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "formats/reader.h"
 #include "shardkeep/value.h"
 
@@ -16,8 +16,8 @@ class RunIndexes {
   const RunIndex& of(const Entry& entry);
 
  private:
-  std::mutex mutex_;
-  std::map<const Entry*, RunIndex> made_;
+  Mutex mutex_;
+  std::map<const Entry*, RunIndex> made_ GUARDED_BY(mutex_);
 };
 
 /// Any boxes of an open checkpoint, however it was cut up, for a batcher of another file.

@@ -13,10 +13,10 @@ auto parsing(const Path& path, const Work& work) {
     return work();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kUnsupported) {
-      fail(ErrorCode::kUnsupported, "cannot read {}: {}", quote(path), error.what());
+      fail(ErrorCode::kUnsupported, "cannot read {}: {}", quote(path), error);
     }
     if (error.code() != ErrorCode::kCorrupt && error.code() != ErrorCode::kInvalidArgument) throw;
-    fail(ErrorCode::kCorrupt, "{} is damaged: {}", quote(path), error.what());
+    fail(ErrorCode::kCorrupt, "{} is damaged: {}", quote(path), error);
   }
 }
 

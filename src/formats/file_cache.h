@@ -4,7 +4,8 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 
@@ -21,14 +22,13 @@ class FileCache {
   /// The kept item, or else that of `load()`, which runs without the lock.
   template <typename Load>
   std::shared_ptr<const T> get(const Id& file, std::int64_t cost, const Load& load) {
-    std::unique_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto found = places_.find(file); found != places_.end()) {
       recent_.splice(recent_.begin(), recent_, found->second);
       return found->second->item;
     }
-    lock.unlock();
-    std::shared_ptr<const T> item = load();
-    lock.lock();
+    std::shared_ptr<const T> item;
+    unlocked(mutex_, [&] { item = load(); });
     if (places_.contains(file)) return item;
     recent_.push_front({file, cost, item});
     places_[file] = recent_.begin();
@@ -40,7 +40,7 @@ class FileCache {
   }
 
   void clear() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     places_.clear();
     recent_.clear();
     total_ = 0;
@@ -54,10 +54,10 @@ class FileCache {
   };
 
   const std::int64_t budget_;
-  std::mutex mutex_;  // Guards the rest.
-  std::int64_t total_ = 0;
-  std::list<Kept> recent_;
-  std::map<Id, typename std::list<Kept>::iterator> places_;
+  Mutex mutex_;
+  std::int64_t total_ GUARDED_BY(mutex_) = 0;
+  std::list<Kept> recent_ GUARDED_BY(mutex_);
+  std::map<Id, typename std::list<Kept>::iterator> places_ GUARDED_BY(mutex_);
 };
 
 }  // namespace shardkeep

@@ -18,32 +18,25 @@ class FileSet::Handle final : public DerivedFile {
 };
 
 std::uint64_t FileSet::add(Path path) {
-  members_.push_back({std::move(path)});
-  return members_.size() - 1;
+  paths_.push_back(std::move(path));
+  return paths_.size() - 1;
 }
 
-std::vector<Path> FileSet::paths() const {
-  std::vector<Path> all;
-  all.reserve(members_.size());
-  for (const Member& member : members_) all.push_back(member.path);
-  return all;
-}
+std::vector<Path> FileSet::paths() const { return {paths_.begin(), paths_.end()}; }
 
 SharedFile FileSet::open(std::uint64_t id) { return std::make_shared<Handle>(*this, id); }
 
 SharedFile FileSet::real(std::uint64_t id) {
   return open_.get(id, 1, [&] {
-    Member& member = members_[id];
-    if (!storage_.status(member.path)) {
-      fail(ErrorCode::kCorrupt, "{} is missing, or is a link to nothing", quote(member.path));
+    if (!storage_.status(path(id))) {
+      fail(ErrorCode::kCorrupt, "{} is missing, or is a link to nothing", quote(path(id)));
     }
-    auto file = storage_.open(member.path);
+    auto file = storage_.open(path(id));
     const std::pair now(file->size(), file->stamp());
-    const std::lock_guard lock(mutex_);
-    if (member.size_and_stamp.value_or(now) != now) {
-      fail(ErrorCode::kReplaced, "{} was replaced while it was being read", quote(member.path));
+    const MutexLock lock(mutex_);
+    if (versions_.try_emplace(id, now).first->second != now) {
+      fail(ErrorCode::kReplaced, "{} was replaced while it was being read", quote(path(id)));
     }
-    member.size_and_stamp = now;
     return file;
   });
 }

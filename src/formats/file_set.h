@@ -2,9 +2,9 @@
 
 #include <cstdint>
 #include <deque>
-#include <mutex>
-#include <optional>
+#include <map>
 
+#include "base/mutex.h"
 #include "formats/file_cache.h"
 #include "storage/derived_files.h"
 
@@ -19,7 +19,7 @@ class FileSet {
   /// Returns its id, which counts from 0.
   std::uint64_t add(Path path);
 
-  const Path& path(std::uint64_t id) const { return members_[id].path; }
+  const Path& path(std::uint64_t id) const { return paths_[id]; }
   std::vector<Path> paths() const;
 
   /// The result holds no descriptor, and must not outlive the set. Throws kCorrupt if the file is
@@ -32,16 +32,13 @@ class FileSet {
  private:
   class Handle;
 
-  struct Member {
-    Path path;
-    std::optional<std::pair<std::int64_t, std::uint64_t>> size_and_stamp = {};
-  };
-
   SharedFile real(std::uint64_t id);
 
   Storage& storage_;
-  std::mutex mutex_;  // Guards the stamps.
-  std::deque<Member> members_;
+  std::deque<Path> paths_;
+  Mutex mutex_;
+  /// The size and the stamp that each file had when it was first opened.
+  std::map<std::uint64_t, std::pair<std::int64_t, std::uint64_t>> versions_ GUARDED_BY(mutex_);
   FileCache<ReadableFile> open_{kMaxOpenFiles};
 };
 

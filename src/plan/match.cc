@@ -71,12 +71,12 @@ Match match_of(const LocalEntry& local, Directory::Answer answer) {
   return {local.number, std::move(entry), true};
 }
 
-[[noreturn]] void refuse(std::vector<std::string> mismatches, std::string_view advice = {}) {
+[[noreturn]] void refuse(std::vector<Quoted> mismatches, std::string_view advice = {}) {
   if (mismatches.size() == 1)
     fail(ErrorCode::kMismatch, "{}{}{}", mismatches[0], advice.empty() ? "" : "; ", advice);
   constexpr std::size_t kShown = 10;
-  std::ranges::sort(mismatches);
-  std::string text = fmt::format("{} keys do not match:", mismatches.size());
+  std::ranges::sort(mismatches, std::less<std::string>());
+  Quoted text = {fmt::format("{} keys do not match:", mismatches.size()), mismatches[0].context};
   for (std::size_t i = 0; i < std::min(mismatches.size(), kShown); ++i) {
     text += "\n  " + mismatches[i];
   }
@@ -87,13 +87,14 @@ Match match_of(const LocalEntry& local, Directory::Answer answer) {
 
 Findings conclude(const PacketMap<Remark>& remarks) {
   Findings findings;
-  std::vector<std::string> mismatches;
+  std::vector<Quoted> mismatches;
   for (const auto& [address, remark] : remarks) {
     if (remark.missing) findings.missing.push_back(remark.key);
     if (remark.unused) findings.unused.push_back(remark.key);
     if (remark.cast) findings.cast.push_back(remark.key);
     if (remark.padded) findings.padded.push_back(remark.key);
-    if (!remark.mismatch.empty()) mismatches.push_back(quote(remark.key) + " " + remark.mismatch);
+    if (!remark.mismatch.empty())
+      mismatches.push_back(phrase("", quote(remark.key), " " + remark.mismatch));
   }
   if (!mismatches.empty()) refuse(std::move(mismatches));
   for (auto* keys : {&findings.missing, &findings.unused, &findings.cast, &findings.padded}) {
@@ -124,10 +125,10 @@ std::string tensor_obstacle(const Entry& entry, const LocalEntry& wanted,
 }
 
 void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool complete) {
-  std::vector<std::string> mismatches;
+  std::vector<Quoted> mismatches;
   for (const Key& key : findings.unused) {
     if (is_note(key) || !(complete || tops.contains(top_of(key)))) continue;
-    mismatches.push_back(quote(key) + " is stored, but no rank asks for it");
+    mismatches.push_back(phrase("", quote(key), " is stored, but no rank asks for it"));
   }
   if (!mismatches.empty())
     refuse(std::move(mismatches), "a load that is not strict leaves such keys out");

@@ -44,8 +44,8 @@ void bind_manager(nb::module_& module) {
            })
       .def("path", [](const Restoring& self) { return self.restoration.path(); })
       .def("failed",
-           [](Restoring& self, ErrorCode code, const std::string& message) {
-             self.restoration.failed({code, message}, self.session.attempt);
+           [](Restoring& self, nb::handle error) {
+             self.restoration.failed(to_error(error), self.session.attempt);
            })
       .def("finish", [](Restoring& self, const LoadReport& loaded) {
         const RestoreReport report =

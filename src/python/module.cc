@@ -31,8 +31,8 @@ void bind_errors(nb::module_& module) {
     try {
       std::rethrow_exception(thrown);
     } catch (const Error& error) {
-      const nb::object type = nb::module_::import_("shardkeep._errors").attr("Error");
-      PyErr_SetObject(type.ptr(), type(error.code(), from_text(error.what())).ptr());
+      const nb::object raised = from_error(error);
+      PyErr_SetObject(raised.type().ptr(), raised.ptr());
     }
   });
 }

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "engine/load/opening.h"
+#include "engine/load/retry.h"
 #include "python/calls.h"
 #include "python/values.h"
 #include "tensor/packing.h"
@@ -57,6 +58,12 @@ void bind_session(nb::module_& module) {
       .def("finish", &PendingSave::finish)
       .def("wait", [](PendingSave& save) { return from_report(save.wait()); });
 
+  nb::class_<LoadRetry>(module, "LoadRetry")
+      .def(nb::new_([] { return LoadRetry(LoadRetry::Source::kPath); }))
+      .def("allows", [](LoadRetry& retry, ErrorCode code, const Session& session) {
+        return retry.allows(code, session.attempt.modified);
+      });
+
   nb::class_<Session>(module, "Session")
       .def(
           "__init__",
@@ -74,12 +81,11 @@ void bind_session(nb::module_& module) {
       .def("end_call", &Session::end_call)
       .def(
           "agree",
-          [](Session& session, const std::string& action, std::optional<ErrorCode> code,
-             const std::string& message) {
-            const auto error = code ? std::optional(Error(*code, message)) : std::nullopt;
+          [](Session& session, const std::string& action, nb::handle raised) {
+            const auto error = raised.is_none() ? std::nullopt : std::optional(to_error(raised));
             session.call([&](Engine& engine) { engine.agree(action, error); });
           },
-          "action"_a, "code"_a.none(), "message"_a)
+          "action"_a, "error"_a.none())
       .def("save",
            [](Session& session, HeldState& held, const Path& path, const SaveOptions& options) {
              return from_report(session.call(
@@ -99,7 +105,6 @@ void bind_session(nb::module_& module) {
                return engine.load_once(held.state, path, options, version, session.attempt);
              });
            })
-      .def_prop_ro("has_modified", [](const Session& session) { return session.attempt.modified; })
       .def("gather", gather)
       .def("gather_batches", gather_batches)
       .def("release",

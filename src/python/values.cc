@@ -1,5 +1,6 @@
 #include "python/values.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -118,6 +119,27 @@ nb::list from_keys(const std::vector<Key>& keys) {
 nb::object from_text(std::string_view text) {
   const auto length = static_cast<Py_ssize_t>(text.size());
   return checked(PyUnicode_DecodeUTF8(std::to_address(text.begin()), length, "surrogateescape"));
+}
+
+// This must not fail, whatever the text: the other ranks are waiting to hear of the error.
+Error to_error(nb::handle error) {
+  const auto escaped = [](nb::handle text) {
+    if (text.is_none()) return std::string();
+    return std::string(text_in(nb::str(text).attr("encode")("utf-8", "backslashreplace")));
+  };
+  return {nb::cast<ErrorCode>(error.attr("code")),
+          escaped(error),
+          {nb::cast<std::optional<int>>(error.attr("rank")), escaped(error.attr("key")),
+           escaped(error.attr("file"))}};
+}
+
+nb::object from_error(const Error& error) {
+  const auto if_any = [](const std::string& text) {
+    return text.empty() ? nb::none() : from_text(text);
+  };
+  return nb::module_::import_("shardkeep._errors")
+      .attr("Error")(error.code(), from_text(error.what()), error.rank(), if_any(error.key()),
+                     if_any(error.file()));
 }
 
 Key to_key(nb::handle path) {

@@ -17,6 +17,10 @@ nb::tuple from_key(const Key& key);
 Value to_value(nb::handle object);
 nb::object from_value(const Value& value);
 
+/// To and from shardkeep.Error.
+Error to_error(nb::handle error);
+nb::object from_error(const Error& error);
+
 /// The fields of the Python class of the same name.
 nb::dict from_report(const Report& report);
 nb::dict from_report(const LoadReport& report);

@@ -83,7 +83,7 @@ class TemporaryFile {
 
   [[noreturn]] void refuse() const {
     const auto error = error_from([&] { fail_with_errno("expand compressed data in", folder_); });
-    fail(ErrorCode::kStorage, "{}; set TMPDIR to another folder", error->what());
+    fail(ErrorCode::kStorage, "{}; set TMPDIR to another folder", *error);
   }
 
   Path folder_;

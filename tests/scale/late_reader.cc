@@ -1,21 +1,10 @@
 #include "scale/late_reader.h"
 
-#include "formats/native/data_reader.h"
 #include "scale/heap.h"
 #include "storage/posix/storage.h"
 
-namespace shardkeep {
-namespace native {
-
-/// The real open_data, which the build compiles once more under this name.
-decltype(open_data) open_real_data;
-
-}  // namespace native
-
-namespace scale {
+namespace shardkeep::scale {
 namespace {
-
-bool is_late = false;
 
 class OwningScan final : public Scan {
  public:
@@ -64,8 +53,8 @@ class LateReader final : public Reader {
     {
       const Charge none(nullptr);
       if (!last.second || last.first != piece.file) {
-        last = {piece.file, native::open_real_data(*storage, folder_, save_id_,
-                                                   {{piece.file, files_.at(piece.file)}}, 0)};
+        last = {piece.file, native::open_data(*storage, folder_, save_id_,
+                                              {{piece.file, files_.at(piece.file)}}, 0)};
       }
       bytes = last.second->bytes_of_value(piece).box.extent[0];
     }
@@ -74,8 +63,7 @@ class LateReader final : public Reader {
 
   std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override {
     return std::make_unique<OwningScan>(
-        native::open_real_data(storage_, folder_, save_id_, std::move(files_), cache_bytes_),
-        fetches);
+        native::open_data(storage_, folder_, save_id_, std::move(files_), cache_bytes_), fetches);
   }
 
  private:
@@ -88,17 +76,10 @@ class LateReader final : public Reader {
 
 }  // namespace
 
-void read_late() { is_late = true; }
-
-}  // namespace scale
-
-std::unique_ptr<Reader> native::open_data(Storage& storage, Path folder, std::string save_id,
-                                          FileTable files, std::int64_t cache_bytes) {
-  if (!scale::is_late)
-    return open_real_data(storage, std::move(folder), std::move(save_id), std::move(files),
-                          cache_bytes);
-  return std::make_unique<scale::LateReader>(storage, std::move(folder), std::move(save_id),
-                                             std::move(files), cache_bytes);
+std::unique_ptr<Reader> open_data_late(Storage& storage, Path folder, std::string save_id,
+                                       native::FileTable files, std::int64_t cache_bytes) {
+  return std::make_unique<LateReader>(storage, std::move(folder), std::move(save_id),
+                                      std::move(files), cache_bytes);
 }
 
-}  // namespace shardkeep
+}  // namespace shardkeep::scale

@@ -6,7 +6,6 @@
 #include "codec/value_codec.h"
 #include "device/transfer.h"
 #include "engine/load/tie_check.h"
-#include "formats/native/data_reader.h"
 #include "plan/reserved_keys.h"
 
 namespace shardkeep {
@@ -53,7 +52,7 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   try {
     fill_destinations();
   } catch (const Error& error) {
-    fail(error.code(), "{}{}", error.what(), kModified);
+    fail(error.code(), "{}{}", error, kModified);
   }
   set_values(state);
   if (own_copies_) own_copies_->set_values(state);
@@ -85,7 +84,7 @@ void Load::fill_destinations() {
               step(&Load::broadcast_data));
   } catch (const Error& error) {
     fail(error.code(), "{}; abort the NCCL communicator before using or freeing the tensors",
-         error.what());
+         error);
   }
 }
 
@@ -219,7 +218,8 @@ void Load::fetch_file_table() {
   for (const auto& row : router_.look_up(addresses, find_row)) {
     if (row) table.emplace(row->id, *row);  // If not, the reader says so.
   }
-  reader_ = native::open_data(storage(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
+  reader_ =
+      workspace_->open_data(storage(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
 }
 
 void Load::add_tensor(const Reading& reading) {
@@ -303,7 +303,7 @@ void Load::run_fetches(Monitor& monitor) {
   for (IncomingValue& incoming : values_) {
     Value::List all;
     for (const Bytes& bytes : std::exchange(incoming.pieces, {})) {
-      all.push_back(about([&] { return "the value " + quote(*incoming.key); },
+      all.push_back(about([&] { return phrase("the value ", quote(*incoming.key)); },
                           [&] { return decode_value(bytes); }));
     }
     incoming.value = incoming.as_list ? Value(std::move(all)) : std::move(all.at(0));

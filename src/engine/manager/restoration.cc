@@ -8,9 +8,6 @@
 namespace shardkeep {
 namespace {
 
-/// How often a restore looks again when another job removes the step that it chose.
-constexpr int kMostRaces = 3;
-
 std::string describe(const RestoreOptions& options) {
   return fmt::format(" to restore {}{}",
                      options.step ? fmt::format("step {}", *options.step) : "the latest",
@@ -23,8 +20,8 @@ std::optional<std::int64_t> Restoration::next() {
   found_ = manager_.survey(describe(options_));
   if (!options_.step) {
     if (const auto error = error_from([&] { found_.check_latest(); })) {
-      give_up(error->code(), fmt::format("cannot tell which step of {} is the latest: {}",
-                                         quote(manager_.root()), error->what()));
+      give_up(make_error(error->code(), "cannot tell which step of {} is the latest: {}",
+                         quote(manager_.root()), *error));
     }
   } else if (std::ranges::count(found_.steps, *options_.step, &native::Step::number) == 0) {
     const native::Step* latest = found_.latest();
@@ -35,9 +32,9 @@ std::optional<std::int64_t> Restoration::next() {
   report_.step = chosen == nullptr ? std::nullopt : std::optional(chosen->number);
   folder_ = chosen == nullptr ? "" : chosen->id.folder;
   if (!report_.step && !(reasons_.empty() && spoilers_.empty())) {
-    give_up(ErrorCode::kCorrupt,
-            fmt::format("no step of {} can be restored: {}", quote(manager_.root()),
-                        reasons_.empty() ? "they were removed" : reasons_[0]));
+    give_up(make_error(ErrorCode::kCorrupt, "no step of {} can be restored: {}",
+                       quote(manager_.root()),
+                       reasons_.empty() ? "they were removed" : reasons_[0]));
   }
   return report_.step;
 }
@@ -60,9 +57,8 @@ void Restoration::failed(const Error& error, const LoadAttempt& attempt) {
   if (code == ErrorCode::kCorrupt && options_.fall_back) {
     report_.damaged_steps.push_back(*report_.step);
     reasons_.push_back(fmt::format("step {} was passed over: {}", *report_.step, error.what()));
-  } else if ((code != ErrorCode::kReplaced && code != ErrorCode::kNotFound) ||
-             ++races_ > kMostRaces) {
-    give_up(code, error.what());
+  } else if (!retry_.allows(code, attempt.modified)) {
+    give_up(error);
   }
 }
 
@@ -92,9 +88,10 @@ void Restoration::note_history() {
   manager_.note_restore(std::move(higher), damaged);
 }
 
-void Restoration::give_up(ErrorCode code, const std::string& message) const {
-  const bool is_said = spoilers_.empty() || message.find(kModified) != std::string::npos;
-  fail(code, "{}{}", message, is_said ? "" : kModified);
+void Restoration::give_up(const Error& error) const {
+  const bool is_said =
+      spoilers_.empty() || std::string_view(error.what()).find(kModified) != std::string::npos;
+  fail(error.code(), "{}{}", error, is_said ? "" : kModified);
 }
 
 /// A load that is not strict leaves some keys alone, and those must not be ones that an earlier

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/load/retry.h"
 #include "engine/manager/manager_impl.h"
 
 namespace shardkeep {
@@ -28,7 +29,7 @@ class Restoration {
   RestoreReport finish(LoadReport loaded);
 
  private:
-  [[noreturn]] void give_up(ErrorCode code, const std::string& message) const;
+  [[noreturn]] void give_up(const Error& error) const;
   const native::Step* choose() const;
   void note_history();
   void refuse_mixture() const;
@@ -41,7 +42,7 @@ class Restoration {
   RestoreReport report_;
   std::vector<std::string> reasons_;   ///< Why steps were passed over.
   std::vector<LoadAttempt> spoilers_;  ///< The attempts that changed destinations.
-  int races_ = 0;
+  LoadRetry retry_{LoadRetry::Source::kRun};
 };
 
 }  // namespace shardkeep

@@ -5,22 +5,23 @@
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <mutex>
 
 #include "base/errors.h"
+#include "base/mutex.h"
 
 namespace shardkeep {
 namespace {
+
+Mutex mutex;
 
 struct Slot {
   std::atomic<std::uint64_t> count = 0;
   std::atomic<pid_t> process = 0;  ///< That is watching, if any.
   struct sigaction previous = {};  ///< Written only while our handler is not installed.
-  int watches = 0;
-  bool installed = false;
+  int watches GUARDED_BY(mutex) = 0;
+  bool installed GUARDED_BY(mutex) = false;
 };
 
-std::mutex mutex;  // Guards the slots, except against the handler.
 std::array<Slot, NSIG> slots;
 
 void handle(int signal, siginfo_t* info, void* context) {
@@ -43,7 +44,7 @@ bool is_handled(const struct sigaction& action) {
   return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
 }
 
-bool install(int signal) {
+bool install(int signal) REQUIRES(mutex) {
   if (signal <= 0 || signal >= NSIG) return false;
   Slot& slot = slots[signal];
   struct sigaction ours = {};
@@ -62,7 +63,7 @@ bool install(int signal) {
 }
 
 // A handler that was put over ours may go on calling it, so then ours stays beneath.
-void uninstall(int signal) {
+void uninstall(int signal) REQUIRES(mutex) {
   Slot& slot = slots[signal];
   if (--slot.watches > 0) return;
   slot.process = 0;
@@ -79,11 +80,11 @@ void uninstall(int signal) {
 }  // namespace
 
 SignalWatch::SignalWatch(const std::vector<int>& signals) {
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   for (const int signal : signals) {
     if (seen_.contains(signal)) continue;
     if (!install(signal)) {
-      stop();
+      for (const auto& [watched, seen] : seen_) uninstall(watched);
       fail(ErrorCode::kInvalidArgument, "{} is not a signal that can be caught", signal);
     }
     seen_[signal] = slots[signal].count;
@@ -91,11 +92,7 @@ SignalWatch::SignalWatch(const std::vector<int>& signals) {
 }
 
 SignalWatch::~SignalWatch() {
-  const std::lock_guard lock(mutex);
-  stop();
-}
-
-void SignalWatch::stop() noexcept {
+  const MutexLock lock(mutex);
   for (const auto& [signal, seen] : seen_) uninstall(signal);
 }
 

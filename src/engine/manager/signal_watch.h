@@ -19,8 +19,6 @@ class SignalWatch {
   bool take();
 
  private:
-  void stop() noexcept;
-
   std::map<int, std::uint64_t> seen_;  ///< How many of each signal.
 };
 

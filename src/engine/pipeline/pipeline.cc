@@ -3,11 +3,11 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace shardkeep {
 namespace {
@@ -44,13 +44,12 @@ class Pipeline {
       });
       work(0);
     }
+    const MutexLock lock(mutex_);
     if (error_) throw Error(*error_);
     return peak_bytes_;
   }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   /// A batch in flight. It waits in filled_, or waits to be appended, or one worker has it.
   struct Slot {
     std::span<std::byte> buffer;
@@ -63,34 +62,30 @@ class Pipeline {
     const std::span scratch =
         staging_.memory.subspan(thread * staging_.scratch_bytes, staging_.scratch_bytes);
     auto error = error_from([&] {
-      Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       while (!error_ && !(exhausted_ && slots_.empty())) {
         const bool only_fill = fill_first() && !exhausted_ && !free_.empty();
-        if (only_fill ? try_fill(lock, scratch)
-                      : try_append(lock) || try_fill(lock, scratch) || try_take(lock, scratch)) {
+        if (only_fill ? try_fill(scratch)
+                      : try_append() || try_fill(scratch) || try_take(scratch)) {
           changed_.notify_all();
         } else {
-          changed_.wait(lock);
+          changed_.wait(mutex_);
         }
       }
     });
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!error_) error_ = std::move(error);
     changed_.notify_all();
   }
 
   bool fill_first() const { return staging_.pace == Staging::Pace::kFillFirst; }
 
-  // Each of these is called and returns with the lock held, and does its work without.
-
-  bool try_fill(Lock& lock, std::span<std::byte> scratch) {
+  bool try_fill(std::span<std::byte> scratch) REQUIRES(mutex_) {
     if (exhausted_ || batching_ || free_.empty()) return false;
     Slot& slot = slots_.emplace_back(Slot{free_.back()});
     free_.pop_back();
     batching_ = true;
-    lock.unlock();
-    slot.batch = batcher_.next(staging_.batch_bytes);
-    lock.lock();
+    unlocked(mutex_, [&] { slot.batch = batcher_.next(staging_.batch_bytes); });
     batching_ = false;
     if (slot.batch.blocks.empty()) {
       exhausted_ = true;
@@ -99,33 +94,34 @@ class Pipeline {
     }
     peak_bytes_ = std::max(peak_bytes_, bytes_in_use_ += slot.batch.size);
     changed_.notify_one();
-    lock.unlock();
-    if (slot.batch.size > std::ssize(slot.buffer))
-      fail(ErrorCode::kInternal, "a batch exceeds its buffer");
-    slot.batch.buffer = slot.buffer.first(slot.batch.size);
-    slot.fences = source_.fill(slot.batch, scratch);
-    monitor_.advance();
-    const bool ready = slot.fences.empty() && !fill_first();
-    if (ready) slot.fences = sink_.take(slot.batch, scratch);
-    lock.lock();
+    bool ready = false;
+    unlocked(mutex_, [&] {
+      if (slot.batch.size > std::ssize(slot.buffer))
+        fail(ErrorCode::kInternal, "a batch exceeds its buffer");
+      slot.batch.buffer = slot.buffer.first(slot.batch.size);
+      slot.fences = source_.fill(slot.batch, scratch);
+      monitor_.advance();
+      ready = slot.fences.empty() && !fill_first();
+      if (ready) slot.fences = sink_.take(slot.batch, scratch);
+    });
     slot.to_append = ready;
     if (!ready) filled_.push_back(&slot);
     return true;
   }
 
-  bool try_take(Lock& lock, std::span<std::byte> scratch) {
+  bool try_take(std::span<std::byte> scratch) REQUIRES(mutex_) {
     if (filled_.empty()) return false;
     Slot& slot = *filled_.front();
     filled_.pop_front();
-    lock.unlock();
-    wait_for(slot.fences);
-    slot.fences = sink_.take(slot.batch, scratch);
-    lock.lock();
+    unlocked(mutex_, [&] {
+      wait_for(slot.fences);
+      slot.fences = sink_.take(slot.batch, scratch);
+    });
     slot.to_append = true;
     return true;
   }
 
-  bool try_append(Lock& lock) {
+  bool try_append() REQUIRES(mutex_) {
     std::vector<Slot*> run;
     for (Slot& slot : slots_) {
       if (!slot.to_append || std::ssize(run) == max_append_) break;
@@ -133,17 +129,17 @@ class Pipeline {
       run.push_back(&slot);
     }
     if (run.empty()) return false;
-    lock.unlock();
-    std::vector<const Batch*> batches;
-    std::int64_t bytes = 0;
-    for (Slot* slot : run) {
-      wait_for(slot->fences);
-      batches.push_back(&slot->batch);
-      bytes += slot->batch.payload();
-    }
-    sink_.append(batches);
-    monitor_.advance(bytes);
-    lock.lock();
+    unlocked(mutex_, [&] {
+      std::vector<const Batch*> batches;
+      std::int64_t bytes = 0;
+      for (Slot* slot : run) {
+        wait_for(slot->fences);
+        batches.push_back(&slot->batch);
+        bytes += slot->batch.payload();
+      }
+      sink_.append(batches);
+      monitor_.advance(bytes);
+    });
     for (std::size_t i = 0; i < run.size(); ++i, slots_.pop_front()) {
       free_.push_back(slots_.front().buffer);
       bytes_in_use_ -= slots_.front().batch.size;
@@ -159,16 +155,17 @@ class Pipeline {
   std::int64_t threads_ = 1;
   std::int64_t max_append_ = 1;  ///< In batches.
 
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable changed_;
-  std::vector<std::span<std::byte>> free_;  ///< The last one was used last, and may be in cache.
-  std::deque<Slot> slots_;                  ///< In the order of the batcher.
-  std::deque<Slot*> filled_;
-  std::int64_t bytes_in_use_ = 0;
-  std::int64_t peak_bytes_ = 0;
-  bool batching_ = false;
-  bool exhausted_ = false;
-  std::optional<Error> error_;
+  Mutex mutex_;
+  CondVar changed_;
+  std::vector<std::span<std::byte>> free_
+      GUARDED_BY(mutex_);                      ///< The last one was used last, and may be in cache.
+  std::deque<Slot> slots_ GUARDED_BY(mutex_);  ///< In the order of the batcher.
+  std::deque<Slot*> filled_ GUARDED_BY(mutex_);
+  std::int64_t bytes_in_use_ GUARDED_BY(mutex_) = 0;
+  std::int64_t peak_bytes_ GUARDED_BY(mutex_) = 0;
+  bool batching_ GUARDED_BY(mutex_) = false;
+  bool exhausted_ GUARDED_BY(mutex_) = false;
+  std::optional<Error> error_ GUARDED_BY(mutex_);
 };
 
 }  // namespace

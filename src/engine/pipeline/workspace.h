@@ -8,6 +8,7 @@
 #include "device/devices.h"
 #include "device/staging_pool.h"
 #include "engine/pipeline/pipeline.h"
+#include "formats/native/data_reader.h"
 #include "shardkeep/memory.h"
 #include "shardkeep/options.h"
 #include "storage/storage.h"
@@ -48,8 +49,9 @@ class Workspace {
   /// To get `bytes` out of the caller's memory as soon as can be.
   Staging staging_to_hold(std::int64_t bytes) const;
 
-  /// Tests put other figures in its place.
+  // Tests put others in the place of these.
   std::function<MemoryInfo()> host_memory = [] { return memory_info(); };
+  decltype(&native::open_data) open_data = native::open_data;
 
  private:
   void shed_unsafe_pool() noexcept;

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 
 #include "base/backoff.h"
+#include "base/mutex.h"
 #include "formats/batch.h"
 
 namespace shardkeep {
@@ -41,18 +40,23 @@ class Capture final : public Source {
   bool await(Part part, Duration timeout);
 
  private:
+  void await_gate();
+
+  /// Returns whether `bytes` complete a part.
+  bool count(std::int64_t bytes, std::span<std::byte> scratch);
+
   Source& source_;
   const std::size_t early_items_;
   const std::int64_t early_bytes_;
   const std::int64_t all_bytes_;
   const LastLook last_look_;
 
-  std::mutex mutex_;  // Guards the rest.
-  std::condition_variable changed_;
-  std::int64_t filled_bytes_ = 0;
-  Clock::time_point last_fill_ = Clock::now();
-  bool gate_is_open_ = false;
-  bool closed_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  std::int64_t filled_bytes_ GUARDED_BY(mutex_) = 0;
+  Clock::time_point last_fill_ GUARDED_BY(mutex_) = Clock::now();
+  bool gate_is_open_ GUARDED_BY(mutex_) = false;
+  bool closed_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace shardkeep

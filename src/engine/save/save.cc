@@ -47,9 +47,7 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
   replica_check_.reset();
   if (lazy_) group_.run("sampling its tensors", step(&Save::sample_late_tensors));
   if (run_) clear_after_crashes();
-  or_undo([&] { group_.run("making the folder", step(&Save::prepare_folder, is_coordinator())); });
-
-  for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
+  coordinator_.prepare();
 
   source_ = std::make_unique<MemorySource>(outgoing_->box_views, workspace_->devices(), lease_,
                                            async_ ? Reuse::kNotSoon : Reuse::kSoon);
@@ -101,9 +99,7 @@ void Save::keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& 
 }
 
 Report Save::finish() {
-  or_undo([&] { write_and_stage(); });
-  publish();
-  if (overwrite_ || retention_) clear_away();
+  if (const auto warning = coordinator_.commit()) recorder_.warn(*warning);
   return recorder_.finish();
 }
 
@@ -134,23 +130,21 @@ void Save::let_go() noexcept {
   if (capture_) capture_->close();
 }
 
-void Save::or_undo(const std::function<void()>& steps) {
-  try {
-    steps();
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kCommunication) undo();
-    throw;
-  }
+void Save::prepare() {
+  group_.run("making the folder", step(&Save::prepare_folder, is_coordinator()));
+  for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
 }
 
-void Save::write_and_stage() {
+void Save::write() {
   const ProcessGroup::Outcome written =
       run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data, has_file()));
   recorder_.report.bytes = written.bytes;
   recorder_.report.slowest_rank = written.slowest_rank;
   recorder_.report.pool_peak = pool_peak_;
-  recorder_.enter("commit");
+}
 
+void Save::confirm() {
+  recorder_.enter("commit");
   announce_file();
   group_.run("writing the index", step(&Save::witness_and_index));
   collect_index_parts();
@@ -186,19 +180,10 @@ void Save::collect_index_parts() {
   }
 }
 
-void Save::publish() {
-  try {
-    group_.run("committing", step(&Save::publish_manifest, is_coordinator()));
-  } catch (const Error& error) {
-    if (error.code() == ErrorCode::kCommunication) throw;
-    if (native::Commit::may_have_published(error)) {
-      fail(error.code(),
-           "{}; the path holds either what it held before or the whole new checkpoint",
-           error.what());
-    }
-    undo();
-    throw;
-  }
+void Save::publish() { group_.run("committing", step(&Save::publish_manifest, is_coordinator())); }
+
+bool Save::may_have_published(const Error& error) {
+  return native::Commit::may_have_published(error);
 }
 
 void Save::clear_after_crashes() {
@@ -206,16 +191,10 @@ void Save::clear_after_crashes() {
   remove_leftovers();
 }
 
-// The new checkpoint stands whatever happens here, so every failure is only a warning.
-void Save::clear_away() {
-  const auto error = group_.forgive([&] {
-    group_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
-    remove_leftovers();
-  });
-  if (error) {
-    recorder_.warn(fmt::format("the checkpoint is saved, but old files may have been left ({})",
-                               error->what()));
-  }
+void Save::collect() {
+  if (!overwrite_ && !retention_) return;
+  group_.run("withdrawing old steps", step(&Save::find_leftovers, is_coordinator()));
+  remove_leftovers();
 }
 
 void Save::remove_leftovers() {
@@ -265,7 +244,7 @@ void Save::prepare_folder(Monitor& monitor) {
 
 void Save::write_data(Monitor& monitor) {
   const auto create = [&](const std::string& name) {
-    await_visible(folder_, std::nullopt, 0, monitor);
+    await_file({folder_}, monitor);
     return storage().create(folder_ / name);
   };
   try {
@@ -286,28 +265,18 @@ void Save::write_data(Monitor& monitor) {
 /// An owner has one even if it is empty, since the witnesses of that vouch for its storage.
 bool Save::has_file() const { return owner_ || !plan_->assignments.empty(); }
 
-void Save::await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
-                         Monitor& monitor) const {
-  const Duration patience = std::min(workspace_->timeout() / 2, kLongestLag);
-  for (const Backoff backoff(patience, std::chrono::milliseconds(200));; monitor.advance()) {
-    const auto status = storage().status(path);
-    if (status && size.value_or(status->size) == status->size) return;
+void Save::await_file(const Awaited& file, Monitor& monitor) const {
+  await_visible(storage(), file, std::min(workspace_->timeout() / 2, kLongestLag), [&] {
     if (is_coordinator()) commit_->check_claim();
-    if (!backoff.pause()) {
-      fail(ErrorCode::kStorage,
-           "{}, which rank {} wrote, cannot be seen here after {:g} s: the storage is not shared "
-           "by all ranks, or another job removed it",
-           quote(path), writer, seconds(patience));
-    }
-  }
+    monitor.advance();
+  });
 }
 
 void Save::witness_and_index(Monitor& monitor) {
   // A rank with no file would not otherwise look at the storage. The last rank is always an owner.
-  if (!has_file())
-    await_visible(folder_ / native::data_name(id_, ranks_ - 1), std::nullopt, ranks_ - 1, monitor);
+  if (!has_file()) await_file({folder_ / native::data_name(id_, ranks_ - 1), ranks_ - 1}, monitor);
   for (const native::DataFile& file : witnessed_files_) {
-    await_visible(folder_ / file.name_in(id_), file.length, static_cast<int>(file.id), monitor);
+    await_file({folder_ / file.name_in(id_), static_cast<int>(file.id), file.length}, monitor);
   }
   if (owner_) {
     own_part_ =

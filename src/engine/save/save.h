@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/coordinator.h"
 #include "engine/operation.h"
 #include "engine/save/capture.h"
 #include "engine/save/change_check.h"
@@ -16,7 +17,7 @@
 namespace shardkeep {
 
 /// One rank's part in one save. docs/architecture.md describes the steps.
-class Save final : public Operation {
+class Save final : public Operation, private Transaction {
  public:
   enum class Mode : std::uint8_t { kBlocking, kAsync };
 
@@ -50,26 +51,28 @@ class Save final : public Operation {
   void let_go() noexcept override;
   void capture(Capture::Part part) noexcept;
 
+  void prepare() override;
+  void write() override;
+  void confirm() override;
+  void publish() override;
+  void collect() override;
+  bool may_have_published(const Error& error) override;
+  void undo() override;
+
   // These are collective.
-  void or_undo(const std::function<void()>& steps);
   void use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes fingerprint);
   bool replicas_differ();
   void keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& plan);
-  void write_and_stage();
   void announce_file();
   void collect_index_parts();
-  void publish();
   void clear_after_crashes();
-  void clear_away();
   void remove_leftovers();
-  void undo();
 
   void prepare_outgoing(const State& state);
   ViewReader view_reader(Monitor& monitor);
   void confirm_unchanged(std::span<std::byte> scratch);
   bool has_file() const;
-  void await_visible(const Path& path, std::optional<std::int64_t> size, int writer,
-                     Monitor& monitor) const;
+  void await_file(const Awaited& file, Monitor& monitor) const;
 
   // The work of the steps that may block.
   void read_replicas(Monitor& monitor);
@@ -95,6 +98,7 @@ class Save final : public Operation {
   const std::function<void()> on_captured_;
   const std::optional<native::Retention> retention_;  ///< If this is a step of a run.
   const Router router_{group_};
+  Coordinator coordinator_{group_, *this};
   std::string id_;
   std::shared_ptr<const RankPlan> plan_;
   std::optional<int> owner_;

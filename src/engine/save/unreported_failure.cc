@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 
 #include "base/errors.h"
+#include "base/mutex.h"
 #include "engine/process_identity.h"
 
 namespace shardkeep {
@@ -14,9 +14,9 @@ namespace {
 
 struct Registry {
   const ProcessIdentity process;
-  std::mutex mutex;  // Guards the rest.
-  std::uint64_t next_number = 0;
-  std::map<std::uint64_t, Error> errors;
+  Mutex mutex;
+  std::uint64_t next_number GUARDED_BY(mutex) = 0;
+  std::map<std::uint64_t, Error> errors GUARDED_BY(mutex);
 };
 
 void fail_the_exit(int status, void* /*argument*/) {
@@ -40,21 +40,21 @@ Registry& registry() {
 
 UnreportedFailure::UnreportedFailure(const Error& error) {
   Registry& all = registry();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   number_ = all.next_number++;
   all.errors.emplace(number_, error);
 }
 
 std::optional<Error> UnreportedFailure::report() const {
   Registry& all = registry();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   const auto found = all.errors.extract(number_);
   return found ? std::optional(found.mapped()) : std::nullopt;
 }
 
 bool UnreportedFailure::print_all() {
   Registry& all = registry();
-  const std::lock_guard lock(all.mutex);
+  const MutexLock lock(all.mutex);
   for (const auto& [number, error] : all.errors) {
     std::fprintf(stderr, "shardkeep: a save that nobody waited for failed: %s\n", error.what());
   }

@@ -26,7 +26,7 @@ class MemoryLease {
   void end();
 
  private:
-  std::shared_mutex mutex_;
+  std::shared_mutex mutex_;  ///< It guards no member: it is shared by those who are copying.
   std::atomic<bool> ended_ = false;
 };
 

@@ -84,7 +84,7 @@ void Commit::inspect_existing_manifest() {
   const auto error = error_from([&] { replaced_id_ = read_manifest(storage_, folder_).save_id; });
   replaced_is_damaged_ = error && error->code() == ErrorCode::kCorrupt;
   if (error && !replaced_is_damaged_ && error->code() != ErrorCode::kNotFound) {
-    fail(error->code(), "will not replace what is in {}: {}", quote(folder_), error->what());
+    fail(error->code(), "will not replace what is in {}: {}", quote(folder_), *error);
   }
 }
 
@@ -159,7 +159,7 @@ void Commit::copy_into_place() {
     retire_spare(manifest_, overwrite_);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kAlreadyExists) throw;
-    if (overwrite_) fail(ErrorCode::kStorage, "another job is saving here: {}", error.what());
+    if (overwrite_) fail(ErrorCode::kStorage, "another job is saving here: {}", error);
     drop_spare();
     refuse_existing(folder_);
   }

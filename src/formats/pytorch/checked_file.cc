@@ -19,7 +19,7 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
         late_(late) {}
 
   void check() const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!checked_) judge(crc_of_all());
   }
 
@@ -37,17 +37,17 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
     if (checked_) return;
     if (late_ == nullptr && std::ssize(buffer) < size()) return check();
     const CheckedRange range = {offset + std::ssize(buffer), zip_crc(buffer)};
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (checked_) return;
     if (!add(offset, range)) return judge(crc_of_all());
     const auto& [start, first] = *read_.begin();
     if (start == 0 && first.end == size()) return judge(first.crc);
-    const std::lock_guard other_lock(late_->mutex_);
+    const MutexLock other_lock(late_->mutex_);
     late_->pending_.insert(shared_from_this());
   }
 
   /// False if it overlaps what has been read before, or that is in too many ranges.
-  bool add(std::int64_t start, CheckedRange range) const {
+  bool add(std::int64_t start, CheckedRange range) const REQUIRES(mutex_) {
     auto next = read_.lower_bound(start);
     if (next != read_.end() && next->first < range.end) return false;
     if (next != read_.begin() && std::prev(next)->second.end > start) return false;
@@ -78,13 +78,13 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
     return crc;
   }
 
-  void judge(std::uint32_t crc) const {
+  void judge(std::uint32_t crc) const REQUIRES(mutex_) {
     if (crc != crc_)
       fail(ErrorCode::kCorrupt, "its member {} has the wrong CRC", abbreviate(quote(name_)));
     checked_ = true;
     read_.clear();
     if (late_ == nullptr) return;
-    const std::lock_guard lock(late_->mutex_);
+    const MutexLock lock(late_->mutex_);
     late_->pending_.erase(shared_from_this());
   }
 
@@ -93,12 +93,16 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
   const std::uint32_t crc_;
   LateChecks* const late_;
   mutable std::atomic<bool> checked_ = false;
-  mutable std::mutex mutex_;  // Guards the rest, and is held while checking.
-  mutable std::map<std::int64_t, CheckedRange> read_;  ///< By where they start.
+  mutable Mutex mutex_;  ///< It is held while checking.
+  mutable std::map<std::int64_t, CheckedRange> read_ GUARDED_BY(mutex_);  ///< By where they start.
 };
 
 void LateChecks::finish() {
-  for (const auto& file : std::exchange(pending_, {})) file->check();
+  const MutexLock lock(mutex_);
+  const auto files = std::exchange(pending_, {});
+  unlocked(mutex_, [&] {
+    for (const auto& file : files) file->check();
+  });
 }
 
 SharedFile with_crc(SharedFile contents, std::string name, std::uint32_t crc, LateChecks* late) {

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 
+#include "base/mutex.h"
 #include "storage/derived_files.h"
 
 namespace shardkeep::pytorch {
@@ -23,8 +23,8 @@ class LateChecks {
  private:
   friend class CheckedFile;
 
-  std::mutex mutex_;
-  std::set<std::shared_ptr<const CheckedFile>> pending_;
+  Mutex mutex_;
+  std::set<std::shared_ptr<const CheckedFile>> pending_ GUARDED_BY(mutex_);
 };
 
 /// `contents`, whose reads throw kCorrupt unless it has the CRC `crc`. The first read goes through

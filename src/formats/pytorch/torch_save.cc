@@ -160,7 +160,7 @@ class SavedReader::Walker {
     TensorRecord tensor;
     if (const auto error = error_from([&] { tensor = read_tensor(object); })) {
       if (error->code() != ErrorCode::kUnsupported) {
-        fail(error->code(), "{}: {}", quote(key), error->what());
+        fail(error->code(), "{}: {}", quote(key), *error);
       }
       found_.unreadable[key] = error->what();
       return add_value(key, object);

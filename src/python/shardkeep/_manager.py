@@ -119,7 +119,7 @@ class Manager:
                     break
                 except Error as error:
                     try:
-                        restoration.failed(error.code, str(error))
+                        restoration.failed(error)
                     except Error as final:
                         raise final from error.__cause__
             self.last_restore = RestoreReport(**with_dotted_keys(restoration.finish(loaded)))

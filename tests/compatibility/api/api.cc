@@ -50,6 +50,8 @@ void use_names() {
     const Error error(code, "why");
     CHECK(error.code() == code && static_cast<const std::runtime_error&>(error).what()[0] == 'w');
   }
+  const Error error(kStorage, "why", ErrorContext{.rank = 3, .key = "a.b", .file = "run/data"});
+  CHECK(error.rank() == 3 && error.key() == "a.b" && error.file() == error.context().file);
 }
 
 void use_keys() {

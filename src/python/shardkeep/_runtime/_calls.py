@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardkeep import _core
 from shardkeep._core import ErrorCode
-from shardkeep._errors import Error, as_error
+from shardkeep._errors import Error, as_error, reworded
 from shardkeep._paths import Key, Step, quoted
 from shardkeep._runtime import _saving
 from shardkeep._runtime._options import LoadOptions, SaveOptions
@@ -121,17 +121,16 @@ class Calls:
             result = work()
         except BaseException as cause:
             error = as_error(cause)
-            message = f"{error}{aftermath}".encode(errors="backslashreplace").decode()
             is_interrupt = not isinstance(cause, Exception)
             if is_interrupt:
                 self.session.hurry()
             try:
-                self.session.agree(action, error.code, message)
+                self.session.agree(action, reworded(error, f"{error}{aftermath}"))
             except Error as shared:
                 if not is_interrupt:
                     raise shared from cause.__cause__ if cause is error else cause
             raise
-        self.session.agree(action, None, "")
+        self.session.agree(action, None)
         return result
 
     def flatten(
@@ -182,14 +181,13 @@ class Calls:
     def load(
         self, planner: Planner, path: PathLike, options: LoadOptions
     ) -> tuple[_core.LoadReport, Any]:
-        """A checkpoint that is overwritten before any destination has changed is read afresh."""
-        for _ in range(2):
+        retry = _core.LoadRetry()
+        while True:
             try:
                 return self.load_once(planner, path, options)
             except Error as error:
-                if error.code is not ErrorCode.REPLACED or self.session.has_modified:
+                if not retry.allows(error.code, self.session):
                     raise
-        return self.load_once(planner, path, options)
 
 
 def describe(verb: str, path: PathLike) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, name_of, naming
-from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step, quoted
+from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step
 from shardkeep._state import _notes, _object_states, _values
 from shardkeep._torch import _optimizers
 from shardkeep._torch._kinds import (
@@ -82,7 +82,7 @@ class Flattened:
             try:
                 self._add_optimizer(key, optimizer)
             except Exception as cause:
-                raise as_error(cause, quoted(key)) from cause
+                raise as_error(cause, key) from cause
         self._notes.store(self.state)
         if ranks > 1:
             self.state.set(_notes.OWN_STEPS, self._own_steps, False)
@@ -115,7 +115,7 @@ class Flattened:
         except Error:
             raise
         except Exception as cause:
-            raise as_error(cause, quoted(key)) from cause
+            raise as_error(cause, key) from cause
 
     def _add_value(self, key: Key, item: Any, role: _Role) -> None:
         self.state.set(key, _values.encode(item, key), False)

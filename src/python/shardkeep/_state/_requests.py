@@ -8,7 +8,7 @@ from typing import Any
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, naming
-from shardkeep._paths import LIST, TUPLE, Key, Step, in_order, quoted
+from shardkeep._paths import LIST, TUPLE, Key, Step, dotted, in_order, quoted
 from shardkeep._state import _notes, _values
 from shardkeep._state._absorb import Absorber
 from shardkeep._state._stored import Entry, Node, Tree
@@ -39,7 +39,7 @@ def _merged(node: Node, value: Any, items: Any) -> Any:
             items = one | items
         elif one not in (None, [], (), {}):
             reason = "it was a value on some ranks, and had keys on others; load it on as many"
-            raise as_error(UnfitError(reason, ErrorCode.MISMATCH), quoted(node.key))
+            raise as_error(UnfitError(reason, ErrorCode.MISMATCH), node.key)
     return items
 
 
@@ -174,6 +174,7 @@ class Requests:
                     ErrorCode.MISMATCH,
                     f"{quoted(owner.key)} is the state_dict of a fresh optimizer, which would get "
                     "whole tensors beside a sharded model; put the optimizer itself in the state",
+                    key=dotted(owner.key),
                 )
 
     def ask_for_notes(self) -> None:
@@ -229,6 +230,7 @@ class Requests:
                     f"{quoted(node.key)} had other keys on each of {self._saved_ranks} ranks, and "
                     "this job has another number; the per_rank option can skip it, take the first "
                     "or load them all",
+                    key=dotted(node.key),
                 )
             self.pass_over(node)
             return lambda: old
@@ -240,7 +242,9 @@ class Requests:
             return lambda: self.absorber.absorb(old, self._assemble(node, parts))
         if node.entry is not Entry.VALUE:
             raise Error(
-                ErrorCode.UNSUPPORTED, f"{quoted(node.key)} is stored, and has keys below it"
+                ErrorCode.UNSUPPORTED,
+                f"{quoted(node.key)} is stored, and has keys below it",
+                key=dotted(node.key),
             )
         beside = self.value(node, None)
         return lambda: self.absorber.absorb(
@@ -267,5 +271,5 @@ class Requests:
             if step in parts
         }
         if len(items) < len(parts):
-            raise as_error(UnfitError("it is both a list and a dict"), quoted(node.key))
+            raise as_error(UnfitError("it is both a list and a dict"), node.key)
         return items

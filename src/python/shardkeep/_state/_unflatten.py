@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, naming
-from shardkeep._paths import Step, index_step, integers_as_text, is_step, quoted
+from shardkeep._paths import Step, dotted, index_step, integers_as_text, is_step, quoted
 from shardkeep._state import _values
 from shardkeep._state._absorb import copy_containers
 from shardkeep._state._flatten import check_root, check_steps
@@ -183,7 +183,7 @@ class Unflattener:
         """An object is given what it saved, so it loses a key that only other ranks had."""
         if not in_object:
             reason = f"{quoted(node.key)} was saved by other ranks, but not by this one"
-            raise Error(ErrorCode.MISMATCH, reason)
+            raise Error(ErrorCode.MISMATCH, reason, key=dotted(node.key))
 
     def _further_keys(self, node: Node, item: Mapping[Any, Any], in_object: bool) -> set[Step]:
         """The stored keys that `item` lacks and takes. Another rank must ask for the rest."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import UnfitError, as_error, name_of
-from shardkeep._paths import Key, index_step, is_step, quoted
+from shardkeep._paths import Key, index_step, is_step
 from shardkeep._torch import _dtypes, _tensors
 from shardkeep._torch._kinds import Kind, is_sharded, kind_of, state_of
 from shardkeep._wrappers import Opaque
@@ -115,7 +115,7 @@ def encode(item: Any, key: Key) -> object:
             raise UnfitError("a PerRank cannot be part of a value, or of another PerRank")
         return _encode_leaf(item, key) if kind is Kind.VALUE else encode(state_of(item), key)
     except (UnfitError, UnicodeError) as cause:
-        raise as_error(cause, quoted(key)) from None
+        raise as_error(cause, key) from None
 
 
 def _tensor(code: str, shape: tuple[int, ...], data: bytes, as_numpy: bool) -> Any:
