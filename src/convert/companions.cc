@@ -15,8 +15,6 @@
 namespace shardkeep {
 namespace {
 
-using Target = ConvertOptions::Target;
-
 constexpr const char* kMegatronsMark = "metadata.json";
 constexpr std::array kMegatronsTrainingFiles = {"run_config.yaml", "train_state.pt"};
 
@@ -53,13 +51,14 @@ bool is_behind_link(Storage& storage, const Path& folder, const Path& name) {
 }  // namespace
 
 Companions::Companions(Storage& storage, const Path& source, const ConvertOptions& options)
-    : storage_(storage), has_folder_(options.target != Target::kSafetensorsFile) {
+    : storage_(storage), has_folder_(options.target != ConvertOptions::Target::kSafetensorsFile) {
   const auto status = storage.status(source);
   const bool is_folder = status && status->is_folder;
   if (is_folder || is_usual_weights(source.filename())) {
     const Path folder = is_folder ? source : parent_of(source);
     refuse_unfinished_replacement(storage, folder);
-    if (has_folder_) add_found(folder, options.target != Target::kSafetensorsFolder);
+    if (has_folder_)
+      add_found(folder, options.target != ConvertOptions::Target::kSafetensorsFolder);
     if (storage.status(folder / hub::kConfigName))
       set_config(read_json(storage, folder / hub::kConfigName));
     source_is_whole_model_ = has(hub::kConfigName) || has(hub::kAdapterConfigName);

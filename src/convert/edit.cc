@@ -93,7 +93,7 @@ std::string with_dollars(std::string_view replacement) {
   return text;
 }
 
-std::string text_of(const Key::Step& step) {
+std::string step_text(const Key::Step& step) {
   return step.kind == Key::Step::Kind::kText ? step.text : std::to_string(step.number);
 }
 
@@ -111,13 +111,13 @@ Key nest_like(const Key& old, std::string_view name) {
   const std::vector<Key::Step> steps = old.steps();
   if (steps.size() == 1) return name;
   std::size_t head = 0;
-  for (; head + 1 < steps.size() && name.starts_with(text_of(steps[head]) + "."); ++head) {
-    name.remove_prefix(text_of(steps[head]).size() + 1);
+  for (; head + 1 < steps.size() && name.starts_with(step_text(steps[head]) + "."); ++head) {
+    name.remove_prefix(step_text(steps[head]).size() + 1);
   }
   const Key start = with_steps({}, std::span(steps).first(head));
   std::size_t tail = steps.size();
   for (; tail > head; --tail) {
-    const std::string last = text_of(steps[tail - 1]);
+    const std::string last = step_text(steps[tail - 1]);
     if (name == last) return with_steps(start, std::span(steps).subspan(tail - 1));
     if (!name.ends_with("." + last)) break;
     name.remove_suffix(last.size() + 1);

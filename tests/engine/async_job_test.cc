@@ -12,13 +12,13 @@
 namespace shardkeep::test {
 namespace {
 
-std::vector<Shard> shards_of(const Job& job, std::uint64_t seed) {
+std::vector<Shard> job_shards(const Job& job, std::uint64_t seed) {
   return {part_of({"w", DType::kF32, {600, 200}, seed}, 0, job.rank, job.size),
           whole({"b", DType::kF32, {7}, seed})};
 }
 
-bool holds(Job& job, const Path& path, std::uint64_t seed) {
-  Memory memory = Memory::blank(shards_of(job, seed));
+bool has_seed(Job& job, const Path& path, std::uint64_t seed) {
+  Memory memory = Memory::blank(job_shards(job, seed));
   job.checkpointer.load(memory.state, path);
   return memory.is_exact();
 }
@@ -27,7 +27,7 @@ TEST(AsyncJob, PollingBetweenTheTrainersOwnCollectivesCommits) {
   const Path path = new_shared_path();
   on_ranks(4, [&](Job& job) {
     for (const std::uint64_t seed : {1, 2, 3}) {
-      Memory memory = Memory::filled(shards_of(job, seed));
+      Memory memory = Memory::filled(job_shards(job, seed));
       Saving saving =
           job.checkpointer.save_async(memory.state, path, {.overwrite = true, .lazy = seed == 2});
       saving.wait_staged();
@@ -37,7 +37,7 @@ TEST(AsyncJob, PollingBetweenTheTrainersOwnCollectivesCommits) {
         done = saving.done();
         if (done) saving.wait();
       }
-      EXPECT_TRUE(holds(job, path, seed));
+      EXPECT_TRUE(has_seed(job, path, seed));
     }
   });
 }
@@ -46,7 +46,7 @@ TEST(AsyncJob, TrainingForLongerThanTheTimeoutBeforeWaitingIsNoFailure) {
   const Path path = new_shared_path();
   on_ranks(2, [&](Job& job) {
     Checkpointer checkpointer(job.communicator, {.timeout = std::chrono::seconds(1)});
-    Saving saving = checkpointer.save_async(Memory::filled(shards_of(job, 1)).state, path);
+    Saving saving = checkpointer.save_async(Memory::filled(job_shards(job, 1)).state, path);
     saving.done();
     std::this_thread::sleep_for(std::chrono::milliseconds(2500));
     int level = 0;
@@ -56,7 +56,7 @@ TEST(AsyncJob, TrainingForLongerThanTheTimeoutBeforeWaitingIsNoFailure) {
     }
     job.sum(0);
     EXPECT_LT(saving.wait().blocked.count(), 2.5);
-    EXPECT_TRUE(holds(job, path, 1));
+    EXPECT_TRUE(has_seed(job, path, 1));
   });
 }
 
@@ -65,14 +65,14 @@ TEST(AsyncJob, WhileOneWriterStallsTrainingGoesOnAndThenTheErrorNamesIt) {
   on_ranks(3, [&](Job& job) {
     Stall stall(job.rank == 2);
     Engine engine(job.communicator, stall.storage(), {.timeout = std::chrono::seconds(2)});
-    const Memory memory = Memory::filled(shards_of(job, 1));
+    const Memory memory = Memory::filled(job_shards(job, 1));
     Saving saving = engine.save_async(memory.state, path);
     for (int step = 0; step < 50; ++step) EXPECT_EQ(job.sum(step), 3 * step);
     EXPECT_TRUE(
         job.all_fail([&] { saving.wait(); }, ErrorCode::kTimeout, {"rank 2", "no progress"}));
     stall.release();
     engine.save_async(memory.state, path).wait();
-    EXPECT_TRUE(holds(job, path, 1));
+    EXPECT_TRUE(has_seed(job, path, 1));
   });
 }
 
@@ -87,12 +87,12 @@ TEST(AsyncJob, ABackgroundFailureReachesEveryRankAndTheNextSaveWorks) {
                       fail(ErrorCode::kStorage, "no room");
                   }),
                   {});
-    const Memory memory = Memory::filled(shards_of(job, 1));
+    const Memory memory = Memory::filled(job_shards(job, 1));
     Saving saving = engine.save_async(memory.state, path, {.lazy = true});
     saving.wait_staged();
     EXPECT_TRUE(job.all_fail([&] { saving.wait(); }, ErrorCode::kStorage, {"rank 1", "no room"}));
     engine.save_async(memory.state, path).wait();
-    EXPECT_TRUE(holds(job, path, 1));
+    EXPECT_TRUE(has_seed(job, path, 1));
   });
 }
 
@@ -124,7 +124,7 @@ TEST(AsyncJob, AllRanksLearnWhichWasSlowest) {
                       std::this_thread::sleep_for(std::chrono::milliseconds(700));
                   }),
                   {});
-    EXPECT_EQ(engine.save_async(Memory::filled(shards_of(job, 1)).state, path).wait().slowest_rank,
+    EXPECT_EQ(engine.save_async(Memory::filled(job_shards(job, 1)).state, path).wait().slowest_rank,
               1);
   });
 }

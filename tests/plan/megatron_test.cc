@@ -8,7 +8,6 @@ namespace shardkeep::test {
 namespace {
 
 using megatron::Cut;
-using megatron::Layout;
 using megatron::Parameter;
 
 /// Two layers of two experts with 8 rows and 6 columns, whose elements count up.
@@ -30,7 +29,7 @@ TEST(MegatronLayout, ThePartsAndRangesOfAllRanksMakeTheWholeTensor) {
     State state;
     std::vector<std::vector<int>> memory;
     for (int rank = 0; rank < 16; ++rank) {
-      const Layout layout(rank, 16, {.tensor = 2, .pipeline = 2, .expert = 2});
+      const megatron::Layout layout(rank, 16, {.tensor = 2, .pipeline = 2, .expert = 2});
       const Parameter parameter = {cut, {8, 6}, layout.layers(2).at(0), layout.experts(2).at(0)};
       const int first = rank / 8 * 96 + rank / 2 % 2 * 48;
       std::vector<int>& part = memory.emplace_back(local_part(cut, first, rank % 2));
@@ -58,7 +57,7 @@ TEST(MegatronLayout, ThePartsAndRangesOfAllRanksMakeTheWholeTensor) {
 }
 
 TEST(MegatronLayout, APlaceInAnyOtherOrderCanBeGiven) {
-  const Layout layout({1, 2}, {2, 4}, {1, 3});
+  const megatron::Layout layout({1, 2}, {2, 4}, {1, 3});
   const Parameter parameter = {Cut::kRow, {8, 6}, layout.layers(8).at(1), layout.experts(3).at(0)};
   EXPECT_EQ(layout.placements(parameter).at(0).offset, Dims({5, 1, 0, 3}));
 }
@@ -67,9 +66,9 @@ TEST(MegatronLayout, WhatDoesNotFitIsNamed) {
   const auto refuses = [](const std::function<void()>& work, const std::string& words) {
     return fails(work, ErrorCode::kInvalidArgument, {words});
   };
-  const Layout layout(1, 4, {.tensor = 2, .pipeline = 2});
+  const megatron::Layout layout(1, 4, {.tensor = 2, .pipeline = 2});
   State state;
-  EXPECT_TRUE(refuses([] { return Layout(0, 6, {.tensor = 4}); }, "6 ranks of a stage"));
+  EXPECT_TRUE(refuses([] { return megatron::Layout(0, 6, {.tensor = 4}); }, "6 ranks of a stage"));
   EXPECT_TRUE(refuses([&] { layout.layers(5); }, "5 layers"));
   EXPECT_TRUE(refuses([&] { layout.add(state, "w", {Cut::kGated, {6, 2}}, {}); }, "'w': 6 rows"));
   EXPECT_TRUE(refuses([&] { layout.add(state, "w", {Cut::kRow, {6, 2}}, {}); }, "[6, 1]"));

@@ -7,7 +7,7 @@
 namespace shardkeep::test {
 namespace {
 
-const Path kPath = "/a";
+const Path kDamaged = "/a";
 
 class Damage : public testing::Test {
  protected:
@@ -15,7 +15,7 @@ class Damage : public testing::Test {
     disk_->reset({});
     simulate(2, [&](const auto& communicator) {
       Engine(communicator, disk_, kSmall)
-          .save(version(number, communicator->rank(), 2).state, kPath);
+          .save(version(number, communicator->rank(), 2).state, kDamaged);
     });
     return disk_->image();
   }
@@ -36,7 +36,7 @@ class Damage : public testing::Test {
     for (const State::Shard& shard : memory.state.shards()) {
       if (shard.key == key) state.add(key, shard.view, shard.placement);
     }
-    auto error = error_from([&] { engine_.load(state, kPath); });
+    auto error = error_from([&] { engine_.load(state, kDamaged); });
     if (error) {
       EXPECT_TRUE(memory.is_blank()) << "a damaged chunk never reaches its destination";
     } else if (key == "version") {
@@ -57,7 +57,7 @@ class Damage : public testing::Test {
     };
     disk_->reset(image);
     Memory memory = blank_version();
-    auto error = error_from([&] { engine_.load(memory.state, kPath); });
+    auto error = error_from([&] { engine_.load(memory.state, kDamaged); });
     if (error) {
       EXPECT_TRUE(error->code() == ErrorCode::kCorrupt && blames(error->what())) << error->what();
       EXPECT_TRUE(memory.is_blank() || is_error(error, ErrorCode::kCorrupt, {"were modified"}));
@@ -66,7 +66,7 @@ class Damage : public testing::Test {
     }
     Verdict verdict;
     if (const auto unopened =
-            error_from([&] { verdict = verify(open_checkpoint(*disk_, kPath)); })) {
+            error_from([&] { verdict = verify(open_checkpoint(*disk_, kDamaged)); })) {
       EXPECT_TRUE(error && blames(unopened->what())) << unopened->what();
       return error;
     }
@@ -143,7 +143,7 @@ TEST_F(Damage, FilesThatAreSwappedOrComeFromAnotherSaveAreNamed) {
       image[file] = other.at(stranger);
       // Another save's manifest is sound in itself, and leads to an index that is not here.
       const bool are_manifests = file.filename() == "manifest" && file == stranger;
-      EXPECT_TRUE(check(image, {are_manifests ? kPath / "index-" : file})) << file << stranger;
+      EXPECT_TRUE(check(image, {are_manifests ? kDamaged / "index-" : file})) << file << stranger;
     }
   }
 }

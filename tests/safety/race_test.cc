@@ -13,8 +13,8 @@
 namespace shardkeep::test {
 namespace {
 
-const Path kRoot = "/run";
-const Path kPath = kRoot / "step-1";
+const Path kRun = "/run";
+const Path kContested = kRun / "step-1";
 
 /// A job whose storage does something else first, at one of its operations.
 class Contender {
@@ -50,7 +50,7 @@ class Race : public testing::Test {
  protected:
   static Contender::Work save(int number, bool overwrite) {
     return [=](Engine& engine) {
-      engine.save(version(number).state, kPath, {.overwrite = overwrite});
+      engine.save(version(number).state, kContested, {.overwrite = overwrite});
     };
   }
 
@@ -101,7 +101,7 @@ class Race : public testing::Test {
     EXPECT_GT(i, 10);
   }
 
-  const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>(Image{{kRoot, {}}});
+  const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>(Image{{kRun, {}}});
   int all_schedules_ = 0;
   Contender first_{disk_};
   Contender second_{disk_};
@@ -113,7 +113,7 @@ TEST_F(Race, OfTwoSavesToANewPathOneWinsAndTheOtherLeavesNothing) {
     ASSERT_NE(first_.error.has_value(), second_.error.has_value());
     EXPECT_TRUE(is_error(first_.error ? first_.error : second_.error, ErrorCode::kAlreadyExists,
                          {"already holds a checkpoint"}));
-    EXPECT_EQ(version_at(engine_, kPath), first_.error ? 2 : 1);
+    EXPECT_EQ(version_at(engine_, kContested), first_.error ? 2 : 1);
     EXPECT_EQ(disk_->image().size(), 2 + 3);
   });
 }
@@ -122,44 +122,42 @@ TEST_F(Race, TwoOverwritesLeaveOneOfThemWhole) {
   save(1, false)(engine_);
   for_each_schedule(save(2, true), save(3, true), [&] {
     EXPECT_FALSE(first_.error || second_.error);
-    EXPECT_GE(version_at(engine_, kPath), 2);
+    EXPECT_GE(version_at(engine_, kContested), 2);
   });
 }
 
 TEST_F(Race, NeitherASweepNorAManagersSaveHarmsASaveThatIsAlive) {
   const auto save_step = [](int step) {
-    return [=](Engine& engine) { manager_of(engine, kRoot).save(step, version(step).state); };
+    return [=](Engine& engine) { manager_of(engine, kRun).save(step, version(step).state); };
   };
   const auto is_unharmed = [&] {
     for (const auto& error : {first_.error, second_.error}) EXPECT_FALSE(error) << error->what();
-    EXPECT_EQ(version_at(engine_, kPath), 1);
+    EXPECT_EQ(version_at(engine_, kContested), 1);
   };
   const Image start = disk_->image();
   for_each_pause(save_step(1), save_step(2), is_unharmed);
   disk_->reset(start);
   for_each_schedule(
-      save(1, false), [](Engine& engine) { manager_of(engine, kRoot).sweep(); }, is_unharmed);
+      save(1, false), [](Engine& engine) { manager_of(engine, kRun).sweep(); }, is_unharmed);
 }
 
 TEST_F(Race, ARestoreDuringARollbackGetsTheLatestOfOneHistory) {
-  for (const int step : {1, 5}) manager_of(engine_, kRoot).save(step, version(step).state);
+  for (const int step : {1, 5}) manager_of(engine_, kRun).save(step, version(step).state);
   const auto roll_back = [](Engine& engine) {
-    ManagerImpl manager = manager_of(engine, kRoot, {.keep = 2});
+    ManagerImpl manager = manager_of(engine, kRun, {.keep = 2});
     Memory memory = blank_version();
     manager.restore(memory.state, {.step = 1});
     manager.save(2, version(2).state);
   };
-  const auto latest = [](Engine& engine) {
-    EXPECT_NE(manager_of(engine, kRoot).steps().back(), 1);
-  };
+  const auto latest = [](Engine& engine) { EXPECT_NE(manager_of(engine, kRun).steps().back(), 1); };
   for_each_pause(latest, roll_back, [&] { EXPECT_FALSE(first_.error || second_.error); });
 }
 
 TEST_F(Race, WithoutLocksASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) {
   disk_->has_locks = false;
-  manager_of(engine_, kRoot).save(0, version(1).state);
+  manager_of(engine_, kRun).save(0, version(1).state);
   const auto next = [](Engine& engine) {
-    manager_of(engine, kRoot, {.keep = 1}).save(1, version(2).state);
+    manager_of(engine, kRun, {.keep = 1}).save(1, version(2).state);
   };
   const Image start = disk_->image();
   for (const bool renames : {true, false}) {
@@ -167,10 +165,10 @@ TEST_F(Race, WithoutLocksASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) 
     disk_->reset(start);
     int failures = 0;
     for_each_schedule(
-        next, [](Engine& engine) { manager_of(engine, kRoot).sweep(); },
+        next, [](Engine& engine) { manager_of(engine, kRun).sweep(); },
         [&] {
           Memory memory = blank_version();
-          manager_of(engine_, kRoot).restore(memory.state);
+          manager_of(engine_, kRun).restore(memory.state);
           EXPECT_EQ(version_in(memory), first_.error ? 1 : 2);
           failures += first_.error ? 1 : 0;
         });
@@ -181,7 +179,7 @@ TEST_F(Race, WithoutLocksASaveThatIsSweptCommitsWholeOrFailsAndTheOldStepStays) 
 TEST_F(Race, ALoadDuringAnOverwriteGetsAllOfOneVersion) {
   save(1, false)(engine_);
   const Image start = disk_->image();
-  const auto load = [](Engine& engine) { EXPECT_NE(version_at(engine, kPath), kNothing); };
+  const auto load = [](Engine& engine) { EXPECT_NE(version_at(engine, kContested), kNothing); };
   const auto both_succeed = [&] {
     for (const auto& error : {first_.error, second_.error}) EXPECT_FALSE(error) << error->what();
   };
@@ -195,13 +193,13 @@ TEST_F(Race, ALoadDuringAnOverwriteGetsAllOfOneVersion) {
 }
 
 TEST_F(Race, ARestoreWhileItsStepIsRetiredGetsTheNewOne) {
-  manager_of(engine_, kRoot).save(1, version(1).state);
+  manager_of(engine_, kRun).save(1, version(1).state);
   const auto next = [](Engine& engine) {
-    manager_of(engine, kRoot, {.keep = 1}).save(2, version(2).state);
+    manager_of(engine, kRun, {.keep = 1}).save(2, version(2).state);
   };
   const auto restore = [](Engine& engine) {
     Memory memory = blank_version();
-    const RestoreReport report = manager_of(engine, kRoot).restore(memory.state);
+    const RestoreReport report = manager_of(engine, kRun).restore(memory.state);
     EXPECT_EQ(report.step, version_in(memory));
   };
   for_each_schedule(next, restore, [&] { EXPECT_FALSE(second_.error) << second_.error->what(); });
@@ -209,9 +207,9 @@ TEST_F(Race, ARestoreWhileItsStepIsRetiredGetsTheNewOne) {
 
 TEST_F(Race, AToolSaysThatItsCheckpointWasReplacedAndNotThatItIsDamaged) {
   save(1, false)(engine_);
-  const Checkpoint opened = open_checkpoint(*disk_, kPath);
+  const Checkpoint opened = open_checkpoint(*disk_, kContested);
   save(2, true)(engine_);
-  EXPECT_TRUE(fails([&] { verify(opened); }, ErrorCode::kReplaced, {kPath, "replaced"}));
+  EXPECT_TRUE(fails([&] { verify(opened); }, ErrorCode::kReplaced, {kContested, "replaced"}));
 }
 
 }  // namespace

@@ -32,9 +32,9 @@ class Writable final : public WritableFile {
   const Hook& hook_;
 };
 
-class Readable final : public ReadableFile {
+class HookedReadable final : public ReadableFile {
  public:
-  Readable(std::unique_ptr<ReadableFile> real, Path path, const Hook& hook)
+  HookedReadable(std::unique_ptr<ReadableFile> real, Path path, const Hook& hook)
       : real_(std::move(real)), path_(std::move(path)), hook_(hook) {}
 
   std::int64_t size() const override { return real_->size(); }
@@ -59,7 +59,7 @@ class FaultyStorage final : public Storage {
     return std::make_unique<Writable>(before("create", path).create(path), path, hook_);
   }
   std::unique_ptr<ReadableFile> open(const Path& path) override {
-    return std::make_unique<Readable>(before("open", path).open(path), path, hook_);
+    return std::make_unique<HookedReadable>(before("open", path).open(path), path, hook_);
   }
   std::unique_ptr<FileLock> create_locked(const Path& path) override {
     return before("create_locked", path).create_locked(path);

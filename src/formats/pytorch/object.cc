@@ -10,7 +10,7 @@ const Object& none() {
   return object;
 }
 
-[[noreturn]] void refuse(std::string_view wanted) {
+[[noreturn]] void refuse_as_not(std::string_view wanted) {
   fail(ErrorCode::kCorrupt, "its pickle has something else where {} belongs", wanted);
 }
 
@@ -47,23 +47,23 @@ const Object* Object::find(std::string_view key) const {
 
 const Object& Object::at(std::string_view key) const {
   const Object* found = find(key);
-  if (found == nullptr) refuse(fmt::format("an object with '{}'", key));
+  if (found == nullptr) refuse_as_not(fmt::format("an object with '{}'", key));
   return *found;
 }
 
 std::int64_t Object::integer() const {
-  if (kind != Kind::kInteger) refuse("an integer");
+  if (kind != Kind::kInteger) refuse_as_not("an integer");
   return number;
 }
 
 std::string_view Object::string() const {
-  if (kind != Kind::kText) refuse("a string");
+  if (kind != Kind::kText) refuse_as_not("a string");
   return text;
 }
 
 const Object::Items& Object::sequence() const {
   const Object& inner = name() == "torch.Size" ? argument(0) : *this;
-  if (inner.kind != Kind::kTuple && inner.kind != Kind::kList) refuse("a sequence");
+  if (inner.kind != Kind::kTuple && inner.kind != Kind::kList) refuse_as_not("a sequence");
   return inner.items;
 }
 
@@ -71,7 +71,7 @@ Dims Object::counts() const {
   check_limit("axes in a tensor", std::ssize(sequence()), kMaxAxes);
   Dims dims;
   for (const Object* item : sequence()) {
-    if (dims.emplace_back(item->integer()) < 0) refuse("a count");
+    if (dims.emplace_back(item->integer()) < 0) refuse_as_not("a count");
   }
   return dims;
 }

@@ -15,7 +15,7 @@ namespace {
 
 using Kind = Object::Kind;
 
-constexpr int kMaxDepth = 100;
+constexpr int kMaxNesting = 100;
 
 bool is_module(const Object& object) {
   return object.is_instance() && object.pairs() == nullptr && object.find("_modules") != nullptr &&
@@ -81,7 +81,7 @@ class SavedReader::Walker {
   /// Whether it is a tensor, or leads to one by steps.
   bool has_tensors(const Object& object, int depth) {
     if (is_tensor(object)) return true;
-    if (object.items.empty() || depth > kMaxDepth) return false;
+    if (object.items.empty() || depth > kMaxNesting) return false;
     const auto [place, is_new] = has_tensors_.emplace(&object, false);
     bool& answer = place->second;
     if (!is_new) return answer;
@@ -95,7 +95,7 @@ class SavedReader::Walker {
 
   /// Containers may be shared, so a small pickle can stand for a tree of any size.
   void visit(std::int64_t name_bytes, int depth) {
-    check_limit("levels of nesting", depth, kMaxDepth);
+    check_limit("levels of nesting", depth, kMaxNesting);
     check_limit("bytes in a key", name_bytes, kMaxKeyBytes);
     spent_ += 256 + name_bytes;
     if (spent_ > (1 << 20) + 256 * archive_.pickle().length()) {
