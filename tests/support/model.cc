@@ -10,22 +10,29 @@ namespace {
 constexpr std::byte kGuard{0xa5};
 constexpr std::int64_t kMargin = 24;  // Elements on either side. Whole bytes for every dtype.
 
-std::uint64_t element_of(const Tensor& tensor, std::uint64_t position) {
-  std::uint64_t bits = (position + 1) * 0x9e3779b97f4a7c15 + tensor.seed * 0xd1342543de82ef95;
+std::uint64_t element_of(std::uint64_t seed, std::uint64_t position) {
+  std::uint64_t bits = (position + 1) * 0x9e3779b97f4a7c15 + seed * 0xd1342543de82ef95;
   bits = (bits ^ (bits >> 31)) * 0xbf58476d1ce4e5b9;
-  return (bits ^ (bits >> 29)) & tensor.mask;
+  return bits ^ (bits >> 29);
 }
 
-void store(Bytes& buffer, std::int64_t element, int width, std::uint64_t bits) {
+/// An element of less than a byte may reach into the next byte, which must exist.
+void store(std::uint8_t* buffer, std::int64_t element, int width, std::uint64_t bits) {
+  std::uint8_t* at = buffer + element * width / 8;
   if (width >= 8) {
-    std::memcpy(&buffer[element * width / 8], &bits, width / 8);
+    for (int i = 0; i < width / 8; ++i) at[i] = static_cast<std::uint8_t>(bits >> (8 * i));
     return;
   }
-  for (int i = 0; i < width; ++i) {
-    const std::int64_t bit = element * width + i;
-    buffer[bit / 8] &= ~(std::byte{1} << (bit % 8));
-    buffer[bit / 8] |= static_cast<std::byte>((bits >> i) & 1) << (bit % 8);
-  }
+  const std::int64_t shift = element * width % 8;
+  const std::uint64_t field = ((std::uint64_t{1} << width) - 1) << shift;
+  const std::uint64_t pair = ((at[0] | at[1] << 8) & ~field) | (bits << shift & field);
+  at[0] = static_cast<std::uint8_t>(pair);
+  at[1] = static_cast<std::uint8_t>(pair >> 8);
+}
+
+/// A sanitizer checks a call of memcmp at once, and a loop byte by byte.
+bool same_bytes(const Bytes& a, const Bytes& b) {
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size()) == 0;
 }
 
 /// Where a shard's view lies in its buffer, in elements.
@@ -59,7 +66,12 @@ Bytes make_buffer(const Shard& shard, bool filled) {
   Bytes buffer((geometry.span + 2 * kMargin) * width / 8 + 1, kGuard);
   const Box& box = shard.box;
   const auto [begin, end] = shard.run.value_or(std::pair(0, volume(box.extent)));
-  for (std::int64_t n = begin; filled && n < end; ++n) {
+  const std::int64_t row_length = box.axes() == 0 ? 1 : box.extent.back();
+  const std::int64_t stride = geometry.strides.empty() ? 0 : geometry.strides.back();
+  const std::uint64_t seed = shard.tensor.seed;
+  const std::uint64_t mask = shard.tensor.mask;
+  auto* bytes = reinterpret_cast<std::uint8_t*>(buffer.data());
+  for (std::int64_t n = begin; filled && n < end;) {
     std::int64_t place = geometry.first + (shard.run ? (n - begin) * geometry.strides[0] : 0);
     std::int64_t position = 0;
     std::int64_t rest = n;
@@ -70,7 +82,11 @@ Bytes make_buffer(const Shard& shard, bool filled) {
       position += (box.offset[axis] + index) * row;
       if (!shard.run) place += index * geometry.strides[axis];
     }
-    store(buffer, place, width, element_of(shard.tensor, position));
+    const std::int64_t rest_of_row = std::min(end - n, row_length - n % row_length);
+    for (std::int64_t i = 0; i < rest_of_row; ++i) {
+      store(bytes, place + i * stride, width, element_of(seed, position + i) & mask);
+    }
+    n += rest_of_row;
   }
   return buffer;
 }
@@ -111,13 +127,14 @@ Memory::Memory(const std::vector<Shard>& shards, bool filled) : shards_(shards) 
 
 bool Memory::is_exact() const {
   return std::ranges::equal(buffers, shards_, [](const Bytes& buffer, const Shard& shard) {
-    return buffer == make_buffer(shard, true);
+    return same_bytes(buffer, make_buffer(shard, true));
   });
 }
 
 bool Memory::is_blank() const {
-  return std::ranges::all_of(
-      buffers, [](const Bytes& buffer) { return buffer == Bytes(buffer.size(), kGuard); });
+  return std::ranges::all_of(buffers, [](const Bytes& buffer) {
+    return same_bytes(buffer, Bytes(buffer.size(), kGuard));
+  });
 }
 
 }  // namespace shardkeep::test
