@@ -1,4 +1,13 @@
 cmake_minimum_required(VERSION 3.25)
+
+include(src/missing_packages.cmake)
+if(SKBUILD AND NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+  find_program(any_compiler NAMES c++ g++ clang++ NO_CACHE)
+  if(NOT any_compiler)
+    stop_for_missing("a C++ compiler")
+  endif()
+endif()
+
 project(shardkeep VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "Saves and loads the sharded state of distributed training")
 
@@ -8,7 +17,8 @@ option(SHARDKEEP_TOOLS "Build ckpt-convert and ckpt-inspect" ON)
 option(SHARDKEEP_PYTHON "Build the Python package; pip sets it" OFF)
 option(SHARDKEEP_EXAMPLES "Build the examples and the benchmarks" OFF)
 option(SHARDKEEP_TESTS "Build the tests" OFF)
-option(SHARDKEEP_FUZZ "With the tests, clang and a sanitizer: build the fuzzer" OFF)
+option(SHARDKEEP_FUZZ "With clang: instrument the parsers for libFuzzer" OFF)
+option(SHARDKEEP_UNITY "Compile the sources of a folder together, which halves the time" ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -23,20 +33,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   add_compile_options(-Wno-restrict)  # It misfires on "text" + std::string.
 endif()
 include(GNUInstallDirs)
-
-find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_package(ZLIB REQUIRED)
-find_library(ZSTD_LIBRARY zstd REQUIRED)
-find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
-find_library(LIBDEFLATE_LIBRARY deflate REQUIRED)
-find_path(LIBDEFLATE_INCLUDE_DIR libdeflate.h REQUIRED)
-find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
-find_program(FLATC flatc REQUIRED)
+include(src/dependencies.cmake)
+include(src/unity.cmake)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 if(SHARDKEEP_MPI STREQUAL AUTO)

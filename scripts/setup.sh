@@ -1,29 +1,11 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. `install_for build|wheel|test|asan|lint` installs what is missing for
-# that and the stages before it, and puts it on the path.
+# that stage of scripts/packages.txt and those above it, and puts it on the path.
 #
 # It uses apt as root or with sudo, and otherwise conda-forge, into build/conda. Set
 # SHARDKEEP_PACKAGES to apt or conda to choose, or to none to install no system package.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
-
-declare -A apt_packages=(
-  [build]="g++ cmake ninja-build ccache flatbuffers-compiler libflatbuffers-dev libfmt-dev libhwy-dev
-           libxxhash-dev libzstd-dev libdeflate-dev zlib1g-dev libcli11-dev nlohmann-json3-dev
-           libopenmpi-dev openmpi-bin"
-  [wheel]="python3-dev python3-venv ca-certificates"
-  [test]="libgtest-dev librapidcheck-dev libbenchmark-dev time iproute2 git"
-  [asan]="clang-19 libclang-rt-19-dev"
-  [lint]="clang-format-19 clang-tidy-22 shellcheck"
-)
-declare -A conda_packages=(
-  [build]="c-compiler cxx-compiler cmake ninja ccache flatbuffers fmt libhwy xxhash cli11
-           zstd libdeflate zlib nlohmann_json openmpi"
-  [wheel]="python=3.12"
-  [test]="gtest rapidcheck benchmark time git"
-  [asan]="clangxx=19 compiler-rt=19"
-  [lint]="clang-format=19 clang-tools=19 shellcheck"
-)
 
 die() {
   echo "$0: $*" >&2
@@ -80,40 +62,69 @@ choose_packages() {
   fi
 }
 
+# The environment takes minutes to make and 7 GB to keep, so checkouts share it through the user's
+# cache, which keeps the three that were linked last.
+link_venv() {
+  local python=$1 cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardkeep venv
+  mkdir -p "$cache"
+  {
+    flock 8
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then # For Megatron.
+      conda_install "$cache/python" python=3.12
+      python=$cache/python/bin/python3
+    fi
+    venv=$cache/venv-$("$python" -c 'import sys; print(sys.base_prefix, sys.version)' |
+      cat - tests/requirements.txt | sha1sum | cut -c 1-12)
+    if [[ ! -f $venv/requirements.txt ]]; then
+      echo "Installing tests/requirements.txt into $venv"
+      "$python" -m venv --clear "$venv"
+      "$venv/bin/pip" install -q --disable-pip-version-check -r tests/requirements.txt
+      cp tests/requirements.txt "$venv"
+    fi
+    touch "$venv"
+    find "$cache" -maxdepth 1 -name 'venv-*' -printf '%T@ %p\0' | sort -zrn | tail -zn +4 |
+      cut -zd ' ' -f 2- | xargs -0r rm -rf
+  } 8>"$cache/lock"
+  rm -rf build/venv
+  ln -s "$venv" build/venv
+}
+
 install_python_packages() {
   local python=python3
   [[ $1 != apt ]] || python=/usr/bin/python3
-  if ! cmp -s tests/requirements.txt build/venv/requirements.txt; then
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then # For Megatron.
-      conda_install "$PWD/build/python" python=3.12
-      python=build/python/bin/python3
-    fi
-    "$python" -m venv --clear build/venv
-    build/venv/bin/pip install -q --disable-pip-version-check -r tests/requirements.txt
-    cp tests/requirements.txt build/venv/
-  fi
-  export PATH=$PWD/build/venv/bin:$PATH
+  cmp -s tests/requirements.txt build/venv/requirements.txt || link_venv "$python"
+  PATH=$(realpath build/venv)/bin:$PATH
   if [[ ! -f ${CUDAToolkit_ROOT:-${CUDA_HOME:-/usr/local/cuda}}/include/cuda.h ]]; then
     CUDAToolkit_ROOT=$(echo "$PWD"/build/venv/lib/python*/site-packages/nvidia/cuda_runtime)
     export CUDAToolkit_ROOT
   fi
 }
 
+# Prints column $2 of scripts/packages.txt, down to the end of stage $1.
+packages_for() {
+  awk -v stage="$1" -v column="$2" '/^[a-z]/ {
+    if ($1 == stage) reached = 1; else if (reached) exit
+    if ($column != "-") print $column
+  }' scripts/packages.txt
+}
+
 install_for() {
-  local stage from_apt=() from_conda=() packages
-  for stage in build wheel test asan lint; do
-    read -rd '' -a from_apt <<<"${from_apt[*]} ${apt_packages[$stage]}" || true
-    read -rd '' -a from_conda <<<"${from_conda[*]} ${conda_packages[$stage]}" || true
-    [[ $stage != "$1" ]] || break
-  done
-  packages=${SHARDKEEP_PACKAGES:-$(choose_packages "${from_apt[@]}")}
-  case $packages in
-    apt) install_with_apt "${from_apt[@]}" ;;
-    conda) install_with_conda "${from_conda[@]}" ;;
-    none) ;;
-    *) die "SHARDKEEP_PACKAGES must be apt, conda or none" ;;
-  esac
-  [[ $1 == build || $1 == wheel ]] || install_python_packages "$packages"
+  local from_apt from_conda packages
+  mapfile -t from_apt < <(packages_for "$1" 2)
+  mapfile -t from_conda < <(packages_for "$1" 3)
+  mkdir -p build
+  {
+    flock 9 # Several scripts may run at once.
+    packages=${SHARDKEEP_PACKAGES:-$(choose_packages "${from_apt[@]}")}
+    case $packages in
+      apt) install_with_apt "${from_apt[@]}" ;;
+      conda) install_with_conda "${from_conda[@]}" ;;
+      none) ;;
+      *) die "SHARDKEEP_PACKAGES must be apt, conda or none" ;;
+    esac
+    [[ $1 == build || $1 == wheel ]] || install_python_packages "$packages"
+    flock -u 9
+  } 9>build/install.lock
   export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 # So that checkouts share a cache.
 }
 
@@ -123,7 +134,16 @@ llvm_tool() { type -P "$1-${2:-19}" || type -P "$1"; }
 # `cmake --build`.
 build_preset() {
   local compilers=()
-  [[ $1 != asan ]] || compilers=(CC="$(llvm_tool clang)" CXX="$(llvm_tool clang++)")
+  [[ $1 != asan && $1 != fuzz ]] || compilers=(CC="$(llvm_tool clang)" CXX="$(llvm_tool clang++)")
   env "${compilers[@]}" cmake --preset "$1" --log-level=WARNING >/dev/null
   cmake --build "build/$1" --parallel "$(nproc)" "${@:2}"
 }
+
+# Runs the functions $1 and $2 at once, and fails if either does. What the second prints is shown at
+# the end. They form a pipeline so that Ctrl-C reaches both, as it would not a background job.
+at_once() (
+  log=$(mktemp)
+  trap 'cat "$log"; rm "$log"' EXIT
+  # shellcheck disable=SC2260
+  "$2" >"$log" 2>&1 | "$1"
+)

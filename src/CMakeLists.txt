@@ -56,6 +56,16 @@ if(NVTX_INCLUDE_DIR)
                               COMPILE_OPTIONS "-idirafter${NVTX_INCLUDE_DIR}")
 endif()
 
+# Highway includes each of these files again for every instruction set.
+set(alone codec/planes.cc tensor/cast.cc tensor/copy_kernels.cc)
+# These set macros before they include a header.
+list(APPEND alone codec/chunk_codec.cc codec/decompress.cc)
+# The fuzzer and the scale benchmark link objects of their own in place of these.
+list(APPEND alone codec/checksum.cc codec/crc32.cc engine/pipeline/flows.cc
+     engine/pipeline/pipeline.cc engine/save/view_reader.cc formats/native/data_reader.cc)
+set_source_files_properties(${alone} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+unify(shardkeep)
+
 if(MPI_CXX_FOUND)
   add_library(shardkeep_mpi comm/mpi_communicator.cc)
   add_library(shardkeep::mpi ALIAS shardkeep_mpi)
@@ -66,7 +76,6 @@ if(MPI_CXX_FOUND)
 endif()
 
 if(SHARDKEEP_TOOLS)
-  find_package(CLI11 2 REQUIRED)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS convert/*.cc)
   add_library(shardkeep_convert STATIC ${sources})
   target_link_libraries(shardkeep_convert PUBLIC shardkeep shardkeep_internal
@@ -88,6 +97,9 @@ if(SHARDKEEP_TOOLS)
     target_link_libraries(ckpt-convert PRIVATE shardkeep::mpi)
     set_source_files_properties(cli/launch.cc PROPERTIES COMPILE_DEFINITIONS SHARDKEEP_WITH_MPI)
   endif()
+  foreach(target shardkeep_convert shardkeep_cli ckpt-convert)
+    unify(${target})
+  endforeach()
 endif()
 
 include(CMakePackageConfigHelpers)

@@ -3,7 +3,6 @@ if(NOT (MPI_CXX_FOUND AND SHARDKEEP_HAS_CUDA AND NVTX_INCLUDE_DIR AND SHARDKEEP_
 endif()
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
-find_package(CLI11 2 REQUIRED)
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize")
   set(sanitized ON)
 endif()
@@ -13,10 +12,16 @@ add_library(test_support STATIC
             support/simulated_disk.cc support/simulation.cc support/versions.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardkeep shardkeep_internal GTest::gtest rapidcheck)
+unify(test_support)
+
+# All that ctest runs.
+add_custom_target(test_programs)
 
 function(add_test_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
+  add_dependencies(test_programs ${name})
+  unify(${name})
 endfunction()
 
 add_test_program(unit_tests
@@ -32,10 +37,10 @@ add_test(NAME unit COMMAND unit_tests)
 
 # Simulated ranks take turns, so ThreadSanitizer has nothing to find, and is slow with so many.
 if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
-  add_test_program(simulated_tests plan/router_test.cc engine/direct_read_test.cc
-                   engine/many_ranks_test.cc compatibility/golden_test.cc)
   set_source_files_properties(compatibility/golden_test.cc PROPERTIES COMPILE_DEFINITIONS
                               SHARDKEEP_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/compatibility/golden")
+  add_test_program(simulated_tests plan/router_test.cc engine/direct_read_test.cc
+                   engine/many_ranks_test.cc compatibility/golden_test.cc)
   target_link_libraries(simulated_tests PRIVATE shardkeep_convert GTest::gtest_main)
   add_test(NAME simulated_ranks COMMAND simulated_tests)
 
@@ -122,10 +127,11 @@ target_link_libraries(fuzz_pytorch PRIVATE test_support)
 target_compile_definitions(fuzz_pytorch
                            PRIVATE SHARDKEEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
-if(SHARDKEEP_FUZZ)
+if(sanitized AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/targets.cc)
   target_include_directories(fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_link_libraries(fuzz PRIVATE fuzz_pytorch shardkeep_cli -fsanitize=fuzzer)
+  add_test(NAME fuzz_seeds COMMAND fuzz --seeds)
 endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)

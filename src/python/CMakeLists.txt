@@ -1,10 +1,10 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir COMMAND_ERROR_IS_FATAL ANY
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN shardkeep NOMINSIZE ${sources})
+unify(_core)
 target_compile_options(nanobind-static PRIVATE -w)
 target_link_libraries(_core PRIVATE shardkeep shardkeep_internal)
 target_compile_definitions(_core PRIVATE SHARDKEEP_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-// Usage: fuzz --list
+// Usage: fuzz --list | --seeds
 //        SHARDKEEP_FUZZ=TARGET fuzz [LIBFUZZER_OPTION...] CORPUS_FOLDER|INPUT
 // scripts/fuzz runs it. Whatever the input, listing, verifying and loading must end, within their
 // memory, with success or an Error that is fit to print and does not blame Shardkeep itself.
@@ -72,9 +72,14 @@ class Fuzzer {
     return opens && verdict.damaged.empty();
   }
 
+  void check_seeds() {
+    require(!target_.seeds.empty(), "there is no seed");
+    for (const std::string& seed : target_.seeds) require(run(seed), "a seed is not sound");
+  }
+
   void plant_seeds(const Path& corpus) {
+    check_seeds();
     for (std::size_t i = 0; i < target_.seeds.size(); ++i) {
-      require(run(target_.seeds[i]), "a seed is not sound");
       std::ofstream(corpus / fmt::format("seed-{}", i), std::ios::binary) << target_.seeds[i];
     }
   }
@@ -96,9 +101,11 @@ void start(const std::string& last_argument) {
   const char* wanted = std::getenv("SHARDKEEP_FUZZ");  // NOLINT(concurrency-mt-unsafe)
   for (const FuzzTarget& target : fuzz_targets()) {
     if (last_argument == "--list") fmt::print("{}\n", target.name);
+    if (last_argument == "--seeds") Fuzzer(target).check_seeds();
     if (wanted != nullptr && target.name == wanted) fuzzer = new Fuzzer(target);
   }
-  if (last_argument == "--list") std::exit(0);  // NOLINT(concurrency-mt-unsafe)
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (last_argument == "--list" || last_argument == "--seeds") std::exit(0);
   require(fuzzer != nullptr, "set SHARDKEEP_FUZZ to one of the targets of --list");
   if (std::filesystem::is_directory(last_argument)) fuzzer->plant_seeds(last_argument);
 }
