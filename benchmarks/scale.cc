@@ -31,6 +31,7 @@ struct Trial {
   Path path;
   int ranks = 0;
   bool each_rank = false;
+  bool as_python = false;
 };
 
 Json summarize(const std::vector<Costs>& all, std::int64_t Costs::* figure, bool each_rank) {
@@ -83,7 +84,7 @@ void print(const Trial& trial, const char* call, int hosts, const std::vector<Co
                {"index_bytes", metadata_file_bytes(trial.path)},
                {"footer_bytes", footer_bytes(trial.path)}};
   // A load reads the index on other threads, whose time is not counted.
-  if (trial.action == "save") json["plan_seconds"] = critical_seconds(all);
+  if (trial.action == "save" && !trial.as_python) json["plan_seconds"] = critical_seconds(all);
   std::int64_t moved = 0;
   std::int64_t shares = 0;
   double most_over_share = 0;
@@ -104,17 +105,21 @@ void print(const Trial& trial, const char* call, int hosts, const std::vector<Co
                                      {"files", &Costs::files}}) {
     json[name] = summarize(all, figure, trial.each_rank);
   }
+  for (const Costs& costs : all) {
+    if (!costs.trace.empty()) json["traces"].push_back(costs.trace);
+  }
   fmt::print("{}\n", json.dump());
 }
 
-void run_rank(const Trial& trial, const std::shared_ptr<Communicator>& communicator) {
+/// The engine talks through `watched`, and the figures go to rank 0 through `communicator`.
+void run_rank(const Trial& trial, Meter& meter, const std::shared_ptr<Communicator>& watched,
+              const std::shared_ptr<Communicator>& communicator) {
   const RankState own = state_of(trial.workload, communicator->rank(), communicator->size());
-  const auto meter = std::make_shared<Meter>(communicator);
-  Engine engine(meter, hollow_storage([&](const Path& file) { meter->note_file(file); }),
+  Engine engine(watched, hollow_storage([&](const Path& file) { meter.note_file(file); }),
                 {.staging_bytes = 4 << 20, .timeout = kPatience});
   if (trial.ranks > 0) engine.workspace().open_data = open_data_late;
   const auto measure = [&](const char* name, const std::function<Report(const Observer&)>& call) {
-    Costs costs = meter->measure(call);
+    Costs costs = meter.measure(call);
     costs.share = std::llround(own.share);
     const auto all =
         wire::decode_all<Costs>(communicator->exchange({{0, wire::encode(costs)}}, kPatience));
@@ -131,9 +136,20 @@ void run_rank(const Trial& trial, const std::shared_ptr<Communicator>& communica
   }
   for (const char* name : {"first save", "repeated save"}) {
     measure(name, [&](const Observer& observer) {
+      if (trial.as_python) engine.agree("flatten the state", {});
       return engine.save(*own.state, trial.path, {.overwrite = true, .observer = observer});
     });
   }
+}
+
+void run_on(const Trial& trial, const std::shared_ptr<Communicator>& communicator) {
+  Meter meter(communicator->rank(), false);
+  run_rank(trial, meter, meter.watch(communicator), communicator);
+}
+
+void run_on(const Trial& trial, const std::shared_ptr<Network>& network) {
+  Meter meter(network->rank(), trial.each_rank);
+  run_rank(trial, meter, tree_communicator(meter.watch(network)), tree_communicator(network));
 }
 
 /// What each rank holds, for another planner to be given the same.
@@ -164,10 +180,13 @@ int run(int argc, char** argv) {
       ->check(CLI::IsMember({"save", "load", "convert", "describe"}));
   app.add_option("workload", trial.workload)
       ->required()
-      ->check(CLI::IsMember({"fsdp", "dp", "llama", "moe"}));
+      ->check(CLI::IsMember({"fsdp", "dp", "llama", "moe", "small"}));
   app.add_option("path", trial.path, "The checkpoint. A tmpfs can hold the largest");
   app.add_option("destination", destination, "Of the one-rank checkpoint that convert writes");
-  app.add_option("--simulate", trial.ranks, "So many ranks in this process, in place of MPI's");
+  auto* simulate =
+      app.add_option("--simulate", trial.ranks, "So many ranks in this process, in place of MPI's");
+  app.add_flag("--python", trial.as_python, "They talk as the ranks of a Python job do")
+      ->needs(simulate);
   app.add_flag("--each-rank", trial.each_rank, "Print the figures of every rank too");
   CLI11_PARSE(app, argc, argv);
 
@@ -178,12 +197,14 @@ int run(int argc, char** argv) {
     convert(*hollow_storage([](const Path&) {}), trial.path, destination, {.ranks = 1}, monitor);
   } else if (trial.ranks > 0) {
     widen_futex_table();
-    test::simulate(trial.ranks, [&](const auto& communicator) { run_rank(trial, communicator); });
+    const auto run_one = [&](const auto& others) { run_on(trial, others); };
+    trial.as_python ? test::simulate_network(trial.ranks, run_one)
+                    : test::simulate(trial.ranks, run_one);
   } else {
     exempt_threads_singly();
     int level = 0;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &level);
-    run_rank(trial, mpi::communicator(MPI_COMM_WORLD));
+    run_on(trial, mpi::communicator(MPI_COMM_WORLD));
     MPI_Finalize();
   }
   return 0;

@@ -11,7 +11,7 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      base/*.cc tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
 list(FILTER sources EXCLUDE REGEX "/cuda_[a-z]+\\.cc$")
-add_library(shardkeep ${sources} comm/relay.cc comm/single_process.cc)
+add_library(shardkeep ${sources} comm/relay.cc comm/single_process.cc comm/tree_communicator.cc)
 add_library(shardkeep::shardkeep ALIAS shardkeep)
 add_dependencies(shardkeep shardkeep_schemas)
 target_compile_features(shardkeep PUBLIC cxx_std_20)
@@ -62,7 +62,7 @@ set(alone codec/planes.cc tensor/cast.cc tensor/copy_kernels.cc)
 list(APPEND alone codec/chunk_codec.cc codec/decompress.cc)
 # The fuzzer and the scale benchmark link objects of their own in place of these.
 list(APPEND alone codec/checksum.cc codec/crc32.cc engine/pipeline/flows.cc
-     engine/pipeline/pipeline.cc engine/save/view_reader.cc formats/native/data_reader.cc)
+     engine/pipeline/pipeline.cc engine/save/view_reader.cc)
 set_source_files_properties(${alone} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 unify(shardkeep)
 

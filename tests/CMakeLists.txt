@@ -9,7 +9,8 @@ endif()
 
 add_library(test_support STATIC
             support/checks.cc support/faulty_storage.cc support/model.cc support/random.cc
-            support/simulated_disk.cc support/simulation.cc support/versions.cc)
+            support/simulated_disk.cc support/simulated_network.cc support/simulation.cc
+            support/turns.cc support/versions.cc comm/conformance.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardkeep shardkeep_internal GTest::gtest rapidcheck)
 unify(test_support)
@@ -39,7 +40,7 @@ add_test(NAME unit COMMAND unit_tests)
 if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
   set_source_files_properties(compatibility/golden_test.cc PROPERTIES COMPILE_DEFINITIONS
                               SHARDKEEP_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/compatibility/golden")
-  add_test_program(simulated_tests plan/router_test.cc engine/direct_read_test.cc
+  add_test_program(simulated_tests comm/tree_test.cc plan/router_test.cc engine/direct_read_test.cc
                    engine/many_ranks_test.cc compatibility/golden_test.cc)
   target_link_libraries(simulated_tests PRIVATE shardkeep_convert GTest::gtest_main)
   add_test(NAME simulated_ranks COMMAND simulated_tests)
@@ -108,7 +109,8 @@ if(NOT sanitized)
   target_link_libraries(victim PRIVATE shardkeep::mpi)
 
   # Objects, and not a library, so that they take the place of those that they replace.
-  add_executable(bench-scale ${PROJECT_SOURCE_DIR}/benchmarks/scale.cc support/simulation.cc
+  add_executable(bench-scale ${PROJECT_SOURCE_DIR}/benchmarks/scale.cc
+                 support/simulated_network.cc support/simulation.cc support/turns.cc
                  scale/heap.cc scale/hollow.cc scale/late_reader.cc scale/meter.cc
                  scale/workloads.cc)
   target_include_directories(bench-scale PRIVATE .)

@@ -8,6 +8,7 @@
 
 #include "base/backoff.h"
 #include "codec/wire.h"
+#include "shardkeep/error.h"
 
 namespace shardkeep {
 
@@ -39,13 +40,17 @@ class Communicator {
   virtual std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) = 0;
 
   /// Sends `sent` to the rank `to` while it receives `received` from `from`, with no copy of its
-  /// own. An empty one is left out. Only the ranks concerned call it, and they agree on the sizes.
+  /// own. An empty one is left out. On all ranks, `to` is the same number of ranks ahead and `from`
+  /// that many behind, going round, and the two ends agree on the sizes.
   /// After a failure the buffers may be written at any time, and must never be freed.
   virtual void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
                         Duration timeout) = 0;
 
-  /// The same ranks, on a line of their own. Null if this kind has no second one.
+  /// The same ranks, for calls that another thread makes at the same time. Null if that cannot be.
   virtual std::shared_ptr<Communicator> duplicate() { return nullptr; }
+
+  /// Says that this rank will make no more calls, so that the others need not wait to find out.
+  virtual void abandon(const Error& /*reason*/) noexcept {}
 
   /// Says that until further notice the calls above come from a background thread, while the
   /// caller's goes about its own communication.

@@ -90,6 +90,13 @@ void Engine::agree(const std::string& action, const std::optional<Error>& error)
   }
 }
 
+// A rank that was cut off while planning may have another plan than the others.
+void Engine::resume() {
+  finish_background();
+  group_.resume();
+  plans_ = {};
+}
+
 GatheredTensors Engine::gather(const State& state, const GatherOptions& options) {
   const auto gather = start<Gather>(options);
   return gather->guard([&] { return gather->tensors(state); });

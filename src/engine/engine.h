@@ -52,6 +52,9 @@ class Engine {
   /// Gives one outcome to work that each rank has done by itself, for `action`.
   void agree(const std::string& action, const std::optional<Error>& error);
 
+  /// See ProcessGroup::resume.
+  void resume();
+
   /// See ProcessGroup::interrupt.
   void interrupt(bool wanted) noexcept { group_.interrupt(wanted); }
 

@@ -190,7 +190,7 @@ std::optional<Error> ProcessGroup::tidy(const char* doing, Task::Work work) {
 std::optional<Error> ProcessGroup::forgive(const std::function<void()>& steps) {
   if (broken_by_) return broken_by_;
   auto error = error_from(steps);
-  if (error && error->code() == ErrorCode::kCommunication) broken_by_ = error;
+  if (error && error->code() == ErrorCode::kCommunication) fall_out_of_step(*error);
   return error;
 }
 
@@ -208,11 +208,27 @@ bool ProcessGroup::has_straggler(Clock::duration patience) {
 Error ProcessGroup::account_for(const Error& error) {
   const bool lost = error.code() == ErrorCode::kCommunication && !broken_by_;
   if (error_is_shared_ && !lost) return error;
-  broken_by_ = error;
-  return make_error(ErrorCode::kCommunication,
-                    "cannot {}: rank {} lost contact with the others, so the outcome is unknown "
-                    "and nothing was deleted: {}",
-                    action_, rank(), error);
+  Error cause = error;
+  if (error.code() != ErrorCode::kCommunication) {
+    cause = {error.code(),
+             fmt::format("rank {} has left the call: {}", rank(), error),
+             {rank(), error.key(), error.file()}};
+  }
+  fall_out_of_step(cause);
+  return make_error(
+      ErrorCode::kCommunication,
+      "cannot {}: the ranks lost contact, so the outcome is unknown and nothing was deleted: {}",
+      action_, cause);
+}
+
+void ProcessGroup::fall_out_of_step(const Error& cause) {
+  broken_by_ = cause;
+  communicator_->abandon(cause);
+}
+
+void ProcessGroup::resume() {
+  broken_by_.reset();
+  calls_ = 0;
 }
 
 }  // namespace shardkeep

@@ -109,8 +109,11 @@ class ProcessGroup final : public Peers {
   bool has_straggler(Clock::duration patience = {});
 
   /// For the end of a call that threw `error`. If the other ranks may not have thrown it too, the
-  /// group is out of step for good, and the result says so.
+  /// group is out of step, and the result says so.
   Error account_for(const Error& error);
+
+  /// Puts a group that was out of step back into use, once its communicator has connected afresh.
+  void resume();
 
  private:
   /// A busy rank answers within a heartbeat, and a stuck one says so after the timeout.
@@ -119,6 +122,7 @@ class ProcessGroup final : public Peers {
   bool watch(const Task& task, const Watcher& watcher) const;
   int supervise(const char* doing, Task& task, Duration patience, const Watcher& watcher);
   Outcome run_with(const char* doing, Task::Work work, Duration patience, const Watcher& watcher);
+  void fall_out_of_step(const Error& cause);
   void refuse_different_calls(const std::string& description);
   Error share(const std::optional<Error>& own, std::uint64_t failed_rank, Blame blame);
 

@@ -115,11 +115,10 @@ std::vector<Bytes> ViewReader::bytes(std::span<const View> views) const {
   return std::vector<Bytes>(views.size());
 }
 
-Clock::duration move_flows(const Flows& flows, ProcessGroup& group, Workspace& /*workspace*/,
+Clock::duration move_flows(const Flows& flows, ProcessGroup& /*group*/, Workspace& /*workspace*/,
                            Recorder& /*recorder*/, std::int64_t /*moved*/) {
   for (const auto* way : {&flows.sends, &flows.receives}) {
-    for (const Flow& flow : *way)
-      dynamic_cast<scale::Meter&>(group.communicator()).note_peer(flow.peer);
+    for (const Flow& flow : *way) scale::Meter::of_this_thread().note_peer(flow.peer);
   }
   return {};
 }

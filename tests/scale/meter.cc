@@ -11,7 +11,13 @@ std::int64_t cpu_nanoseconds() {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
+thread_local Meter* own_meter = nullptr;
+
 }  // namespace
+
+Meter::Meter(int rank, bool traces) : rank_(rank), traces_(traces) { own_meter = this; }
+
+Meter& Meter::of_this_thread() { return *own_meter; }
 
 Costs Meter::measure(const std::function<Report(const Observer&)>& call) {
   costs_ = {};
@@ -43,7 +49,7 @@ void Meter::aside(const std::function<void()>& work) {
 
 void Meter::note_peer(int peer) {
   const Charge none(nullptr);
-  if (peer != rank()) peers_.insert(peer);
+  if (peer != rank_) peers_.insert(peer);
 }
 
 void Meter::note_file(const std::string& name) {
@@ -55,53 +61,108 @@ void Meter::add_traffic(std::size_t bytes) {
   (planning_ ? costs_.plan_bytes : costs_.commit_bytes) += static_cast<std::int64_t>(bytes);
 }
 
-void Meter::add_messages(const std::vector<Message>& messages) {
-  for (const Message& message : messages) {
-    if (message.peer == rank()) continue;
-    note_peer(message.peer);
-    add_traffic(message.bytes.size());
-    ++costs_.messages;
-    costs_.message_bytes += std::ssize(message.bytes);
-  }
-}
-
-void Meter::minimum(std::span<std::uint64_t> numbers, Duration timeout) {
-  aside([&] { real_->minimum(numbers, timeout); });
-  add_traffic(2 * numbers.size_bytes());
-}
-
-std::uint64_t Meter::sum(std::uint64_t number, Duration timeout) {
-  aside([&] { number = real_->sum(number, timeout); });
-  add_traffic(2 * sizeof number);
-  return number;
+void Meter::add_message(int sender, int receiver, std::size_t bytes) {
+  if (sender == receiver) return;
+  note_peer(sender == rank_ ? receiver : sender);
+  add_traffic(bytes);
+  ++costs_.messages;
+  const auto length = static_cast<std::int64_t>(bytes);
+  costs_.message_bytes += length;
+  if (traces_) costs_.trace.insert(costs_.trace.end(), {sender, receiver, length});
 }
 
 // What crosses between ranks is copied on both sides, so that each rank frees what it allocated.
-void Meter::broadcast(Bytes& bytes, int root, Duration timeout) {
-  Bytes passing;
-  aside([&] { real_->broadcast(passing = bytes, root, timeout); });
-  bytes = passing;
-  add_traffic(2 * bytes.size());
-  const Charge none(nullptr);
-  passing = Bytes();
+class Meter::MeteredCommunicator final : public Communicator {
+ public:
+  MeteredCommunicator(Meter& meter, std::shared_ptr<Communicator> real)
+      : meter_(meter), real_(std::move(real)) {}
+
+  int rank() const override { return real_->rank(); }
+  int size() const override { return real_->size(); }
+  int ranks_on_host() const override { return real_->ranks_on_host(); }
+
+  void minimum(std::span<std::uint64_t> numbers, Duration timeout) override {
+    meter_.aside([&] { real_->minimum(numbers, timeout); });
+    meter_.add_traffic(2 * numbers.size_bytes());
+  }
+
+  std::uint64_t sum(std::uint64_t number, Duration timeout) override {
+    meter_.aside([&] { number = real_->sum(number, timeout); });
+    meter_.add_traffic(2 * sizeof number);
+    return number;
+  }
+
+  void broadcast(Bytes& bytes, int root, Duration timeout) override {
+    Bytes passing;
+    meter_.aside([&] { real_->broadcast(passing = bytes, root, timeout); });
+    bytes = passing;
+    meter_.add_traffic(2 * bytes.size());
+    const Charge none(nullptr);
+    passing = Bytes();
+  }
+
+  std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) override {
+    std::vector<Message> passing;
+    meter_.aside([&] {
+      passing = real_->exchange(outgoing, timeout);
+      for (const auto& [peer, bytes] : outgoing) meter_.add_message(rank(), peer, bytes.size());
+      for (const auto& [peer, bytes] : passing) meter_.add_message(peer, rank(), bytes.size());
+    });
+    std::vector<Message> incoming = passing;
+    const Charge none(nullptr);
+    passing = std::vector<Message>();
+    return incoming;
+  }
+
+  void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
+                Duration timeout) override {
+    meter_.aside([&] { real_->transfer(to, sent, from, received, timeout); });
+  }
+
+ private:
+  Meter& meter_;
+  const std::shared_ptr<Communicator> real_;
+};
+
+// The ranks of a tree take different numbers of steps, so these are not timed.
+class Meter::MeteredNetwork final : public Network {
+ public:
+  MeteredNetwork(Meter& meter, std::shared_ptr<Network> real)
+      : meter_(meter), real_(std::move(real)) {}
+
+  int rank() const override { return real_->rank(); }
+  int size() const override { return real_->size(); }
+  int ranks_on_host() const override { return real_->ranks_on_host(); }
+
+  void connect(int peer, Duration timeout) override {
+    const Charge none(nullptr);
+    real_->connect(peer, timeout);
+  }
+
+  void disconnect(int peer) override { real_->disconnect(peer); }
+
+  void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
+                Duration timeout) override {
+    const Charge none(nullptr);
+    if (!received.empty()) meter_.add_message(from, rank(), received.size());
+    if (!sent.empty()) meter_.add_message(rank(), to, sent.size());
+    real_->transfer(to, sent, from, received, timeout);
+  }
+
+  std::shared_ptr<Network> duplicate() override { return meter_.watch(real_->duplicate()); }
+  void abandon(const Error& reason) noexcept override { real_->abandon(reason); }
+
+ private:
+  Meter& meter_;
+  const std::shared_ptr<Network> real_;
+};
+
+std::shared_ptr<Communicator> Meter::watch(std::shared_ptr<Communicator> real) {
+  return std::make_shared<MeteredCommunicator>(*this, std::move(real));
 }
 
-std::vector<Message> Meter::exchange(std::vector<Message> outgoing, Duration timeout) {
-  std::vector<Message> passing;
-  aside([&] {
-    passing = real_->exchange(outgoing, timeout);
-    add_messages(outgoing);
-    add_messages(passing);
-  });
-  std::vector<Message> incoming = passing;
-  const Charge none(nullptr);
-  passing = std::vector<Message>();
-  return incoming;
-}
-
-void Meter::transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
-                     Duration timeout) {
-  aside([&] { real_->transfer(to, sent, from, received, timeout); });
+std::shared_ptr<Network> Meter::watch(std::shared_ptr<Network> real) {
+  return std::make_shared<MeteredNetwork>(*this, std::move(real));
 }
 
 }  // namespace shardkeep::scale

@@ -1,21 +1,21 @@
 #pragma once
 
-#include <map>
 #include <set>
 #include <string>
 
-#include "comm/communicator.h"
+#include "comm/network.h"
 #include "scale/heap.h"
 #include "shardkeep/report.h"
 
 namespace shardkeep::scale {
 
-/// What one rank spent on one call. Traffic counts both ways, and a reduction or a broadcast as its
-/// payload, once each way.
+/// What one rank spent on one call. Traffic counts both ways. On a Network it is every message. On
+/// another Communicator, a reduction or a broadcast counts as its payload, once each way.
 struct Costs {
   static auto fields(auto& self) {
     return std::tie(self.memory, self.messages, self.message_bytes, self.plan_bytes,
-                    self.commit_bytes, self.peers, self.files, self.moved, self.share, self.steps);
+                    self.commit_bytes, self.peers, self.files, self.moved, self.share, self.steps,
+                    self.trace);
   }
 
   std::int64_t memory = 0;         ///< The peak of its heap, since its engine was made.
@@ -29,12 +29,23 @@ struct Costs {
   std::int64_t share = 0;          ///< Its bytes, each divided by the number of its replicas.
   /// Nanoseconds of CPU time before each call of the communicator, while planning.
   std::vector<std::int64_t> steps = {};
+  /// If asked for, three numbers for each message on a Network: sender, receiver and length.
+  std::vector<std::int64_t> trace = {};
 };
 
-/// A communicator that counts what passes through it, and its rank's heap and CPU time in between.
-class Meter final : public Communicator {
+/// Counts what one rank sends, and its heap and CPU time in between. It belongs to the thread that
+/// made it.
+class Meter {
  public:
-  explicit Meter(std::shared_ptr<Communicator> real) : real_(std::move(real)) {}
+  Meter(int rank, bool traces);
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+
+  static Meter& of_this_thread();
+
+  /// These count what passes through them. The meter must outlive them.
+  std::shared_ptr<Communicator> watch(std::shared_ptr<Communicator> real);
+  std::shared_ptr<Network> watch(std::shared_ptr<Network> real);
 
   /// `call` gets an observer to pass on. What it leaves on the heap counts in later calls too.
   Costs measure(const std::function<Report(const Observer&)>& call);
@@ -42,23 +53,17 @@ class Meter final : public Communicator {
   void note_peer(int peer);
   void note_file(const std::string& name);
 
-  int rank() const override { return real_->rank(); }
-  int size() const override { return real_->size(); }
-  int ranks_on_host() const override { return real_->ranks_on_host(); }
-  void minimum(std::span<std::uint64_t> numbers, Duration timeout) override;
-  std::uint64_t sum(std::uint64_t number, Duration timeout) override;
-  void broadcast(Bytes& bytes, int root, Duration timeout) override;
-  std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) override;
-  void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
-                Duration timeout) override;
-
  private:
+  class MeteredCommunicator;
+  class MeteredNetwork;
+
   /// Runs `work` with the clock stopped and the heap uncounted.
   void aside(const std::function<void()>& work);
   void add_traffic(std::size_t bytes);
-  void add_messages(const std::vector<Message>& messages);
+  void add_message(int sender, int receiver, std::size_t bytes);
 
-  std::shared_ptr<Communicator> real_;
+  const int rank_;
+  const bool traces_;
   HeapAccount heap_;
   Costs costs_;
   bool planning_ = false;

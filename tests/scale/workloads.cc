@@ -73,6 +73,15 @@ RankState fsdp(int rank, int ranks) {
   return builder.result;
 }
 
+/// Real Python ranks can hold it, to be compared with simulated ones.
+RankState small_tensors(int rank, int ranks) {
+  Builder builder;
+  for (int i = 0; i < 300; ++i) {
+    builder.add(fmt::format("weight{}", i), DType::kF32, {1, 4}, {{ranks, 4}, {rank, 0}});
+  }
+  return builder.result;
+}
+
 /// A parameter of a Megatron layer, and how tensor parallelism cuts it.
 struct Parameter {
   std::string name;
@@ -206,6 +215,7 @@ RankState mixture_of_experts(int rank, int ranks) {
 
 RankState state_of(const std::string& workload, int rank, int ranks) {
   if (workload == "fsdp") return fsdp(rank, ranks);
+  if (workload == "small") return small_tensors(rank, ranks);
   if (workload == "llama") return llama(rank, ranks);
   if (workload == "moe") return mixture_of_experts(rank, ranks);
   if (workload != "dp")

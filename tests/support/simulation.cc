@@ -1,14 +1,9 @@
 #include "support/simulation.h"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <condition_variable>
-#include <deque>
-#include <mutex>
-#include <thread>
 
 #include "base/errors.h"
+#include "support/turns.h"
 
 namespace shardkeep::test {
 namespace {
@@ -24,12 +19,7 @@ struct Round {
 
 class Job {
  public:
-  explicit Job(int ranks) : size(ranks), turns_(ranks), left_(ranks) {}
-
-  void await_turn(int rank) {
-    std::unique_lock lock(mutex_);
-    turns_[rank].wait(lock, [&] { return running_ == rank; });
-  }
+  explicit Job(int ranks) : size(ranks), turns(ranks), left_(ranks) {}
 
   /// Calls `put` on this round, lets all other ranks do so too, and returns the round.
   Round& meet(int rank, std::string_view call, const std::function<void(Round&)>& put) {
@@ -37,7 +27,7 @@ class Job {
     filling_.out_of_step = filling_.out_of_step || filling_.call != call;
     if (!filling_.out_of_step) put(filling_);
     pass_turn(rank);
-    await_turn(rank);
+    turns.await(rank);
     if (full_.out_of_step) fail(ErrorCode::kCommunication, "another rank did not call {}", call);
     return full_;
   }
@@ -49,6 +39,7 @@ class Job {
   }
 
   const int size;
+  Turns turns;
 
  private:
   void pass_turn(int rank) {
@@ -58,39 +49,13 @@ class Job {
       full_ = std::exchange(filling_, {});
       full_.out_of_step = full_.out_of_step || leavers_ > 0;
     } while (left_[rank]);
-    {
-      const std::lock_guard lock(mutex_);
-      running_ = rank;
-    }
-    turns_[rank].notify_one();
+    turns.give_to(rank);
   }
 
-  std::mutex mutex_;  // Guards running_. The rest belongs to the rank that is running.
-  int running_ = 0;
-  std::deque<std::condition_variable> turns_;
   std::vector<bool> left_;
   int leavers_ = 0;
   Round filling_;
   Round full_;
-};
-
-/// While it lives, new threads get no guard page. With one, each stack is two mappings of the
-/// 65,530 that Linux allows a process.
-class UnguardedStacks {
- public:
-  UnguardedStacks() { set_guard(0); }
-  UnguardedStacks(const UnguardedStacks&) = delete;
-  UnguardedStacks& operator=(const UnguardedStacks&) = delete;
-  ~UnguardedStacks() { set_guard(4096); }
-
- private:
-  static void set_guard(std::size_t bytes) {
-    pthread_attr_t attributes;
-    pthread_getattr_default_np(&attributes);
-    pthread_attr_setguardsize(&attributes, bytes);
-    pthread_setattr_default_np(&attributes);
-    pthread_attr_destroy(&attributes);
-  }
 };
 
 class Member final : public Communicator {
@@ -159,21 +124,8 @@ class Member final : public Communicator {
 
 void simulate(int ranks, const std::function<void(const std::shared_ptr<Communicator>&)>& body) {
   Job job(ranks);
-  std::vector<std::optional<Error>> errors(ranks);
-  {
-    const UnguardedStacks unguarded;
-    std::vector<std::jthread> threads(ranks);
-    for (int rank = ranks; rank-- > 0;) {  // Rank 0 is last, since it starts at once.
-      threads[rank] = std::jthread([&, rank] {
-        job.await_turn(rank);
-        errors[rank] = error_from([&] { body(std::make_shared<Member>(job, rank)); });
-        job.leave(rank);
-      });
-    }
-  }
-  for (const std::optional<Error>& error : errors) {
-    if (error) throw Error(*error);
-  }
+  job.turns.run([&](int rank) { body(std::make_shared<Member>(job, rank)); },
+                [&](int rank) { job.leave(rank); });
 }
 
 }  // namespace shardkeep::test
