@@ -1,10 +1,16 @@
 // shardkeep._core. It is private to the package, and shardkeep/_core.pyi describes it.
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 
+#include "formats/native/filenames.h"
+#include "plan/layout.h"
+#include "plan/reserved_keys.h"
 #include "python/calls.h"
 #include "python/values.h"
 #include "shardkeep/memory.h"
+#include "storage/paths.h"
 
 namespace shardkeep::python {
 namespace {
@@ -13,20 +19,26 @@ using namespace nb::literals;
 
 void bind_errors(nb::module_& module) {
   nb::enum_<ErrorCode>(module, "ErrorCode", "The kind of an Error.")
-      .value("INVALID_ARGUMENT", ErrorCode::kInvalidArgument)
-      .value("MISMATCH", ErrorCode::kMismatch)
-      .value("NOT_FOUND", ErrorCode::kNotFound)
-      .value("ALREADY_EXISTS", ErrorCode::kAlreadyExists)
-      .value("CORRUPT", ErrorCode::kCorrupt)
-      .value("REPLACED", ErrorCode::kReplaced)
-      .value("UNSUPPORTED", ErrorCode::kUnsupported)
-      .value("STORAGE", ErrorCode::kStorage)
-      .value("DEVICE", ErrorCode::kDevice)
-      .value("OUT_OF_MEMORY", ErrorCode::kOutOfMemory)
-      .value("TIMEOUT", ErrorCode::kTimeout)
-      .value("COMMUNICATION", ErrorCode::kCommunication)
-      .value("INTERRUPTED", ErrorCode::kInterrupted)
-      .value("INTERNAL", ErrorCode::kInternal);
+      .value("INVALID_ARGUMENT", ErrorCode::kInvalidArgument,
+             "The caller's input is wrong, or the ranks disagree about it.")
+      .value("MISMATCH", ErrorCode::kMismatch,
+             "The checkpoint does not hold what a load asked for.")
+      .value("NOT_FOUND", ErrorCode::kNotFound, "There is no checkpoint at the path.")
+      .value("ALREADY_EXISTS", ErrorCode::kAlreadyExists,
+             "The path is taken, and overwriting was not asked for.")
+      .value("CORRUPT", ErrorCode::kCorrupt, "A file is damaged, incomplete or missing.")
+      .value("REPLACED", ErrorCode::kReplaced,
+             "The checkpoint was replaced or removed while it was being read.")
+      .value("UNSUPPORTED", ErrorCode::kUnsupported,
+             "A format, a type or a feature that this version lacks.")
+      .value("STORAGE", ErrorCode::kStorage, "The file system refused or failed.")
+      .value("DEVICE", ErrorCode::kDevice, "The accelerator's driver refused or failed.")
+      .value("OUT_OF_MEMORY", ErrorCode::kOutOfMemory, "Memory could not be allocated.")
+      .value("TIMEOUT", ErrorCode::kTimeout, "A rank made no progress for too long.")
+      .value("COMMUNICATION", ErrorCode::kCommunication,
+             "The ranks lost contact, so the outcome is unknown.")
+      .value("INTERRUPTED", ErrorCode::kInterrupted, "A rank was told to stop, as by Ctrl-C.")
+      .value("INTERNAL", ErrorCode::kInternal, "A fault of Shardkeep's own.");
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {
       std::rethrow_exception(thrown);
@@ -81,6 +93,16 @@ void bind_options(nb::module_& module) {
       .def("fields", [](const LoadReport& report) { return from_report(report); });
 }
 
+/// The names and limits that the package must have just as the engine does.
+void bind_conventions(nb::module_& module) {
+  module.attr("SMALL_TENSOR_BYTES") = kSmallTensorBytes;
+  module.def("is_note", [](nb::handle key) { return is_note(to_key(key)); });
+  module.def("rank_copies_step",
+             [](bool is_buffer) { return RankCopiesKey{{}, is_buffer}.key().steps().back().text; });
+  module.def("manifest_path",
+             [](const Path& folder) { return resolve_path(folder) / native::kManifestName; });
+}
+
 nb::object memory(std::optional<int> cuda_device) {
   const MemoryInfo info = memory_info(cuda_device ? Location::cuda(*cuda_device) : Location());
   return nb::make_tuple(info.free, info.total);
@@ -95,6 +117,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("version") = SHARDKEEP_VERSION;
   bind_errors(module);
   bind_options(module);
+  bind_conventions(module);
   bind_state(module);
   bind_session(module);
   bind_manager(module);

@@ -286,3 +286,26 @@ def test_a_rank_whose_common_state_is_not_rank_0s_warns_as_in_megatron(path):
     assert first == second == []
     assert third[0].startswith("rank 2's common state differs")
     assert third[0].endswith("in 'seen'")
+
+
+def save_poll_and_load(path):
+    rank, groups, make_group = dist.get_rank(), [], dist.ProcessGroupGloo
+    dist.ProcessGroupGloo = lambda *more, **options: (
+        groups.append(1) or make_group(*more, **options)
+    )
+    shardkeep.Checkpointer.inspect = None
+    half = ShardedTensor.from_rank_offsets("w", torch.full([2], rank), (0, rank, 2))
+    state = {"w": half, "o": ShardedObject("o", [torch.ones(1)], (2,), (rank,)), "step": 3}
+    strategy, queue = FullyParallelSaveStrategyWrapper(None, dist.group.WORLD), ours.AsyncQueue()
+    queue.schedule_async_request(ours.save(state, path, strategy, async_sharded_save=True))
+    while not queue.maybe_finalize_async_calls():
+        pass
+    half.data.fill_(7)
+    assert ours.load(state, path, strict="raise_all")["w"].tolist() == [rank] * 2
+    shardkeep.save({"step": 3}, path.with_name("beside"))
+    return len(groups)
+
+
+def test_a_job_opens_one_group_and_loads_without_a_listing(path):
+    assert on_ranks(2, save_poll_and_load, path) == [1, 1]
+    assert set(entries(path)) == {"w", "o/shard_0_2", "o/shard_1_2", "common_state/shard_0_1"}

@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import datetime
 import enum
+import functools
+import json
 import math
 import operator
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Final, TypeAlias, TypeVar
 
 from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
+from shardkeep._listing import Listing, listing_of
 from shardkeep._runtime import _gather
 from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
 from shardkeep._runtime._options import (
@@ -24,7 +27,9 @@ from shardkeep._runtime._options import (
 )
 from shardkeep._runtime._reports import LoadReport, Report, with_dotted_keys
 from shardkeep._runtime._saving import Saving
+from shardkeep._state import _flat_state, _values
 from shardkeep._state._unflatten import Unflattener
+from shardkeep._wrappers import FlatState
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -40,6 +45,7 @@ SINGLE_PROCESS: Final = _Alone.SINGLE_PROCESS
 
 Group: TypeAlias = "ProcessGroup | _Alone | None"
 Timeout = float | datetime.timedelta | None
+_Result = TypeVar("_Result")
 
 
 def resolve(group: Group) -> Any:
@@ -70,6 +76,8 @@ def _limits(staging_bytes: int | None, timeout: Timeout) -> Limits:
 
 
 def planner_for(state: object) -> Planner:
+    if isinstance(state, FlatState):
+        return Planner(functools.partial(_flat_state.plan_load, state))
     return Planner(
         lambda stored, requests: Unflattener(requests).plan(state, stored),
         lambda step: not isinstance(state, Mapping) or step in state,
@@ -90,7 +98,7 @@ class Checkpointer:
         staging_bytes: A hard cap on the host memory that tensors pass through, of 4 MiB or more.
             By default a blocking call takes 64 MiB, and `save_async` what it needs if that is free.
         timeout: How many seconds to wait for a rank that makes no progress. The default is 600.
-        threads: That copy, checksum and do I/O. The default is 2 to 4.
+        threads: How many threads copy, checksum and do I/O. The default is 2 to 4.
     """
 
     def __init__(
@@ -111,7 +119,7 @@ class Checkpointer:
         session = _core.Session(
             gloo, self._limits.staging_bytes, threads or 0, self._limits.timeout_ms
         )
-        self._own_calls = Calls(session, gloo.size if gloo else 1, self._limits)
+        self._own_calls = Calls(session, gloo, self._limits)
 
     def _with_limits(self, staging_bytes: int | None, timeout: Timeout) -> Checkpointer:
         """One that takes turns with this on the same engine and connections."""
@@ -139,14 +147,16 @@ class Checkpointer:
     ) -> Report:
         """Writes the folder `path`, which all ranks must share. It is durable on return.
 
-        Keyword arguments, which are off by default:
+        The keywords are all off by default.
+
+        Keyword Args:
             overwrite: Replace a checkpoint at `path`. It stays whole until the new one is.
             compress: Compress tensors without loss, bfloat16 weights to about two thirds. A load
                 needs no option.
             check_replicas: Compare in full what several ranks hold, and fail unless it is equal,
                 a module's buffers apart. Without it, large tensors are compared by a sample, and
                 each rank's copy of a value or a small tensor is kept if they differ.
-            progress: Called about ten times a second, on another thread.
+            progress: Called with a `Progress` about ten times a second, on another thread.
         """
         calls = self._calls
         with calls.turn():
@@ -184,16 +194,19 @@ class Checkpointer:
     ) -> LoadReport:
         """Fills `state` in place from a checkpoint of any layout, or of another format.
 
-        Keyword arguments, beside `progress`. The defaults are True, True, "own" and "auto":
+        Keyword Args:
             strict: Whether it is an error if a key is not stored, or if no rank asks for one that
-                is stored below a top-level key of `state`. If not, the report lists them.
+                is stored below a top-level key of `state`. If not, the report lists them. The
+                default is True.
             cast: Whether float16, bfloat16, float32 and float64 may be loaded as one another.
+                The default is True.
             per_rank: For a PerRank, or what differed between the ranks, from another number of
-                ranks. With "own" that is an error, with "own_or_skip" it counts as missing, and
-                with "first" every rank gets the first one's. With "all", a PerRank gets a list of
-                every saving rank's, whatever their number.
+                ranks. With "own", the default, that is an error. With "own_or_skip" it counts as
+                missing, and with "first" every rank gets the first one's. With "all", a PerRank
+                gets a list of every saving rank's, whatever their number.
             replicas: Whether ranks that want the same bytes "read_each" or "read_once" and pass
-                them on. "auto" is the second if they are on several hosts.
+                them on. "auto", the default, is the second if they are on several hosts.
+            progress: Called with a `Progress` about ten times a second, on another thread.
         """
         calls = self._calls
         with calls.turn():
@@ -202,14 +215,63 @@ class Checkpointer:
             return LoadReport(**with_dotted_keys(report.fields()))
 
     def gather(self, tensor: Any, dst: int = 0) -> Any:
-        """A CPU tensor on the rank `dst`, counted within the group, and None on the others.
+        """Returns a CPU tensor on the rank `dst`, counted within the group, and None elsewhere.
 
-        A DTensor or a Shard is assembled. Any other tensor is this rank's batch: the batches are
-        joined along axis 0 in the order of the ranks, and their lengths may differ.
+        A DTensor, a Shard or Shards is assembled. Any other tensor is this rank's batch: the
+        batches are joined along axis 0 in the order of the ranks, and their lengths may differ.
         """
         calls = self._calls
         with calls.turn():
             return _gather.gather(calls, tensor, dst)
+
+    def inspect(self, path: PathLike) -> Listing:
+        """Lists the checkpoint at `path`, as `shardkeep.inspect` does, but on all ranks together.
+
+        They share the reading of a Shardkeep checkpoint's index. Each still gets the whole
+        listing, so where a load's report says enough, prefer that in a large job.
+        """
+        calls = self._calls
+        with calls.turn():
+            return listing_of(calls.session.take_inventory(path)[1])
+
+    def agree(self, action: str, work: Callable[[], _Result]) -> _Result:
+        """Calls `work` on each rank, and returns this rank's result once all have succeeded.
+
+        If it raises on any rank, all raise the same Error. Put in it what a hook does before a
+        save or after a load, so that a rank that fails does not leave the others waiting.
+
+        Args:
+            action: What the error says could not be done: "cannot ACTION: ...". It must be the
+                same on all ranks.
+            work: It must not call this Checkpointer. An Error that it raises keeps its code. Any
+                other exception becomes the cause of one with the code INVALID_ARGUMENT.
+        """
+        calls = self._calls
+        with calls.turn():
+            return calls.agreed(action, work)
+
+    def sum(self, number: int) -> int:
+        """Adds up an integer from each rank, modulo 2**64, and returns the sum on all of them."""
+        calls = self._calls
+        with calls.turn():
+            own = calls.agreed("add up numbers", lambda: operator.index(number) % 2**64)
+            return calls.peers.sum(own)
+
+    def compare(self, values: Mapping[str, Any]) -> list[str]:
+        """Returns the sorted names at which this rank's `values` differ from the first rank's.
+
+        A name that only one of the two has is among them. Values are equal if they would be stored
+        alike, bit for bit. Only the names and a hash of each value are sent.
+        """
+
+        def digests() -> dict[str, str]:
+            return {str(name): _values.digest(item, (str(name),)) for name, item in values.items()}
+
+        calls = self._calls
+        with calls.turn():
+            own = calls.agreed("compare values", digests)
+            first = json.loads(calls.peers.from_first_rank(json.dumps(own).encode()))
+            return sorted({name for name, _ in own.items() ^ first.items()})
 
     def release(self) -> None:
         """Gives the staging pool back until the next call."""

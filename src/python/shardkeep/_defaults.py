@@ -8,6 +8,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer, Group, Timeout, resolve
+from shardkeep._listing import Listing
 from shardkeep._runtime._calls import PathLike, Planner
 from shardkeep._runtime._options import LoadKeywords, LoadOptions, SaveKeywords
 from shardkeep._runtime._reports import LoadReport, OnProgress, Report
@@ -31,7 +32,16 @@ _start_afresh()
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def default_for(group: Group, staging_bytes: int | None, timeout: Timeout) -> Checkpointer:
+def default_checkpointer(
+    group: Group = None, *, staging_bytes: int | None = None, timeout: Timeout = None
+) -> Checkpointer:
+    """Returns the Checkpointer that `save`, `load` and `gather` use for `group`.
+
+    A hook that takes it shares one set of connections and one staging pool with the rest of the
+    program, and its calls wait for the program's background save. The first call for a group is
+    collective, and later ones are cheap. The arguments are as for `Checkpointer`, and the limits
+    hold only for calls through the object that is returned.
+    """
     members, is_alone = resolve(group), group is SINGLE_PROCESS
     with _lock:
         known = _checkpointers.setdefault(members, {})
@@ -51,8 +61,14 @@ def save(
     timeout: Timeout = None,
     **keywords: Unpack[SaveKeywords],
 ) -> Report:
-    """Writes `state` to the folder `path`. Every rank calls it. See Checkpointer and its `save`."""
-    return default_for(group, staging_bytes, timeout).save(state, path, **keywords)
+    """Writes `state` to the folder `path`, and returns once it is durable. Every rank calls it.
+
+    `state` is usually a dict, of modules, optimizers, tensors and plain values.
+    `group`, `staging_bytes` and `timeout` are as for `Checkpointer`, and the other keywords as for
+    `Checkpointer.save`.
+    """
+    checkpointer = default_checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+    return checkpointer.save(state, path, **keywords)
 
 
 def save_async(
@@ -65,8 +81,13 @@ def save_async(
     timeout: Timeout = None,
     **keywords: Unpack[SaveKeywords],
 ) -> Saving:
-    """As `save`, but it writes in the background. See Checkpointer and its `save_async`."""
-    return default_for(group, staging_bytes, timeout).save_async(state, path, lazy=lazy, **keywords)
+    """Captures `state`, and writes it to `path` in the background. Every rank calls it.
+
+    `group`, `staging_bytes` and `timeout` are as for `Checkpointer`, and the other keywords as for
+    `Checkpointer.save_async`.
+    """
+    checkpointer = default_checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+    return checkpointer.save_async(state, path, lazy=lazy, **keywords)
 
 
 def load(
@@ -78,8 +99,14 @@ def load(
     timeout: Timeout = None,
     **keywords: Unpack[LoadKeywords],
 ) -> LoadReport:
-    """Fills `state` in place from `path`. Every rank calls it. See Checkpointer and its `load`."""
-    return default_for(group, staging_bytes, timeout).load(state, path, **keywords)
+    """Fills `state` in place from the checkpoint at `path`. Every rank calls it.
+
+    The checkpoint may come from any number of ranks, or be of DCP, safetensors or torch.save.
+    `group`, `staging_bytes` and `timeout` are as for `Checkpointer`, and the other keywords as for
+    `Checkpointer.load`.
+    """
+    checkpointer = default_checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+    return checkpointer.load(state, path, **keywords)
 
 
 def gather(
@@ -90,21 +117,48 @@ def gather(
     staging_bytes: int | None = None,
     timeout: Timeout = None,
 ) -> Any:
-    """A CPU tensor on `dst`, and None elsewhere. Every rank calls it. See `Checkpointer.gather`."""
-    return default_for(group, staging_bytes, timeout).gather(tensor, dst)
+    """Assembles `tensor` on the CPU of the rank `dst`, and returns None on the others.
 
-
-def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
-    """The whole nested state at `path`, in host memory. It is not collective.
-
-    `path` is a checkpoint of ours, of DCP, of safetensors or torch.save. What was saved as a
-    PerRank, or differed between the ranks, comes back as a PerRank with a list of every rank's
-    value. A module's buffers and extra state are the first rank's.
+    Every rank calls it. `Checkpointer.gather` says what is assembled, and the keywords are as for
+    `Checkpointer`.
     """
+    checkpointer = default_checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+    return checkpointer.gather(tensor, dst)
+
+
+def _finish_saves() -> None:
     with _lock:
         others = [other for known in _checkpointers.values() for other in known.values()]
     for other in others:
         other._own_calls.finish_saving()
+
+
+def inspect(path: PathLike) -> Listing:
+    """Lists the checkpoint at `path`, in any format that `load` takes. It is not collective.
+
+    For example::
+
+        for name, tensor in shardkeep.inspect("run/step-1000").tensors.items():
+            print(name, tensor.dtype, tensor.shape)
+
+    It reads no tensor data, and so finds no damage there; `ckpt-inspect verify` does.
+
+    Raises:
+        Error: With the code NOT_FOUND if there is no finished checkpoint, and CORRUPT if its
+            index is damaged.
+    """
+    _finish_saves()
+    return Checkpointer(SINGLE_PROCESS).inspect(path)
+
+
+def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
+    """Returns the whole nested state at `path`, in host memory. It is not collective.
+
+    `path` is a checkpoint of Shardkeep, DCP, safetensors or torch.save. What was saved as a
+    PerRank, or differed between the ranks, comes back as a PerRank with a list of every rank's
+    value. A module's buffers and extra state are the first rank's.
+    """
+    _finish_saves()
     calls = Checkpointer(SINGLE_PROCESS)._calls
     options = LoadOptions(per_rank="all", progress=progress)
     with calls.turn():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from shardkeep import _core
 from shardkeep._checkpointer import Checkpointer, planner_for
-from shardkeep._defaults import default_for
+from shardkeep._defaults import default_checkpointer
 from shardkeep._errors import Error
 from shardkeep._runtime._calls import PathLike, describe
 from shardkeep._runtime._options import (
@@ -37,11 +37,12 @@ class Manager:
     is collective, as are all its methods but `path_of`.
 
     Args:
+        root: The folder of the run, which all ranks must share.
         keep: How many steps to keep. None keeps all.
         keep_every: Multiples of this are kept as well.
         save_on_signals: Signals, such as SIGTERM, that make `save_requested` true instead of
             ending the process.
-        checkpointer: To choose the group, the pool or the timeout.
+        checkpointer: Give one to choose the group, the pool or the timeout.
     """
 
     last_restore: RestoreReport | None
@@ -58,7 +59,7 @@ class Manager:
     ) -> None:
         self.last_restore = None
         self._root = root
-        self._checkpointer = checkpointer or default_for(None, None, None)
+        self._checkpointer = checkpointer or default_checkpointer()
         calls = self._checkpointer._calls
         with calls.turn():
             signals = [int(signal) for signal in save_on_signals]
@@ -131,6 +132,7 @@ class Manager:
             return self._impl.steps()
 
     def latest(self) -> int | None:
+        """The highest of `steps`, or None if the run has no step yet."""
         return max(self.steps(), default=None)
 
     def sweep(self) -> SweepReport:
@@ -151,4 +153,5 @@ class Manager:
             return self._impl.save_requested()
 
     def path_of(self, step: int) -> pathlib.Path:
+        """The folder of `step`, whether or not it has been saved."""
         return self._impl.path_of(step)

@@ -13,12 +13,21 @@ if TYPE_CHECKING:
 
 
 class MemoryInfo(NamedTuple):
-    free: int  # What could be allocated now, in bytes.
+    """What `memory_info` returns.
+
+    Attributes:
+        free: How many bytes could be allocated now.
+        total: How many bytes there are, or the limit if that is less.
+    """
+
+    free: int
     total: int
 
 
 def memory_info(device: str | torch.device | None = None) -> MemoryInfo:
-    """Of the host, where cgroup limits count, or of one device. No other device is touched.
+    """Returns how much memory is free on the host or, if one is given, on `device`.
+
+    On the host, cgroup limits count. No device but the one given is touched.
 
     A CUDA device must be one that this process already uses. Where a back end has no figure for
     free memory this is an Error: what PyTorch has allocated says nothing of other processes.

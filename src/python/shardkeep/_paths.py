@@ -23,8 +23,13 @@ def index_step(sequence: object, index: int) -> Step:
     return (LIST if isinstance(sequence, list) else TUPLE, index)
 
 
+def plain_steps(key: Key) -> tuple[str | int, ...]:
+    """With just the number of each index."""
+    return tuple(step[1] if isinstance(step, tuple) else step for step in key)
+
+
 def dotted(key: Key) -> str:
-    return ".".join(str(step[1] if isinstance(step, tuple) else step) for step in key)
+    return ".".join(map(str, plain_steps(key)))
 
 
 def quoted(key: Key) -> str:

@@ -12,11 +12,23 @@ PerRankMode = Literal["own", "own_or_skip", "all", "first"]
 
 @dataclass(eq=False)
 class Shard:
-    """The box at `offset` that this rank holds of a tensor of `global_shape`.
+    """The box that this rank holds of a larger tensor. A DTensor needs none.
 
-    `tensor` is a tensor or a NumPy array. With `padded`, a load accepts a stored tensor with other
-    lengths: what both cover is loaded, and the rest is set to zero. With `changes_early`, a lazy
-    save captures it before it returns.
+    For example::
+
+        rows = torch.empty(1024, 4096)
+        state = {"weight": shardkeep.Shard(rows, (8192, 4096), (rank * 1024, 0))}
+
+    In a save, the boxes of all ranks must cover the whole tensor. Two may be the same box, but
+    must not otherwise overlap. A load may ask for any boxes.
+
+    Attributes:
+        tensor: The elements of the box: a tensor or a NumPy array, with any strides.
+        global_shape: The shape of the whole tensor.
+        offset: Where the box starts in the whole, on each axis.
+        padded: Whether a load accepts a stored tensor with other lengths. What both cover is
+            loaded, and the rest is set to zero.
+        changes_early: Whether a lazy save captures it before it returns.
     """
 
     tensor: Any
@@ -28,10 +40,48 @@ class Shard:
 
 
 @dataclass(eq=False)
+class Shards:
+    """Several boxes that this rank holds of one tensor. It goes wherever a `Shard` does.
+
+    For example::
+
+        gate = shardkeep.Shard(local[:4], (16, 8), (4 * rank, 0))
+        up = shardkeep.Shard(local[4:], (16, 8), (8 + 4 * rank, 0))
+        state = {"fc1.weight": shardkeep.Shards([gate, up])}
+
+    An optimizer in the same state does not place its moments by these boxes, as it does for a
+    parameter that is one `Shard`. Give the moments as Shards too.
+
+    Attributes:
+        parts: The boxes, all with one dtype and one global shape. With none, it is as if this rank
+            did not have the key.
+    """
+
+    parts: Sequence[Shard]
+
+
+@dataclass(eq=False)
 class LocalShard(Shard):
     """A plain tensor that holds the same part of its whole as the DTensor `like` does."""
 
     like: Any = None
+
+
+class FlatState(dict[str, Any]):
+    """A whole state whose names are stored just as they are, for a framework that has its own.
+
+    For example::
+
+        state = shardkeep.FlatState({"decoder.weight": shard, "rng/0": {"seed": 1, "key": key}})
+
+    Each item is one tensor, if it is a tensor, an array, a DTensor, a `Shard` or `Shards`. Any
+    other is one value, even a dict with tensors in it. Those are copied whole, so keep them small.
+    The checkpoint has these names and nothing else.
+
+    A load matches names exactly, where an ordinary state would look past a "module." prefix. It
+    fills the tensors in place and sets the values, for which None will do as a placeholder.
+    Inside another state, a FlatState is an ordinary dict.
+    """
 
 
 @dataclass
@@ -39,7 +89,10 @@ class PerRank:
     """State that each rank has its own of, such as a generator or a data loader.
 
     Every rank must have it at the same key. It may hold tensors, but they are copied whole, so it
-    is for small things. A load sets `value`, in place where it can.
+    is for small things.
+
+    Attributes:
+        value: This rank's state. A load sets it, in place where it can.
     """
 
     value: Any = None
@@ -47,10 +100,16 @@ class PerRank:
 
 @dataclass(frozen=True)
 class Opaque:
-    """An object from one of PyTorch's pickles, which is described and never made.
+    """The description of an object, which a load returns in its place so that no code is run.
 
-    `name` is that of its class, or of the function that would make it, and `state` usually holds
-    its attributes. A class itself has only a name. It is saved again as it was read.
+    It comes from a pickle in one of PyTorch's formats, or from `to_opaque`. It is saved again as
+    it was read, and `from_opaque` makes the object if you allow its class.
+
+    Attributes:
+        name: That of its class, or of the function that would make it, such as
+            "argparse.Namespace". A class itself has only a name.
+        arguments: What the class or function would be called with.
+        state: What the object would then be given, which is usually a dict of its attributes.
     """
 
     name: str = field(compare=False)

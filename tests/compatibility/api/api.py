@@ -123,6 +123,34 @@ def use_reading(folder):
     assert (half.name, bool(half.arguments), half.state) == ("fractions.Fraction", True, None)
 
 
+def use_pieces_for_hooks(rank, path):
+    checkpointer = shardkeep.default_checkpointer(group=None, staging_bytes=None, timeout=60)
+    assert checkpointer.agree(action="count", work=lambda: rank) == rank
+    assert checkpointer.sum(number=rank + 1) == 3
+    assert checkpointer.compare(values={"same": 1, "own": rank}) == ["own"] * rank
+    boxes = [shardkeep.Shard(torch.full([1], at), (4,), (at,)) for at in (rank, rank + 2)]
+    half = shardkeep.to_opaque(item=fractions.Fraction(1, 2))
+    state = shardkeep.FlatState({"a.w": shardkeep.Shards(parts=boxes), "half": half})
+    saving = checkpointer.save_async(state, path)
+    saving.wait()
+    assert saving.done_on_all_ranks()
+    assert shardkeep.commit_time(path=path) > 0
+
+    listing = shardkeep.inspect(path=path)
+    assert isinstance(listing, shardkeep.Listing)
+    assert listing == checkpointer.inspect(path=path)
+    assert (listing.values, listing.keys) == (["half"], {"a.w": ("a.w",), "half": ("half",)})
+    tensor = listing.tensors["a.w"]
+    assert isinstance(tensor, shardkeep.TensorInfo)
+    assert (tensor.dtype, tensor.shape) == (torch.int64, (4,))
+
+    state = shardkeep.FlatState({"a.w": torch.zeros(4, dtype=torch.int64), "half": None})
+    checkpointer.load(state, path)
+    assert state["a.w"].tolist() == [0, 1, 2, 3]
+    half = shardkeep.from_opaque(item=state["half"], allowed=[fractions.Fraction], on_refused=None)
+    assert half == 0.5
+
+
 def use_all(folder):
     rank = dist.get_rank()
     use_names()
@@ -134,4 +162,5 @@ def use_all(folder):
     use_manager(checkpointer, rank, folder / "run")
     shardkeep.Checkpointer(shardkeep.SINGLE_PROCESS).release()
     use_reading(folder / f"rank-{rank}")
+    use_pieces_for_hooks(rank, folder / "c")
     return "the whole API works"

@@ -7,7 +7,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from shardkeep import _core
 from shardkeep._core import ErrorCode
@@ -15,11 +15,17 @@ from shardkeep._errors import Error, as_error, reworded
 from shardkeep._paths import Key, Step, quoted
 from shardkeep._runtime import _saving
 from shardkeep._runtime._options import LoadOptions, SaveOptions
+from shardkeep._runtime._peers import Peers
 from shardkeep._runtime._saving import Saving
+from shardkeep._state import _flat_state
 from shardkeep._state._flatten import Flattened
 from shardkeep._state._preview import Preview
 from shardkeep._state._requests import Finish, Requests
 from shardkeep._state._stored import Node, tree_of
+from shardkeep._wrappers import FlatState
+
+if TYPE_CHECKING:
+    from shardkeep._runtime._gloo import GlooCommunicator
 
 PathLike = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -80,14 +86,21 @@ def _is_all_of(stored: Node, keys: list[Key]) -> bool:
 class Calls:
     """One engine, used by one call at a time."""
 
-    def __init__(self, session: _core.Session, ranks: int, limits: Limits) -> None:
+    def __init__(
+        self, session: _core.Session, gloo: GlooCommunicator | None, limits: Limits
+    ) -> None:
         self.session = session
         self.wanted_limits = limits  # For the next call.
         self._limits = limits
-        self._ranks = ranks
+        self._gloo = gloo
+        self._ranks = gloo.size if gloo else 1
         self._lock = threading.RLock()
         self._is_busy = False
         self._saving: Saving | None = None
+
+    @property
+    def peers(self) -> Peers:
+        return Peers(self._gloo, self._limits.timeout_ms / 1000)
 
     @contextlib.contextmanager
     def turn(self, waits: bool = True) -> Iterator[None]:
@@ -138,12 +151,16 @@ class Calls:
     ) -> tuple[_core.State, _core.SaveOptions]:
         action = describe("save", path)
         late_tensors = options.late_tensors if options.lazy else None
-        return self.agreed(
-            action, lambda: (Flattened(state, self._ranks, late_tensors).state, options.for_core())
-        )
+
+        def flatten() -> _core.State:
+            if isinstance(state, FlatState):
+                return _flat_state.for_save(state, late_tensors)
+            return Flattened(state, self._ranks, late_tensors).state
+
+        return self.agreed(action, lambda: (flatten(), options.for_core()))
 
     def follow(self, pending: _core.PendingSave, options: SaveOptions) -> Saving:
-        self._saving = Saving(pending, options, self._lock)
+        self._saving = Saving(pending, options, self._lock, self.peers)
         return self._saving
 
     @_without_collections()

@@ -5,15 +5,12 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import numpy as np
-
 from shardkeep import _core
 from shardkeep._errors import UnfitError, name_of
 from shardkeep._runtime._calls import Calls
 from shardkeep._torch import _dtypes
-from shardkeep._torch._kinds import Kind, is_sharded, kind_of
+from shardkeep._torch._kinds import Kind, is_numpy, is_sharded, kind_of
 from shardkeep._torch._tensors import Views
-from shardkeep._wrappers import Shard
 
 
 def _as_state(item: Any, dst: int) -> _core.State:
@@ -33,5 +30,4 @@ def gather(calls: Calls, item: Any, dst: int) -> Any:
     gathered = work(state, operator.index(dst))
     if gathered is None:
         return None
-    as_numpy = isinstance(item.tensor if isinstance(item, Shard) else item, np.ndarray)
-    return _dtypes.over(*gathered, as_numpy=as_numpy)
+    return _dtypes.over(*gathered, as_numpy=is_numpy(item))

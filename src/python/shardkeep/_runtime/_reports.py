@@ -16,45 +16,85 @@ _logger = logging.getLogger("shardkeep")
 
 @dataclass(frozen=True)
 class Report:
-    """What this rank did during a call. Times are in seconds."""
+    """What this rank did during a call. Times are in seconds.
 
-    bytes: int  # Of the state, written or read, before any compression.
-    blocked: float  # How long the engine held the caller up.
+    Attributes:
+        bytes: How much of the state it wrote or read, before any compression.
+        blocked: How long the engine held the caller up.
+        phases: The time of each phase, by name, such as "plan" and "write".
+        pool_peak: The most bytes that were in the staging pool at once.
+        slowest_rank: The rank that took longest to move its bytes. It is the same on all ranks.
+        warnings: What went wrong without failing the call.
+        removed_steps: The steps that a Manager removed after its save.
+    """
+
+    bytes: int
+    blocked: float
     phases: dict[str, float]
-    pool_peak: int  # The most bytes that were staged at once.
+    pool_peak: int
     slowest_rank: int
     warnings: list[str]
-    removed_steps: list[int]  # By a Manager, after its save.
+    removed_steps: list[int]
 
 
 @dataclass(frozen=True)
 class LoadReport(Report):
-    """The lists have dotted keys, cover the whole job, and are the same on every rank."""
+    """What a load did. The lists have dotted names, and are the same on every rank.
 
-    missing: list[str]  # Asked for, but not stored.
-    unused: list[str]  # Stored, but asked for by no rank.
-    cast: list[str]  # Loaded as another dtype.
-    padded: list[str]  # Loaded into another shape.
+    Attributes:
+        missing: What was asked for, but is not stored.
+        unused: What is stored, but was asked for by no rank.
+        cast: The tensors that were loaded as another dtype.
+        padded: The tensors that were loaded into another shape.
+    """
+
+    missing: list[str]
+    unused: list[str]
+    cast: list[str]
+    padded: list[str]
 
 
 @dataclass(frozen=True)
 class RestoreReport(LoadReport):
-    step: int | None  # None if the run has no step yet.
-    damaged_steps: list[int]  # That were passed over. The warnings say why.
+    """What `Manager.restore` did.
+
+    Attributes:
+        step: The step that was loaded, or None if the run has no step yet.
+        damaged_steps: The steps that were passed over. The warnings say why.
+    """
+
+    step: int | None
+    damaged_steps: list[int]
 
 
 @dataclass(frozen=True)
 class SweepReport:
-    files: int  # That were removed,
-    bytes: int  # and their size.
+    """What `Manager.sweep` did.
+
+    Attributes:
+        files: How many files it removed.
+        bytes: Their size.
+        warnings: What went wrong without failing the call.
+    """
+
+    files: int
+    bytes: int
     warnings: list[str]
 
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a call has come on this rank, as its `progress` function is told.
+
+    Attributes:
+        phase: What it is doing, such as "write".
+        bytes: How much this rank has moved in this phase.
+        total_bytes: How much it will have moved when the phase ends.
+    """
+
     phase: str
-    bytes: int  # That this rank has moved in this phase,
-    total_bytes: int  # and that it will.
+    bytes: int
+    total_bytes: int
 
 
 OnProgress = Callable[[Progress], object]

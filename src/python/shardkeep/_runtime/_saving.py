@@ -12,23 +12,25 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._runtime._options import SaveOptions
+from shardkeep._runtime._peers import Peers
 from shardkeep._runtime._reports import Report
 
 
 class Saving:
-    """What `save_async` returns. The save goes on whether or not this is kept.
+    """A save in the background, as `save_async` returns it.
 
-    A failure that `wait` has not raised fails the next save or, if there is none, the process when
-    it exits.
+    The save goes on whether or not this is kept. A failure that `wait` has not raised fails the
+    next save or, if there is none, the process when it exits.
     """
 
     def __init__(
-        self, pending: _core.PendingSave, options: SaveOptions, lock: threading.RLock
+        self, pending: _core.PendingSave, options: SaveOptions, lock: threading.RLock, peers: Peers
     ) -> None:
         self._pending = pending
         self._is_staged = not options.lazy
         self._late_tensors = options.late_tensors
         self._lock = lock  # The Checkpointer's.
+        self._peers = peers
         self._process = os.getpid()
         # Unlike atexit, this runs in the workers of multiprocessing, and not in forked children.
         self._at_exit = multiprocessing.util.Finalize(None, finish, (self,), exitpriority=0)
@@ -56,6 +58,16 @@ class Saving:
             return True
         finally:
             self._lock.release()
+
+    def done_on_all_ranks(self) -> bool:
+        """Whether the save has ended on every rank. Every rank calls it, and gets the same answer.
+
+        It waits for the other ranks to call it, but not for the save. Use it in place of `done`
+        if what follows is collective, since all ranks must then take that step together. `wait`
+        says whether the save succeeded.
+        """
+        with self._lock:
+            return self._peers.all(self.done())
 
     def wait_staged(self) -> None:
         """Once this returns, the tensors may change. A failure is left for `wait`.

@@ -8,8 +8,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, name_of, naming
 from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step
@@ -19,6 +17,7 @@ from shardkeep._torch._kinds import (
     Kind,
     is_dtensor,
     is_generator,
+    is_numpy,
     is_plain,
     kind_of,
     may_grow,
@@ -27,7 +26,6 @@ from shardkeep._torch._kinds import (
 from shardkeep._torch._lazy import LateTensors
 from shardkeep._torch._names import Unwrapper, is_extra_state
 from shardkeep._torch._tensors import Views, check_gathered
-from shardkeep._wrappers import Shard
 
 # A dict of more plain items than this is data, and is stored as one value.
 _MOST_KEYS = 256
@@ -134,7 +132,7 @@ class Flattened:
         state = state_of(item)
         if key and _object_states.is_one_value(item, state):
             self._add_value(key, state, role)
-            self._notes.is_exact[key] = _object_states.is_exact(state)
+            self._notes.is_exact[key] = _object_states.with_states(state, is_state=True)[1]
         else:
             self._add(key, state, True, role)
 
@@ -142,7 +140,7 @@ class Flattened:
         self._views.add(key, item, role is not _Role.ORDINARY)
         if role is _Role.BUFFER:
             self.state.mark_as_buffer(key)
-        if isinstance(item.tensor if isinstance(item, Shard) else item, np.ndarray):
+        if is_numpy(item):
             self._notes.arrays.add(key)
         else:
             self._names.add_tensor(item, key)

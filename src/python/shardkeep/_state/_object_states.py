@@ -39,9 +39,10 @@ def is_one_value(owner: Any, state: Any) -> bool:
     return is_plain(state) or (is_loader(owner) and _inline_bytes(state) <= _MOST_LOADER_BYTES)
 
 
-def with_states(item: Any) -> tuple[Any, bool]:
+def with_states(item: Any, is_state: bool = False) -> tuple[Any, bool]:
     """`item` with the state of each object in its place, and whether a load gives back those states
-    with the same classes of container, on the same devices."""
+    with the same classes of container, on the same devices. `is_state` says that `item` is itself
+    the state of an object."""
     is_exact = True
 
     def expand(part: Any, in_object: bool) -> Any:
@@ -58,18 +59,13 @@ def with_states(item: Any) -> tuple[Any, bool]:
             return parts if isinstance(part, list) else tuple(parts)
         return part
 
-    return expand(item, False), is_exact
+    return expand(item, is_state), is_exact
 
 
 def _is_exact(item: Any, kind: Kind) -> bool:
     if kind in (Kind.DICT, Kind.SEQUENCE):
         return type(item) in _EXACT_CONTAINERS
     return kind is not Kind.TENSOR or _is_on_host(item)
-
-
-def is_exact(state: Any) -> bool:
-    """As `with_states` says, for a state with no objects in it."""
-    return _is_exact(state, kind_of(state)) and all(map(is_exact, parts_of(state)))
 
 
 def needs_template(owner: Any, state: Any, is_exact: bool | None) -> bool:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from shardkeep import _core
 from shardkeep._paths import Key, Step
 
 
@@ -25,8 +26,8 @@ class Copies(NamedTuple):
     is_buffer: bool  # Whether the first rank's will do for any other.
 
 
-# By the last step of their key, as src/plan/reserved_keys.cc makes it.
-_IS_BUFFER: dict[Step, bool] = {"__per_rank__": False, "__per_rank_buffer__": True}
+# By the last step of their key.
+_IS_BUFFER: dict[Step, bool] = {_core.rank_copies_step(each): each for each in (False, True)}
 
 
 class Node:

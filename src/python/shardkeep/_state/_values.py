@@ -7,6 +7,7 @@ types in this file are ever made from what is stored.
 from __future__ import annotations
 
 import collections
+import hashlib
 import io
 import pathlib
 import sys
@@ -116,6 +117,11 @@ def encode(item: Any, key: Key) -> object:
         return _encode_leaf(item, key) if kind is Kind.VALUE else encode(state_of(item), key)
     except (UnfitError, UnicodeError) as cause:
         raise as_error(cause, key) from None
+
+
+def digest(item: Any, key: Key) -> str:
+    """Equal for two items that are stored alike."""
+    return hashlib.blake2b(ascii(encode(item, key)).encode(), digest_size=8).hexdigest()
 
 
 def _tensor(code: str, shape: tuple[int, ...], data: bytes, as_numpy: bool) -> Any:

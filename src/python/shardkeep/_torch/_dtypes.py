@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import math
@@ -66,6 +67,16 @@ def counted_shape(code: str, shape: Sequence[int]) -> list[int]:
     if not shape or shape[-1] % 2:
         raise UnfitError(f"PyTorch cannot hold F4 of shape {list(shape)}")
     return [*shape[:-1], shape[-1] // 2]
+
+
+def dtype_and_shape(code: str, shape: Sequence[int]) -> tuple[Any, tuple[int, ...]]:
+    """Of the tensor that `over` would make. If it could make none, they are as they are stored."""
+    if _has_torch():
+        with contextlib.suppress(UnfitError):
+            return torch_dtype(code), tuple(counted_shape(code, shape))
+    elif code in _TABLE and hasattr(np, _TABLE[code].name):
+        return np.dtype(_TABLE[code].name), tuple(shape)
+    return code, tuple(shape)
 
 
 def blank(code: str, shape: Sequence[int]) -> npt.NDArray[Any]:

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from shardkeep._wrappers import PerRank, Shard
+from shardkeep._wrappers import PerRank, Shard, Shards
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kind(enum.Enum):
-    TENSOR = enum.auto()  # Or a NumPy array, a DTensor or a Shard.
+    TENSOR = enum.auto()  # Or a NumPy array, a DTensor, a Shard or Shards.
     PER_RANK = enum.auto()
     MODULE = enum.auto()
     OPTIMIZER = enum.auto()
@@ -47,12 +47,19 @@ def is_dtensor(item: object) -> bool:
 
 
 def is_sharded(item: object) -> bool:
-    return isinstance(item, Shard) or is_dtensor(item)
+    return isinstance(item, Shard | Shards) or is_dtensor(item)
+
+
+def is_numpy(item: object) -> bool:
+    """Whether it is a NumPy array, or boxes of one."""
+    if isinstance(item, Shards):
+        return any(map(is_numpy, item.parts))
+    return isinstance(item.tensor if isinstance(item, Shard) else item, np.ndarray)
 
 
 @_cached
 def _kind_of_type(kind: type) -> Kind:
-    if issubclass(kind, Shard | np.ndarray) or _derives(kind, "torch", "Tensor"):
+    if issubclass(kind, Shard | Shards | np.ndarray) or _derives(kind, "torch", "Tensor"):
         return Kind.TENSOR
     if issubclass(kind, PerRank):
         return Kind.PER_RANK

@@ -15,10 +15,7 @@ from shardkeep._paths import Key
 from shardkeep._torch import _dtensor, _dtypes
 from shardkeep._torch._kinds import is_dtensor, is_torch_tensor
 from shardkeep._torch._lazy import LateTensors
-from shardkeep._wrappers import LocalShard, Shard
-
-# As in the engine, which captures so little at once, even in a lazy save.
-_SMALL_BYTES = 64 << 10
+from shardkeep._wrappers import LocalShard, Shard, Shards
 
 
 @functools.cache
@@ -115,13 +112,22 @@ def _watch(late_tensors: LateTensors, key: Key, item: Any) -> bool:
     local = _dtensor.local_of(tensor) if is_dtensor(tensor) else tensor
     if not is_torch_tensor(local) or local.is_inference() or tensor.is_inference():
         return False
-    if local.numel() * local.itemsize > _SMALL_BYTES:
+    if local.numel() * local.itemsize > _core.SMALL_TENSOR_BYTES:  # Or it is captured at once.
         check_dense(local)
         late_tensors.watch(key, local)
         if tensor is not local:
             late_tensors.watch(key, tensor)
         late_tensors.watch_memory(key, local.untyped_storage())
     return True
+
+
+def _parts_of(shards: Shards) -> Sequence[Shard]:
+    parts = shards.parts
+    if not isinstance(parts, Sequence) or not all(isinstance(part, Shard) for part in parts):
+        raise UnfitError(
+            "Shards takes a list, of which each item is a Shard", _core.ErrorCode.INVALID_ARGUMENT
+        )
+    return parts
 
 
 class Views:
@@ -143,6 +149,10 @@ class Views:
         self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
 
     def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
+        if isinstance(item, Shards):
+            for part in _parts_of(item):
+                self.add(key, part, changes_early)
+            return
         early = changes_early or (isinstance(item, Shard) and item.changes_early)
         if self._late_tensors is not None and not early:
             early = not _watch(self._late_tensors, key, item)

@@ -1,6 +1,10 @@
 """Megatron-Core's distributed checkpoints, on Shardkeep's engine.
 
-import shardkeep.megatron; shardkeep.megatron.install()
+To switch a job over::
+
+    import shardkeep.megatron
+
+    shardkeep.megatron.install()
 
 The other functions have the signatures of those in `megatron.core.dist_checkpointing`, and work
 with nothing patched.

@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 import megatron.core
 import torch
 
-from shardkeep._checkpointer import Timeout, _seconds
-from shardkeep._core import ErrorCode
-from shardkeep._errors import Error
-from shardkeep.megatron import _job, _optimizer, _queries
-from shardkeep.megatron._job import MegatronError
+from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
+from shardkeep.megatron import _optimizer, _queries
 from shardkeep.megatron._load import load
 from shardkeep.megatron._mapped import checking_arguments
 from shardkeep.megatron._queue import AsyncQueue
 from shardkeep.megatron._save import save
+from shardkeep.megatron._shared import MegatronError, Timeout, settings
 from shardkeep.megatron._stored import is_ours
 
 _TESTED = "0.21"
@@ -228,13 +226,13 @@ def install(
     """
     if _installed:
         return
-    seconds = _seconds(timeout)
+    Checkpointer(SINGLE_PROCESS, timeout=timeout)  # It refuses a bad timeout now, not at a save.
     version = megatron.core.__version__
     if version.split(".")[:2] != _TESTED.split("."):
         message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
         warnings.warn(message, stacklevel=2)
     _installed.extend([*_core_patches(), *_training_patches(reshardable_optimizer)])
-    _job.timeout, _job.compress = seconds, compress
+    settings.timeout, settings.compress = timeout, compress
     for patch in _installed:
         _swap(patch, patch.original, patch.ours)
 
@@ -243,7 +241,7 @@ def uninstall() -> None:
     """Undoes `install`, once the saves that `megatron.training` has under way are finalized."""
     if _installed:
         _close_queue()
-    _job.timeout, _job.compress = _seconds(None), False
+    settings.timeout, settings.compress = None, False
     while _installed:
         patch = _installed.pop()
         _swap(patch, patch.ours, patch.original)

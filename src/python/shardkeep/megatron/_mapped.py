@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardkeep._core import ErrorCode
-from shardkeep.megatron._job import MegatronError
+from shardkeep import ErrorCode
+from shardkeep.megatron._shared import MegatronError
 
 
 def _wanted_by(config: dict[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing import dict_utils, mapping, utils
 
-from shardkeep._core import ErrorCode
-from shardkeep.megatron._job import MegatronError
+from shardkeep import ErrorCode
+from shardkeep.megatron._shared import MegatronError
 
 _WAY_OUT = "use the sharding type dp_reshardable, with install(reshardable_optimizer=False)"
 

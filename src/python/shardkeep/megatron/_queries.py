@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core.dist_checkpointing import core, mapping
 
-from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer
-from shardkeep._runtime._calls import PathLike, Planner
-from shardkeep._runtime._options import LoadOptions
-from shardkeep._state._requests import Finish, Requests
-from shardkeep._state._stored import Entry, Node
-from shardkeep._torch import _dtypes
-from shardkeep.megatron._job import CONTENT_KEY, as_megatron_errors, check_local
-from shardkeep.megatron._load import load
-from shardkeep.megatron._stored import Stored, is_ours
+from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
+from shardkeep.megatron._load import Load, load
+from shardkeep.megatron._shared import CONTENT_KEY, PathLike, as_megatron_errors, check_local
+from shardkeep.megatron._stored import Stored, is_ours, refuse_if_replaced
 
 
-def _ask(folder: PathLike, question: Callable[[Stored], Finish]) -> Any:
-    def planner(root: Node, requests: Requests) -> Finish:
-        return question(Stored(folder, root, requests))
-
-    calls = Checkpointer(SINGLE_PROCESS)._calls
-    with as_megatron_errors(), calls.turn():
-        check_local(folder)
-        return calls.load(Planner(planner), folder, LoadOptions(per_rank="first"))[1]
+def _list(folder: PathLike) -> Stored:
+    check_local(folder)
+    refuse_if_replaced(folder)
+    return Stored(folder, Checkpointer(SINGLE_PROCESS).inspect(folder))
 
 
-def _leaves_of(folder: PathLike) -> dict[str, Node]:
-    leaves: dict[str, Node] = _ask(folder, lambda stored: lambda: stored.leaves)
-    return leaves
-
-
-def _without_data(name: str, node: Node) -> Any:
-    if node.entry is not Entry.TENSOR:
+def _without_data(name: str, stored: Stored) -> Any:
+    if (tensor := stored.tensors.get(name)) is None:
         return mapping.ShardedObject.empty_from_unique_key(name)
-    shape = tuple(_dtypes.counted_shape(node.code, node.shape))
-    dtype = _dtypes.torch_dtype(node.code)
+    if isinstance(tensor.dtype, str):
+        raise Error(ErrorCode.UNSUPPORTED, f"{name!r}: PyTorch has no dtype for {tensor.dtype}")
+    shape = tensor.shape
     return mapping.ShardedTensor(
-        name, None, dtype, shape, shape, (0,) * len(shape), (1,) * len(shape)
+        name, None, tensor.dtype, shape, shape, (0,) * len(shape), (1,) * len(shape)
     )
 
 
@@ -52,7 +38,10 @@ def check_is_distributed_checkpoint(checkpoint_dir: PathLike) -> bool:
 
 def load_common_state_dict(checkpoint_dir: PathLike, cache_metadata: bool = False) -> Any:
     """All that was saved and is not sharded."""
-    return _ask(checkpoint_dir, Stored.ask_for_common)
+    alone = Checkpointer(SINGLE_PROCESS)  # Unlike the default one, it waits for no save.
+    with as_megatron_errors():
+        check_local(checkpoint_dir)
+        return Load(checkpoint_dir, alone).run({}, "assume_ok_unexpected")[0]
 
 
 def load_content_metadata(
@@ -68,17 +57,19 @@ def load_content_metadata(
 
 def load_sharded_metadata(checkpoint_dir: PathLike, sharded_strategy: Any = None) -> dict[str, Any]:
     """By key, each whole tensor and each shard of an object, with no data."""
-    return {
-        name: _without_data(name, node)
-        for name, node in _leaves_of(checkpoint_dir).items()
-        if node.entry is Entry.TENSOR or "/shard_" in name
-    }
+    with as_megatron_errors():
+        stored = _list(checkpoint_dir)
+        names = [name for name in stored.names if name in stored.tensors or "/shard_" in name]
+        return {name: _without_data(name, stored) for name in names}
 
 
 def load_tensors_metadata(checkpoint_dir: PathLike, sharded_strategy: Any = None) -> dict[str, Any]:
     """By key, a ShardedTensor for each whole tensor, with no data."""
-    leaves = _leaves_of(checkpoint_dir).items()
-    return {name: _without_data(name, node) for name, node in leaves if node.entry is Entry.TENSOR}
+    with as_megatron_errors():
+        stored = _list(checkpoint_dir)
+        return {
+            name: _without_data(name, stored) for name in stored.names if name in stored.tensors
+        }
 
 
 def load_plain_tensors(checkpoint_dir: PathLike) -> Any:

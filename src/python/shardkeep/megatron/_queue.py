@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from shardkeep._runtime._saving import Saving
-from shardkeep.megatron._job import Job, as_megatron_errors
+from shardkeep import Saving
+from shardkeep.megatron._shared import as_megatron_errors
 
 
 def request_class() -> Any:
@@ -47,7 +47,7 @@ class AsyncQueue:
         self._count = 0
 
     def schedule_async_request(self, async_request: Any) -> int:
-        """Returns its number. One that `save` did not make does its work now."""
+        """Queues a request, and returns its number. One that `save` did not make is done now."""
         number, self._count = self._count, self._count + 1
         if (saving := _saving_of(async_request)) is not None:
             self._waiting.append((number, saving, list(async_request.finalize_fns)))
@@ -78,10 +78,11 @@ class AsyncQueue:
         return finalized
 
     def get_num_unfinalized_calls(self) -> int:
+        """Returns how many saves have been scheduled and not yet finalized."""
         return len(self._waiting)
 
     def close(self, abort: bool = False) -> None:
-        """With `abort`, the saves still end, but are not finalized."""
+        """Waits for the saves and finalizes them. With `abort`, they only go on."""
         if abort:
             self._waiting.clear()
         self.maybe_finalize_async_calls(blocking=True)
@@ -89,4 +90,4 @@ class AsyncQueue:
     @staticmethod
     def _has_ended(saving: Saving, no_dist: bool) -> bool:
         with as_megatron_errors():
-            return saving.done() if no_dist else Job().sum(not saving.done()) == 0
+            return saving.done() if no_dist else saving.done_on_all_ranks()

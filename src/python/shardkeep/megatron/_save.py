@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import collections
 import hashlib
-import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +11,22 @@ from typing import Any
 from megatron.core.dist_checkpointing import dict_utils, mapping, state_dict_utils, utils
 from megatron.core.dist_checkpointing.strategies import fully_parallel
 
-from shardkeep import _core
-from shardkeep._errors import UnfitError, naming
-from shardkeep._runtime._calls import PathLike, describe
-from shardkeep._runtime._options import SaveOptions
-from shardkeep._state import _values
-from shardkeep._torch._tensors import Views
-from shardkeep._wrappers import Shard
-from shardkeep.megatron import _job, _objects, _queue
-from shardkeep.megatron._job import COMMON_KEY, CONTENT_KEY, Job, as_megatron_errors, check_local
+import shardkeep
+from shardkeep import Error, ErrorCode
+from shardkeep.megatron import _queue
+from shardkeep.megatron._shared import (
+    COMMON_KEY,
+    CONTENT_KEY,
+    PathLike,
+    as_megatron_errors,
+    check_local,
+    describe,
+    flat_state,
+    logger,
+    rank_in,
+    reworded,
+    settings,
+)
 
 
 def _is_data_parallel_copy(tensor: Any) -> bool:
@@ -39,25 +45,19 @@ def _imbalance(main_tensors: list[Any]) -> int:
     return total
 
 
-def _digests(common: dict[Any, Any]) -> dict[str, str]:
-    """Of each item of the common state."""
-    encoded = {
-        str(name): _values.encode(_objects.describe(item), (COMMON_KEY, str(name)))
-        for name, item in common.items()
-    }
-    return {
-        name: hashlib.blake2b(ascii(item).encode(), digest_size=8).hexdigest()
-        for name, item in encoded.items()
-    }
+def _as_value(key: str, item: Any) -> Any:
+    try:
+        return shardkeep.to_opaque(item)
+    except Error as error:
+        raise reworded(error, f"{key!r}: {error}") from error.__cause__
 
 
-def _warn_if_not_common(job: Job, own: dict[str, str]) -> None:
+def _warn_if_not_common(checkpointer: shardkeep.Checkpointer, common: dict[str, Any]) -> None:
     """Megatron defines the common state as rank 0's, and warns of a rank that has another."""
-    first = json.loads(job.from_first_rank(json.dumps(own).encode()))
-    if names := sorted({name for name, _ in own.items() ^ first.items()}):
-        _job.logger.warning(
+    if names := checkpointer.compare(common):
+        logger.warning(
             "rank %d's common state differs from rank 0's, which is the one that is stored, in %s",
-            job.rank,
+            rank_in(),
             ", ".join(map(repr, names)),
         )
 
@@ -83,22 +83,18 @@ class _Contents:
             elif is_main or _is_data_parallel_copy(item):
                 (self.main if is_main else self.copies).append(item)
 
-    def for_core(self, with_copies: bool) -> _core.State:
-        views = Views(writable=False)
-
-        def add_tensor(tensor: Any) -> None:
-            if tensor.data is None:
-                raise UnfitError("its ShardedTensor has no data", _core.ErrorCode.INVALID_ARGUMENT)
-            views.add((tensor.key,), Shard(tensor.data, tensor.global_shape, tensor.global_offset))
-
-        def add_object(key: str, item: Any) -> None:
-            views.state.set((key,), _values.encode([_objects.describe(item)], (key,)), False)
-
+    def as_state(self, with_copies: bool) -> shardkeep.FlatState:
+        boxes = collections.defaultdict(list)
         for tensor in self.main + self.copies * with_copies:
-            naming((tensor.key,), functools.partial(add_tensor, tensor))
-        for key, item in self.objects.items():
-            naming((key,), functools.partial(add_object, key, item))
-        return views.state
+            if tensor.data is None:
+                reason = f"{tensor.key!r}: its ShardedTensor has no data"
+                raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+            box = shardkeep.Shard(tensor.data, tensor.global_shape, tensor.global_offset)
+            boxes[tensor.key].append(box)
+        # torch_dist has each object in a list of one.
+        return flat_state(
+            boxes, {key: [_as_value(key, item)] for key, item in self.objects.items()}
+        )
 
 
 def save(
@@ -120,35 +116,33 @@ def save(
     under way by then, and an AsyncQueue runs the request's finalizers when it has ended.
     """
 
-    def gather() -> _Contents:
+    def collect() -> _Contents:
         check_local(checkpoint_dir)
         if async_sharded_save:
             _queue.request_class()
-        return _Contents(sharded_state_dict, content_metadata, job.rank == 0)
+        return _Contents(sharded_state_dict, content_metadata, rank_in() == 0)
+
+    def common_values() -> dict[str, Any]:
+        common = (preprocess_common_before_consistancy_check or dict)(contents.common)
+        return {str(name): _as_value(str(name), item) for name, item in common.items()}
 
     with as_megatron_errors():
-        job, action = Job(), describe("save", checkpoint_dir)
-        calls = job.calls
-        with calls.turn():
-            contents = calls.agreed(action, gather)
-            if validate_access_integrity:
-                compared = preprocess_common_before_consistancy_check or dict
-                digests = calls.agreed(action, lambda: _digests(compared(contents.common)))
-                _warn_if_not_common(job, digests)
-            # Copies would hide a gap among the main replicas. Without them the engine names it,
-            # and compares what two ranks both claim.
-            shares = isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper)
-            shares = shares and job.sum(_imbalance(contents.main)) == 0
-            options = SaveOptions(
-                async_sharded_save,
-                lazy=False,
-                overwrite=True,
-                compress=_job.compress,
-                check_replicas=not shares,
-            )
-            state = calls.agreed(action, lambda: contents.for_core(shares))
-            if not async_sharded_save:
-                calls.session.save(state, checkpoint_dir, options.for_core())
-                return None
-            pending = calls.session.save_async(state, checkpoint_dir, options.for_core())
-            return _queue.request_for(calls.follow(pending, options))
+        checkpointer = shardkeep.default_checkpointer(timeout=settings.timeout)
+        action = describe("save", checkpoint_dir)
+        contents = checkpointer.agree(action, collect)
+        if validate_access_integrity:
+            _warn_if_not_common(checkpointer, checkpointer.agree(action, common_values))
+        # Copies would hide a gap among the main replicas. Without them the engine names it, and
+        # compares what two ranks both claim.
+        shares = isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper)
+        shares = shares and checkpointer.sum(_imbalance(contents.main)) == 0
+        state = checkpointer.agree(action, lambda: contents.as_state(shares))
+        start = checkpointer.save_async if async_sharded_save else checkpointer.save
+        outcome = start(
+            state,
+            checkpoint_dir,
+            overwrite=True,
+            compress=settings.compress,
+            check_replicas=not shares,
+        )
+        return _queue.request_for(outcome) if isinstance(outcome, shardkeep.Saving) else None

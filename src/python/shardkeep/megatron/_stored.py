@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pathlib
-from collections.abc import Callable
 from typing import Any
 
-from shardkeep._core import ErrorCode
-from shardkeep._defaults import read
-from shardkeep._errors import Error
-from shardkeep._runtime._calls import PathLike
-from shardkeep._state._requests import Finish, Requests
-from shardkeep._state._stored import Node
-from shardkeep.megatron._job import COMMON_KEY
-from shardkeep.megatron._objects import Rebuilder
+import torch
+from megatron.core import safe_globals
+
+import shardkeep
+from shardkeep import Error, ErrorCode
+from shardkeep.megatron._shared import COMMON_KEY, PathLike, check_local, logger
 
 _THEIR_MARK = "metadata.json"
+_OLD_COMMON_FILE = "common.pt"  # Older versions of Megatron keep the common state there.
 
 
 def is_ours(folder: PathLike) -> bool:
-    return os.path.exists(os.path.join(folder, "manifest"))
+    """False for a path that only Megatron can reach, such as one of the multi-storage client."""
+    try:
+        check_local(folder)
+        return shardkeep.commit_time(folder) is not None
+    except Error:
+        return False
 
 
-def _refuse_if_replaced(folder: pathlib.Path) -> None:
+def refuse_if_replaced(folder: PathLike) -> None:
     """Megatron's own save leaves our files where they are."""
+    committed, folder = shardkeep.commit_time(folder), pathlib.Path(folder)
     with contextlib.suppress(FileNotFoundError):
-        is_newer = (folder / _THEIR_MARK).stat().st_mtime > (folder / "manifest").stat().st_mtime
+        is_newer = committed is not None and (folder / _THEIR_MARK).stat().st_mtime > committed
         if is_newer and (folder / ".metadata").exists():
             raise Error(
                 ErrorCode.INVALID_ARGUMENT,
@@ -41,30 +44,42 @@ def base_key(name: str) -> str:
     return name.partition("/shard_")[0]
 
 
+class Rebuilder:
+    """Makes the objects that `torch.load(weights_only=True)` or Megatron allows. The others stay
+    Opaque, with one warning for each class."""
+
+    def __init__(self) -> None:
+        self._allowed = [*safe_globals.SAFE_GLOBALS, *torch.serialization.get_safe_globals()]
+        self._refused: set[str] = set()
+
+    def __call__(self, item: Any) -> Any:
+        return shardkeep.from_opaque(item, self._allowed, self._warn)
+
+    def _warn(self, name: str) -> None:
+        if name not in self._refused:
+            self._refused.add(name)
+            logger.warning(
+                "%s is left as a shardkeep.Opaque; if you trust it, allow it with "
+                "torch.serialization.add_safe_globals",
+                name,
+            )
+
+
 class Stored:
-    """`leaves` are the tensors and the shards of objects, without the common state."""
+    """A listing in Megatron's terms.
 
-    def __init__(self, folder: PathLike, root: Node, requests: Requests) -> None:
-        _refuse_if_replaced(pathlib.Path(folder))
-        self._root, self._requests = root, requests
-        self._rebuild = Rebuilder()
-        self._old_common = None
-        old_file = os.path.join(folder, "common.pt")  # Older versions keep the common state there.
-        if COMMON_KEY not in root.children and os.path.exists(old_file):
-            self._old_common = read(old_file)
-        others = {COMMON_KEY, *(self._old_common or ())}
-        self.leaves = {
-            name: node
-            for name, node in root.children.items()
-            if isinstance(name, str) and node.entry is not None and name not in others
-        }
+    `names` are those of the tensors and the shards of objects, without the common state, and `keys`
+    are what Megatron calls them. `old_common` is the common state if it has a file of its own.
+    """
 
-    def ask_for_object(self, name: str) -> Finish:
-        """It is stored in a list of one."""
-        stored = self._requests.value(self._root[name], None)
-        return lambda: self._rebuild(stored()[0])
-
-    def ask_for_common(self) -> Callable[[], Any]:
-        if self._old_common is not None:
-            return lambda: self._rebuild(self._old_common)
-        return self.ask_for_object(COMMON_KEY)
+    def __init__(self, folder: PathLike, listing: shardkeep.Listing) -> None:
+        self.tensors = listing.tensors
+        self.old_common = None
+        old_file = pathlib.Path(folder, _OLD_COMMON_FILE)
+        if COMMON_KEY not in listing.keys and old_file.exists():
+            self.old_common = shardkeep.read(old_file)
+        others = {COMMON_KEY, *(self.old_common or ())}
+        self.names = [
+            name for name, key in listing.keys.items() if key == (name,) and name not in others
+        ]
+        self.keys = {base_key(name) for name in self.names}

@@ -1,7 +1,7 @@
-"""Megatron's arguments, enums and other objects as values, with no pickle.
+"""Objects of any class as values, with no pickle.
 
-Any object is stored as the description that pickle would write. A load makes it again only if its
-class is on the list that `torch.load(weights_only=True)` goes by, or on Megatron's own.
+An object is stored as the description that pickle would write, and is made again only if the
+caller allows its class.
 """
 
 from __future__ import annotations
@@ -10,25 +10,26 @@ import collections
 import copyreg
 import io
 import pathlib
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
-from megatron.core import safe_globals
 
-from shardkeep._errors import UnfitError, name_of
+from shardkeep._errors import Error, UnfitError, as_error, name_of
 from shardkeep._state import _values
 from shardkeep._wrappers import Opaque
-from shardkeep.megatron._job import logger
 
 _LEAVES = {type(None), bool, int, float, complex, str, bytes, bytearray, io.BytesIO}
-_LEAF_CLASSES = (
-    *(torch.Tensor, torch.dtype, torch.device),
-    *(np.ndarray, np.number, np.bool_),
-    *(pathlib.Path, Opaque),
-)
+_LEAF_CLASSES = (np.ndarray, np.number, np.bool_, pathlib.Path, Opaque)
+
+
+def _is_leaf(item: Any) -> bool:
+    if type(item) in _LEAVES or isinstance(item, _LEAF_CLASSES):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.Tensor | torch.dtype | torch.device)
 
 
 def _map_parts(item: Any, change: Callable[[Any], Any]) -> Any:
@@ -57,18 +58,19 @@ def _describe_call(item: Any) -> Opaque:
         maker, *arguments = arguments
     flat = [part for pair in assigned or () for part in pair]
     fields = (maker, tuple(arguments), is_new, state, tuple(appended or ()), tuple(flat))
-    return _values.opaque_object(describe(fields))
+    return _values.opaque_object(_describe(fields))
 
 
-def describe(item: Any) -> Any:
-    """`item`, with an Opaque for each object that a value cannot hold."""
-    if type(item) in _LEAVES or isinstance(item, _LEAF_CLASSES):
+def _describe(item: Any) -> Any:
+    if _is_leaf(item):
         return item
-    if isinstance(item, torch.Size | collections.defaultdict):
-        return describe(tuple(item) if isinstance(item, tuple) else dict(item))
+    if isinstance(item, collections.defaultdict):
+        return _describe(dict(item))
+    if name_of(type(item)) == "torch.Size":
+        return _describe(tuple(item))
     if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
         return _values.opaque_global(item.__module__, item.__qualname__)
-    described = _map_parts(item, describe)
+    described = _map_parts(item, _describe)
     return _describe_call(item) if described is NotImplemented else described
 
 
@@ -81,15 +83,13 @@ def _set_state(item: Any, state: Any) -> None:
             object.__setattr__(item, name, part)
 
 
-class Rebuilder:
-    """Makes the objects that are allowed. The others stay Opaque, with one warning each."""
-
-    def __init__(self) -> None:
+class _Rebuilder:
+    def __init__(self, allowed: Iterable[Any]) -> None:
         self._allowed: dict[str, Any] = {}
-        for entry in [*safe_globals.SAFE_GLOBALS, *torch.serialization.get_safe_globals()]:
+        for entry in allowed:
             maker, name = entry if isinstance(entry, tuple) else (entry, name_of(entry))
             self._allowed[name] = maker
-        self._refused: set[str] = set()
+        self.refused: set[str] = set()
 
     def __call__(self, item: Any) -> Any:
         if type(item) is not Opaque:
@@ -98,7 +98,7 @@ class Rebuilder:
         maker = self._allowed.get(item.name.removeprefix("builtins."))
         fields = _values.fields_of(item)
         if maker is None or (fields and _values.fields_of(fields[0])):
-            self._refuse(item.name)
+            self.refused.add(item.name)
             return item
         return self._make(maker, *self(fields[1:])) if fields else maker
 
@@ -115,11 +115,52 @@ class Rebuilder:
             _set_state(item, state)
         return item
 
-    def _refuse(self, name: str) -> None:
-        if name not in self._refused:
-            self._refused.add(name)
-            logger.warning(
-                "%s is left as a shardkeep.Opaque; if you trust it, allow it with "
-                "torch.serialization.add_safe_globals",
-                name,
-            )
+
+def _raising_errors(convert: Callable[[Any], Any], item: Any) -> Any:
+    try:
+        return convert(item)
+    except Error:
+        raise
+    except Exception as cause:
+        raise as_error(cause) from cause
+
+
+def to_opaque(item: Any) -> Any:
+    """Returns `item` with an `Opaque` in place of each object that a save would refuse.
+
+    Use it for a framework's own objects, such as an `argparse.Namespace` or an enum, and
+    `from_opaque` after the load. Plain containers are copied, and tensors are left as they are.
+    A `defaultdict` becomes a dict and a `torch.Size` a tuple.
+
+    Raises:
+        Error: If pickle could not describe an object either, as with a generator, or if `item`
+            contains itself.
+    """
+    return _raising_errors(_describe, item)
+
+
+def from_opaque(
+    item: Any, allowed: Iterable[Any], on_refused: Callable[[str], object] | None = None
+) -> Any:
+    """Returns `item` with the object that each `Opaque` describes, where its class is allowed.
+
+    It also takes what `read` and `load` return for the pickles in PyTorch's formats.
+
+    Args:
+        item: A loaded value. It is not changed.
+        allowed: The classes and functions that may be called, with arguments from the checkpoint.
+            Allow only those that are harmless with any arguments. As for
+            `torch.serialization.add_safe_globals`, an entry may be a pair of a class and the name
+            that it is stored under, such as `(Config, "old.module.Config")`.
+        on_refused: Called once with the name of each class or function that is not allowed. Its
+            objects stay `Opaque`.
+
+    Raises:
+        Error: If an allowed class refuses the stored arguments or state.
+    """
+    rebuilder = _Rebuilder(allowed)
+    rebuilt = _raising_errors(rebuilder, item)
+    if on_refused is not None:
+        for name in sorted(rebuilder.refused):
+            on_refused(name)
+    return rebuilt

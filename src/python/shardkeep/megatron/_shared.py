@@ -1,0 +1,80 @@
+"""What all of the hook's calls share: settings, names and errors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.core import CheckpointingException
+
+import shardkeep
+from shardkeep import Error, ErrorCode
+
+PathLike = str | os.PathLike[str]
+Timeout = float | datetime.timedelta | None
+
+logger = logging.getLogger("shardkeep")
+
+# As torch_dist has them, so that a checkpoint can be converted either way.
+COMMON_KEY = "common_state/shard_0_1"
+CONTENT_KEY = "content_metadata"
+
+
+@dataclasses.dataclass
+class Settings:
+    timeout: Timeout = None
+    compress: bool = False
+
+
+settings = Settings()  # `install` changes them.
+
+
+class MegatronError(Error, CheckpointingException):  # type: ignore[misc]
+    """Whoever catches either of the two catches it."""
+
+
+def reworded(error: Error, message: str) -> MegatronError:
+    other = MegatronError(error.code, message)
+    other.__dict__.update(error.__dict__)
+    return other
+
+
+@contextlib.contextmanager
+def as_megatron_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise reworded(error, str(error)).with_traceback(error.__traceback__) from None
+
+
+def rank_in(group: Any = None) -> int:
+    is_alone = group is shardkeep.SINGLE_PROCESS or not dist.is_initialized()
+    return 0 if is_alone else dist.get_rank(group)
+
+
+def describe(verb: str, path: PathLike) -> str:
+    return f"{verb} {os.path.normpath(path)!r}"
+
+
+def check_local(path: PathLike) -> None:
+    if "://" in os.fspath(path):
+        raise Error(ErrorCode.UNSUPPORTED, f"{path!r} is not a path of a file system")
+    if os.fspath(path).startswith("~"):
+        reason = f"Megatron would take {path!r} for a folder named '~'; give the full path"
+        raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+
+
+def flat_state(
+    boxes: dict[str, list[shardkeep.Shard]], values: dict[str, Any]
+) -> shardkeep.FlatState:
+    if both := boxes.keys() & values.keys():
+        raise Error(ErrorCode.INVALID_ARGUMENT, f"{min(both)!r} names both a tensor and an object")
+    return shardkeep.FlatState(
+        {key: shardkeep.Shards(each) for key, each in boxes.items()} | values
+    )
