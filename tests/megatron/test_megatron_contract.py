@@ -309,3 +309,15 @@ def save_poll_and_load(path):
 def test_a_job_opens_one_group_and_loads_without_a_listing(path):
     assert on_ranks(2, save_poll_and_load, path) == [1, 1]
     assert set(entries(path)) == {"w", "o/shard_0_2", "o/shard_1_2", "common_state/shard_0_1"}
+
+
+def save_without_data(path):
+    state = {"w": whole("w", torch.ones(2), replica_id=1 - dist.get_rank())}
+    state["w"].data = None
+    with pytest.raises(CheckpointingException, match="has no data") as raised:
+        ours.save(state, path)
+    return raised.value.rank, raised.value.key
+
+
+def test_an_error_of_one_rank_reaches_all_with_its_fields(path):
+    assert on_ranks(2, save_without_data, path) == [(1, "w")] * 2

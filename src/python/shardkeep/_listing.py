@@ -83,4 +83,4 @@ def commit_time(path: PathLike) -> float | None:
         return None
     except OSError as cause:
         reason = f"cannot look at {str(manifest)!r}: {cause.strerror}"
-        raise Error(ErrorCode.STORAGE, reason) from cause
+        raise Error(ErrorCode.STORAGE, reason, file=str(manifest)) from cause

@@ -24,7 +24,6 @@ from shardkeep.megatron._shared import (
     flat_state,
     logger,
     rank_in,
-    reworded,
     settings,
 )
 
@@ -49,7 +48,7 @@ def _as_value(key: str, item: Any) -> Any:
     try:
         return shardkeep.to_opaque(item)
     except Error as error:
-        raise reworded(error, f"{key!r}: {error}") from error.__cause__
+        raise Error(error.code, f"{key!r}: {error}", key=key) from error.__cause__
 
 
 def _warn_if_not_common(checkpointer: shardkeep.Checkpointer, common: dict[str, Any]) -> None:
@@ -88,7 +87,7 @@ class _Contents:
         for tensor in self.main + self.copies * with_copies:
             if tensor.data is None:
                 reason = f"{tensor.key!r}: its ShardedTensor has no data"
-                raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+                raise Error(ErrorCode.INVALID_ARGUMENT, reason, key=tensor.key)
             box = shardkeep.Shard(tensor.data, tensor.global_shape, tensor.global_offset)
             boxes[tensor.key].append(box)
         # torch_dist has each object in a list of one.

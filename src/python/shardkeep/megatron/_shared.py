@@ -40,9 +40,7 @@ class MegatronError(Error, CheckpointingException):  # type: ignore[misc]
 
 
 def reworded(error: Error, message: str) -> MegatronError:
-    other = MegatronError(error.code, message)
-    other.__dict__.update(error.__dict__)
-    return other
+    return MegatronError(error.code, message, error.rank, error.key, error.file)
 
 
 @contextlib.contextmanager
