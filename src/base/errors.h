@@ -15,9 +15,10 @@
 
 /// An Error is formatted as its message.
 template <>
-struct fmt::formatter<shardkeep::Error> : fmt::formatter<fmt::string_view> {
-  auto format(const shardkeep::Error& error, fmt::format_context& context) const {
-    return fmt::formatter<fmt::string_view>::format(error.what(), context);
+struct fmt::formatter<shardkeep::Error> {
+  static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  static auto format(const shardkeep::Error& error, fmt::format_context& context) {
+    return fmt::format_to(context.out(), "{}", error.what());
   }
 };
 

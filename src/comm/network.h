@@ -21,7 +21,8 @@ class Network {
   virtual int size() const = 0;
   virtual int ranks_on_host() const = 0;
 
-  /// Makes or drops a link to another rank than a neighbour. The peer makes the same call.
+  /// Makes or drops a link to another rank than a neighbour, unless that has been done. The peer
+  /// makes the same call.
   virtual void connect(int peer, Duration timeout) = 0;
   virtual void disconnect(int peer) = 0;
 

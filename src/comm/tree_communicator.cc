@@ -122,7 +122,9 @@ class TreeCommunicator final : public Communicator {
     if (!received.empty()) peers.push_back(from);
     sort_for_connecting(rank_, peers);
     for (const int peer : peers) {
-      if (!is_neighbour(peer) && extra_links_.insert(peer).second) network_->connect(peer, timeout);
+      if (is_neighbour(peer)) continue;
+      extra_links_.insert(peer);
+      network_->connect(peer, timeout);
     }
     if (!peers.empty()) network_->transfer(to, sent, from, received, timeout);
   }
@@ -131,10 +133,7 @@ class TreeCommunicator final : public Communicator {
     return tree_communicator(network_->duplicate());
   }
 
-  void abandon(const Error& reason) noexcept override {
-    extra_links_.clear();
-    network_->abandon(reason);
-  }
+  void abandon(const Error& reason) noexcept override { network_->abandon(reason); }
 
  private:
   int ahead_of(int rank, int distance) const { return (rank + distance + size_) % size_; }

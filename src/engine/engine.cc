@@ -77,17 +77,19 @@ LoadReport Engine::load_once(State& state, const Path& path, const LoadOptions& 
   }
 }
 
-Inventory Engine::take_inventory(const Path& path) {
+Inventory Engine::take_inventory(const Path& path, const std::vector<Key>& claims) {
   const auto opening = start<Opening>(Observer());
-  return opening->guard([&] { return opening->take_inventory(path); });
+  return opening->guard([&] { return opening->take_inventory(path, claims); });
 }
 
 void Engine::agree(const std::string& action, const std::optional<Error>& error) {
+  communicate([&](ProcessGroup& group) { group.open({action, "", error}); });
+}
+
+void Engine::communicate(const std::function<void(ProcessGroup&)>& steps) {
   group_.communicator().finish_background();
   finish_background();
-  if (const auto shared = error_from([&] { group_.open({action, "", error}); })) {
-    throw group_.account_for(*shared);
-  }
+  if (const auto error = error_from([&] { steps(group_); })) throw group_.account_for(*error);
 }
 
 // A rank that was cut off while planning may have another plan than the others.

@@ -10,11 +10,10 @@
 #include "engine/save/rank_plan.h"
 #include "engine/save/unreported_failure.h"
 #include "formats/native/retention.h"
+#include "plan/inventory.h"
 #include "shardkeep/checkpointer.h"
 
 namespace shardkeep {
-
-struct Inventory;
 
 /// How far a load that failed had come. It is the same on all ranks.
 struct LoadAttempt {
@@ -47,10 +46,15 @@ class Engine {
   /// As `load`, but it does not try again after kReplaced. See Load::run for `version`.
   LoadReport load_once(State& state, const Path& path, const LoadOptions& options,
                        const std::optional<std::string>& version, LoadAttempt& attempt);
-  Inventory take_inventory(const Path& path);
+
+  /// See share_inventory.
+  Inventory take_inventory(const Path& path, const std::vector<Key>& claims = {Key()});
 
   /// Gives one outcome to work that each rank has done by itself, for `action`.
   void agree(const std::string& action, const std::optional<Error>& error);
+
+  /// Runs `steps` of the caller's own on the ranks. They follow an `agree`, or another call.
+  void communicate(const std::function<void(ProcessGroup&)>& steps);
 
   /// See ProcessGroup::resume.
   void resume();

@@ -78,27 +78,13 @@ class ProcessGroup final : public Peers {
     return communicator_->sum(number, reply_timeout());
   }
 
+  void broadcast_bytes(Bytes& bytes, int root) override {
+    communicator_->broadcast(bytes, root, reply_timeout());
+  }
+
   /// See Communicator::transfer.
   void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received) {
     communicator_->transfer(to, sent, from, received, reply_timeout());
-  }
-
-  /// `item` as `root` has it.
-  template <typename T>
-  T broadcast(const T& item, int root) {
-    Bytes bytes = rank() == root ? wire::encode(item) : Bytes();
-    communicator_->broadcast(bytes, root, reply_timeout());
-    return wire::decode<T>(bytes);
-  }
-
-  /// What all the ranks have posted, merged by address.
-  template <typename T>
-  std::vector<T> share_all(const Router& router, PacketMap<T> own) {
-    auto collected = router.collect(std::move(own));
-    if (!collected) return {};
-    std::vector<T> all;
-    for (auto& [address, item] : *collected) all.push_back(std::move(item));
-    return broadcast(all, size() - 1);
   }
 
   /// Makes the next `open`, or `run` that has to wait, fail with kInterrupted; or takes that back.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "formats/batch.h"
@@ -40,6 +41,9 @@ class Reader {
 
   /// Throws if `fetch` is bound to fail, as far as can be told without reading tensor data.
   virtual void check(const Fetch& /*fetch*/) {}
+
+  /// The shape of the chunks that are read whole, if the piece of `fetch` has any.
+  virtual std::optional<Dims> chunk_shape(const Fetch& /*fetch*/) { return std::nullopt; }
 
   /// Lets scans yield bytes that are not yet checked, where that saves reading them twice. It is
   /// for a caller that shows them to nobody until `finish_checks` has returned. Neither is

@@ -29,6 +29,12 @@ Owners::Owners(int ranks, std::uint64_t index_bytes)
       count_(static_cast<int>(std::min<std::uint64_t>(1 + index_bytes / kBytesPerOwner,
                                                       std::min(ranks, kMaxOwners)))) {}
 
+Owners Owners::few(int ranks) {
+  Owners owners(ranks, 0);
+  owners.count_ = static_cast<int>(std::min<std::int64_t>(divide_up(ranks, 64), 8));
+  return owners;
+}
+
 int Owners::rank_of(int owner) const {
   return static_cast<int>(divide_up(std::int64_t{owner + 1} * ranks_, count_)) - 1;
 }

@@ -28,6 +28,9 @@ class Owners {
   /// As many as it takes to share out an index of `index_bytes` in a job of `ranks`.
   Owners(int ranks, std::uint64_t index_bytes);
 
+  /// For an index that each owner has to read whole: one for each 64 ranks, and at most 8.
+  static Owners few(int ranks);
+
   int count() const { return count_; }
 
   /// Each is the last of an equal run of ranks, so rank 0 is the last to become one.

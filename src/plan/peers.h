@@ -25,6 +25,15 @@ class Peers {
   /// Of all the ranks' numbers, modulo 2^64.
   virtual std::uint64_t sum(std::uint64_t number) = 0;
 
+  /// `item` as `root` has it.
+  template <typename T>
+  T broadcast(const T& item, int root) {
+    Bytes bytes = rank() == root ? wire::encode(item) : Bytes();
+    broadcast_bytes(bytes, root);
+    return wire::decode<T>(bytes);
+  }
+  virtual void broadcast_bytes(Bytes& bytes, int root) = 0;
+
   /// Runs `work` on this thread. If it throws on any rank, all throw the lowest rank's error.
   virtual void attempt(const std::function<void()>& work, Blame blame) = 0;
 };

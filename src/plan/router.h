@@ -104,6 +104,16 @@ class Router {
     return deliver(std::move(merged));
   }
 
+  /// Returns all of the packets on every rank, merged by address.
+  template <typename T>
+  std::vector<T> share_all(PacketMap<T> packets) const {
+    auto collected = collect(std::move(packets));
+    if (!collected) return {};
+    std::vector<T> all;
+    for (auto& [address, body] : *collected) all.push_back(std::move(body));
+    return peers_.broadcast(all, peers_.size() - 1);
+  }
+
   /// Returns an answer for each question. The rank that a merged question reaches calls
   /// `respond(address, question)`. On the way back, `narrow(answer, question)` gives the answer to
   /// each of the questions that were merged, in order, and may change `answer` as it goes.

@@ -8,6 +8,7 @@
 #include "plan/layout.h"
 #include "plan/reserved_keys.h"
 #include "python/calls.h"
+#include "python/gloo_network.h"
 #include "python/values.h"
 #include "shardkeep/memory.h"
 #include "storage/paths.h"
@@ -121,7 +122,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_state(module);
   bind_session(module);
   bind_manager(module);
+  bind_network(module);
   module.def("memory_info", memory, nb::arg().none());
   module.def("print_unreported_failures", shardkeep::UnreportedFailure::print_all);
-  module.def("abandon", [](nb::handle object) { object.inc_ref(); });
 }

@@ -1,6 +1,6 @@
 #include "python/session.h"
 
-#include "python/gloo_communicator.h"
+#include "python/gloo_network.h"
 #include "python/lent_device.h"
 #include "storage/posix/storage.h"
 
@@ -21,8 +21,8 @@ void await(const std::function<bool()>& wait) {
 
 Session::Session(nb::object gloo, const Options& options)
     : gloo_(std::move(gloo)),
-      engine_(std::make_unique<Engine>(gloo_.is_none() ? single_process() : communicator(gloo_),
-                                       posix_storage(), options)) {
+      communicator_(gloo_.is_none() ? single_process() : tree_communicator(network(gloo_))),
+      engine_(std::make_unique<Engine>(communicator_, posix_storage(), options)) {
   engine_->workspace().lend(lent_device());
 }
 
@@ -39,9 +39,18 @@ Engine& Session::engine() const {
   return *engine_;
 }
 
+bool Session::all(bool flag) {
+  std::uint64_t number = flag ? 1 : 0;
+  call([&](Engine& used) {
+    communicator_->duplicate()->minimum({&number, 1}, used.workspace().timeout());
+  });
+  end_call();
+  return number == 1;
+}
+
 void Session::set_hurried(bool hurried) {
   engine_->interrupt(hurried);
-  if (!gloo_.is_none()) gloo_.attr("hurried") = hurried;
+  if (!gloo_.is_none()) gloo_.attr("set_hurried")(hurried);
 }
 
 void Session::end_call() {

@@ -12,7 +12,7 @@ namespace shardkeep::python {
 /// An Engine whose calls release the GIL, and can be stopped with Ctrl-C.
 class Session {
  public:
-  /// `gloo` is a GlooCommunicator of shardkeep/_runtime/_gloo.py, or None for a single process.
+  /// `gloo` is a GlooNetwork of shardkeep/_runtime/_gloo.py, or None for a single process.
   Session(nb::object gloo, const Options& options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
@@ -31,6 +31,9 @@ class Session {
     return result.get();
   }
 
+  /// Collective. Whether `flag` is true on every rank. A save may be running in the background.
+  bool all(bool flag);
+
   /// Tells the engine and the communicator to give up soon.
   void hurry() { set_hurried(true); }
 
@@ -47,6 +50,7 @@ class Session {
 
   nb::object gloo_;
   std::exception_ptr raised_;
+  std::shared_ptr<Communicator> communicator_;
   std::unique_ptr<Engine> engine_;
 };
 

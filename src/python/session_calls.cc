@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/load/opening.h"
 #include "engine/load/retry.h"
 #include "python/calls.h"
 #include "python/values.h"
@@ -14,15 +13,35 @@ namespace {
 
 using namespace nb::literals;
 
-nb::object take_inventory(Session& session, const Path& path) {
+nb::object take_inventory(Session& session, const Path& path, const nb::list& claimed) {
+  std::vector<Key> claims;
+  const auto error = error_from([&] {
+    for (const nb::handle key : claimed) claims.push_back(to_key(key));
+  });
+  if (error) claims = {Key()};  // The load will refuse that key, on all ranks.
   session.attempt = {};
-  const Inventory found = session.call([&](Engine& engine) { return engine.take_inventory(path); });
+  const Inventory found =
+      session.call([&](Engine& engine) { return engine.take_inventory(path, claims); });
   nb::list entries;
   for (const Entry& entry : found.entries) {
     entries.append(nb::make_tuple(from_key(entry.key), static_cast<int>(entry.kind),
                                   from_text(to_string(entry.dtype)), entry.shape));
   }
-  return nb::make_tuple(found.version, entries);
+  return nb::make_tuple(found.version, entries, found.is_whole);
+}
+
+std::uint64_t sum(Session& session, std::uint64_t number) {
+  session.call([&](Engine& engine) {
+    engine.communicate([&](ProcessGroup& group) { number = group.sum(number); });
+  });
+  return number;
+}
+
+std::string from_first_rank(Session& session, std::string text) {
+  session.call([&](Engine& engine) {
+    engine.communicate([&](ProcessGroup& group) { text = group.broadcast(text, 0); });
+  });
+  return text;
 }
 
 /// The bytes, dtype and shape of a dense view that owns its memory, or None on the other ranks.
@@ -77,6 +96,11 @@ void bind_session(nb::module_& module) {
              session.call(
                  [&](Engine& engine) { engine.set_limits(staging_bytes, Duration(timeout_ms)); });
            })
+      .def("sum", sum)
+      .def("from_first_rank", from_first_rank)
+      .def("all", &Session::all)
+      .def("resume",
+           [](Session& session) { session.call([](Engine& engine) { engine.resume(); }); })
       .def("hurry", &Session::hurry)
       .def("end_call", &Session::end_call)
       .def(

@@ -1,6 +1,9 @@
 // Loading straight from other formats, and converting with several processes.
 
+#include <atomic>
+
 #include "convert/convert.h"
+#include "engine/engine.h"
 #include "storage/posix/storage.h"
 #include "support/faulty_storage.h"
 #include "support/job.h"
@@ -42,6 +45,20 @@ TEST(Foreign, ADcpFolderLoadsIntoAnyLayout) {
     Memory memory = Memory::blank({part_of(matrix(), 1, job.rank % 3, 3)});
     job.checkpointer.load(memory.state, path, {.replicas = LoadOptions::Replicas::kReadOnce});
     EXPECT_TRUE(memory.is_exact());
+  });
+}
+
+TEST(Foreign, OneOfSeveralRanksReadsTheMetadataOfDcp) {
+  const Path path = exported({whole(matrix())}, ConvertOptions::Target::kDcp);
+  on_ranks(5, [&](Job& job) {
+    std::atomic<int> opened = 0;
+    const auto count = [&](std::string_view operation, const Path& file, std::int64_t /*bytes*/) {
+      if (operation == "open" && file.filename() == ".metadata") ++opened;
+    };
+    Memory memory = Memory::blank({part_of(matrix(), 0, job.rank, 5)});
+    Engine(job.communicator, faulty_storage(count), {}).load(memory.state, path);
+    EXPECT_TRUE(memory.is_exact());
+    EXPECT_EQ(job.sum(opened), 1);
   });
 }
 

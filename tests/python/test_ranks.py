@@ -5,6 +5,7 @@ import os
 import time
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import describe, on_ranks, refusal
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
-from shardkeep._runtime import _gloo
+from shardkeep._runtime import _calls
 
 SHAPES = [(8, 12), (7, 5), (1, 3), (0, 4), (2, 3, 5)]
 
@@ -152,6 +153,22 @@ def test_what_fails_on_one_rank_is_the_same_error_on_all(path):
     assert all(word in message for word, message in zip(words, messages[0], strict=True))
 
 
+def fields_of_errors(path):
+    def fields(work, state):
+        with pytest.raises(shardkeep.Error) as raised:
+            work(state, path)
+        return raised.value.rank, raised.value.key, raised.value.file
+
+    unfit = fields(shardkeep.save, {"a": {"b": object() if dist.get_rank() else 1}})
+    shardkeep.save({"a": {"w": torch.ones(2)}}, path)
+    return unfit, fields(shardkeep.save, {}), fields(shardkeep.load, {"a": {"w": torch.ones(3)}})
+
+
+def test_an_error_has_its_rank_key_and_file_as_fields(path):
+    expected = ((1, "a.b", None), (0, None, str(path)), (None, "a.w", None))
+    assert on_ranks(2, fields_of_errors, path) == [expected] * 2
+
+
 def build_stages(layers):
     model = torch.nn.ModuleDict()
     for layer in layers:
@@ -184,6 +201,35 @@ def load_stage(path):
 def test_a_pipeline_resumes_with_its_layers_on_other_stages(path):
     on_ranks(2, save_stage, path)
     on_ranks(2, load_stage, path)
+
+
+def load_and_list_what_was_heard(path, layers_by_rank):
+    heard, tree_of = set(), _calls.tree_of
+    _calls.tree_of = lambda entries: heard.update(key for key, *_ in entries) or tree_of(entries)
+    layers = layers_by_rank[dist.get_rank()]
+    state = build_stages(layers) if layers else {"model": None}
+    report = shardkeep.load(state, path, strict=False)
+    if layers is None:
+        return sorted(state["model"])
+    names = {step for key in heard for step in key if "layer" in str(step)}
+    return sorted({name.split(".")[-2] for name in names}), report.missing
+
+
+def test_a_stage_hears_only_of_its_own_layers_and_of_those_that_no_rank_has(path):
+    shardkeep.save(step_stages(build_stages(range(5))), path)
+    assert on_ranks(3, load_and_list_what_was_heard, path, [[0], [1, 2], [2, 3]]) == [
+        (["layer0", "layer4"], []),
+        (["layer1", "layer2", "layer4"], []),
+        (["layer2", "layer3", "layer4"], []),
+    ]
+
+
+def test_a_placeholder_gets_what_other_stages_hold_and_a_new_stage_misses_its_own(path):
+    shardkeep.save(step_stages(build_stages([0])), path)
+    own, whole, new = on_ranks(3, load_and_list_what_was_heard, path, [[0], None, [7]])
+    assert whole == ["layer0.bias", "layer0.weight"]
+    assert "optimizer.members.0.model.layer7.weight" in own[1]
+    assert new[1] == own[1]
 
 
 def use_subgroups(folder):
@@ -292,44 +338,3 @@ def test_gather_gives_one_rank_a_dtensor_or_uneven_batches():
     batches = torch.tensor([[0, 0]] * 4 + [[2, 2]])
     expected = [whole((7, 5)).bfloat16(), batches, np.array(batches.tolist()), torch.arange(3)]
     assert on_ranks(3, gather_everything) == [describe([None] * 4)] * 2 + [describe(expected)]
-
-
-def meet_twice(path):
-    store, rank = dist.FileStore(str(path), -1), dist.get_rank()
-    for late in (0, 1):
-        time.sleep(0.3 * (rank == late))
-        gloo = _gloo.GlooCommunicator(store, rank, 2, 60)
-        assert (gloo.sum(2**63 + rank, 60), gloo.ranks_on_host) == (1, 2)
-
-
-def test_ranks_meet_on_a_store_that_an_earlier_try_of_the_job_has_used(path):
-    for _ in range(2):
-        on_ranks(2, meet_twice, path)
-
-
-def call_alone(path):
-    checkpointer = shardkeep.Checkpointer(timeout=1)
-    if dist.get_rank() == 1:
-        while not (path.parent / "gave up").exists():
-            time.sleep(0.05)
-        return
-    assert "outcome is unknown" in refusal("COMMUNICATION", checkpointer.save, {}, path)
-    assert "out of use" in refusal("COMMUNICATION", checkpointer.save, {}, path)
-    assert "SINGLE_PROCESS" in refusal("COMMUNICATION", shardkeep.save, {}, path, timeout=1)
-    (path.parent / "gave up").touch()
-
-
-def test_a_rank_that_calls_alone_times_out_and_can_exit(path):
-    on_ranks(2, call_alone, path)
-    assert not path.exists()
-
-
-def drop_checkpointers_at_once(path):
-    for _ in range(40):
-        shardkeep.Checkpointer()
-    shardkeep.save({"step": 7}, path)
-
-
-def test_a_rank_that_drops_a_new_checkpointer_does_not_cut_off_a_slower_one(path):
-    on_ranks(4, drop_checkpointers_at_once, path)
-    assert shardkeep.read(path) == {"step": 7}

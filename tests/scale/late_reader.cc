@@ -44,33 +44,42 @@ class LateReader final : public Reader {
         files_(std::move(files)),
         cache_bytes_(cache_bytes) {}
 
-  /// The scan will read this footer, and be charged for it. Until then the ranks share the last
-  /// one.
   Piece bytes_of_value(const Piece& piece) override {
+    return {Box::whole(
+                peek(piece, [&](Reader& real) { return real.bytes_of_value(piece).box.extent; })),
+            piece.file, piece.ordinal};
+  }
+
+  std::optional<Dims> chunk_shape(const Fetch& fetch) override {
+    return peek(fetch.piece, [&](Reader& real) { return *real.chunk_shape(fetch); });
+  }
+
+  std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override {
+    return std::make_unique<OwningScan>(
+        native::open_data(storage_, folder_, save_id_, files_, cache_bytes_), fetches);
+  }
+
+ private:
+  /// The scan will read the footer, and be charged for it. Until then the ranks share the last one.
+  Dims peek(const Piece& piece, const std::function<Dims(Reader&)>& look) const {
     static const auto storage = posix_storage();
     static std::pair<std::uint64_t, std::unique_ptr<Reader>> last;
-    std::int64_t bytes = 0;
+    static Dims seen;
     {
       const Charge none(nullptr);
       if (!last.second || last.first != piece.file) {
         last = {piece.file, native::open_data(*storage, folder_, save_id_,
                                               {{piece.file, files_.at(piece.file)}}, 0)};
       }
-      bytes = last.second->bytes_of_value(piece).box.extent[0];
+      seen = look(*last.second);
     }
-    return {Box::whole({bytes}), piece.file, piece.ordinal};
+    return seen;
   }
 
-  std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override {
-    return std::make_unique<OwningScan>(
-        native::open_data(storage_, folder_, save_id_, std::move(files_), cache_bytes_), fetches);
-  }
-
- private:
   Storage& storage_;
   const Path folder_;
   const std::string save_id_;
-  native::FileTable files_;
+  const native::FileTable files_;
   const std::int64_t cache_bytes_;
 };
 

@@ -5,6 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
+import gloo_counts
 import pytest
 from tools import BIN, ROOT, mpirun, run
 
@@ -86,6 +87,31 @@ def test_the_simulation_counts_what_real_ranks_do(workload, ranks, launcher, fol
             assert sent == pytest.approx(expected, abs=16)
             held, expected = one["memory"]["ranks"], other["memory"]["ranks"]
             assert held == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("ranks", [4, 11, 32])
+def test_real_python_ranks_keep_their_bounds_and_send_what_simulated_ones_do(ranks, folder):
+    doublings = (ranks - 1).bit_length()
+    rows = gloo_counts.count(ranks)
+    for row in rows:
+        assert row["sockets"] <= 2 * doublings + 1
+        assert row["store operations"] <= 8 * doublings + 25
+        assert len(row["repeated save"]) <= 100 + 8 * doublings
+    seconds, messages = (max(row["idle"][i] for row in rows) for i in (0, 1))
+    assert 0 < messages <= 6 * (seconds + 3)
+
+    for simulated in simulate(ranks, "save", "small", folder / "a", "--python", "--each-rank"):
+        for row, numbers in zip(rows, simulated["traces"], strict=True):
+            senders, receivers, lengths = zip(*row[simulated["call"]], strict=True)
+            assert (list(senders), list(receivers)) == (numbers[0::3], numbers[1::3])
+            assert list(lengths) == pytest.approx(numbers[2::3], abs=16)
+
+
+def test_1024_simulated_python_ranks_keep_their_bounds(folder):
+    first, repeated = simulate(1024, "save", "llama", folder / "a", "--python")
+    assert max(first["peers"]["most"], repeated["peers"]["most"]) <= 20
+    assert max(first["memory"]["most"], repeated["memory"]["most"]) <= 2 * MIB
+    assert repeated["messages"]["most"] <= 400
 
 
 def test_rank_0_of_64_real_ranks_takes_no_more_memory_than_the_others(tmp_path):

@@ -80,6 +80,7 @@ class Port final : public Network {
   int ranks_on_host() const override { return std::min(size(), 8); }
 
   void connect(int peer, Duration timeout) override {
+    if (std::ranges::count(links_, peer) > 0) return;
     links_.push_back(peer);
     std::byte greeting = {};
     std::byte answer = {};
@@ -99,8 +100,8 @@ class Port final : public Network {
 
  private:
   void require_link(int peer) const {
-    if (std::ranges::count(links_, peer) != 1)
-      fail(ErrorCode::kCommunication, "rank {} has not one link to rank {}", rank_, peer);
+    if (std::ranges::count(links_, peer) == 0)
+      fail(ErrorCode::kCommunication, "rank {} has no link to rank {}", rank_, peer);
   }
 
   Switch& switch_;

@@ -11,9 +11,6 @@
 namespace shardkeep {
 namespace {
 
-/// A rank reads its files one after another, so it needs few footers at a time.
-constexpr std::int64_t kCacheBytes = 512 << 10;
-
 std::string describe(const LoadOptions& options) {
   std::string text;
   if (!options.strict) text += ", not strictly";
@@ -45,8 +42,9 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   turn_to_own_copies(state);
   plan(options_, own_copies_ ? own_copies_->findings() : Findings());
   check_findings();
-  if (!is_foreign()) fetch_file_table();
+  open_data(readings_);
   group_.run("opening the data", step(&Load::check_files));
+  if (shares_chunks()) chunk_exchange_.plan(fetches_, router_, group_, workspace_->staging(false));
 
   modified_ = true;
   try {
@@ -76,6 +74,7 @@ void Load::fill_destinations() {
   recorder_.report.pool_peak = pool_peak_;
   if (options_.replicas != LoadOptions::Replicas::kReadOnce) return;
 
+  share_chunks();
   replica_exchange_->pass_on(group_, *workspace_, recorder_);
   if (!options_.transport) return;
   broadcasting_ = true;
@@ -85,6 +84,25 @@ void Load::fill_destinations() {
   } catch (const Error& error) {
     fail(error.code(), "{}; abort the NCCL communicator before using or freeing the tensors",
          error);
+  }
+}
+
+bool Load::shares_chunks() const {
+  return ranks_ > 1 && options_.replicas == LoadOptions::Replicas::kReadOnce;
+}
+
+void Load::share_chunks() {
+  if (chunk_exchange_.rounds().empty()) return;
+  std::int64_t total = 0;
+  for (const auto& round : chunk_exchange_.rounds()) total += round.flows.bytes();
+  recorder_.enter("share chunks", total);
+  std::int64_t moved = 0;
+  for (auto& [fetches, flows] : chunk_exchange_.rounds()) {
+    fetches_ = std::move(fetches);
+    recorder_.report.bytes +=
+        group_.run("reading for other ranks", step(&Load::read_shared_chunks)).bytes;
+    move_flows(flows, group_, *workspace_, recorder_, moved);
+    moved += flows.bytes();
   }
 }
 
@@ -116,10 +134,7 @@ void Load::check_destinations() const {
 void Load::open_directory() {
   group_.attempt([&] {
     about([] { return "its index is damaged"; },
-          [&] {
-            directory_.emplace(router_, owners_, std::move(bucket_.records));
-            owned_files_ = native::table_of(std::move(bucket_.files));
-          });
+          [&] { directory_.emplace(router_, owners_, std::move(records_)); });
   });
 }
 
@@ -132,8 +147,7 @@ void Load::turn_to_own_copies(const State& state) {
     held.post(address, {std::move(entry)});
   }
   std::vector<Entry> stored;
-  for (auto& [entry] : group_.share_all(router_, std::move(held)))
-    stored.push_back(std::move(entry));
+  for (auto& [entry] : router_.share_all(std::move(held))) stored.push_back(std::move(entry));
   if (stored.empty()) return;
 
   group_.attempt([&] { own_copies_.emplace(stored, layout(), options_, rank_, ranks_); },
@@ -156,10 +170,11 @@ void Load::load_values(State& values, LoadOptions::PerRank per_rank) {
     prepare_destinations();
   });
   plan({.per_rank = per_rank, .replicas = LoadOptions::Replicas::kReadEach}, {});
-  if (!is_foreign()) fetch_file_table();
+  open_data(readings_);
   group_.run("reading what differed between the ranks", step(&Load::read_values));
   set_values(values);
   fetches_.clear();
+  chunk_exchange_ = {};
   bytes_to_read_ = 0;
 }
 
@@ -197,29 +212,6 @@ void Load::check_findings() {
         refuse_unused(findings_, tops, options_.complete);
       },
       ProcessGroup::Blame::kNobody);
-}
-
-/// A rank gets only the rows of the files that it will read.
-void Load::fetch_file_table() {
-  std::set<std::uint64_t> wanted;
-  for (const Reading& reading : readings_) {
-    for (const Reading::Read& read : reading.reads) wanted.insert(read.piece.file);
-  }
-  std::vector<Address> addresses;
-  addresses.reserve(wanted.size());
-  for (const std::uint64_t id : wanted) {
-    addresses.push_back(router_.address_at(owners_.rank_for(route_hash(id)), {0, id}));
-  }
-  const auto find_row = [&](const Address& address) {
-    const auto row = owned_files_.find(address.low);
-    return row == owned_files_.end() ? std::nullopt : std::optional(row->second);
-  };
-  native::FileTable table;
-  for (const auto& row : router_.look_up(addresses, find_row)) {
-    if (row) table.emplace(row->id, *row);  // If not, the reader says so.
-  }
-  reader_ =
-      workspace_->open_data(storage(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
 }
 
 void Load::add_tensor(const Reading& reading) {
@@ -271,6 +263,7 @@ void Load::check_files(Monitor& monitor) {
   readings_ = std::vector<Reading>();
   for (const std::size_t i : storage_order(fetches_)) {
     reader_->check(fetches_[i]);
+    if (shares_chunks()) chunk_exchange_.survey(i, fetches_[i], reader_->chunk_shape(fetches_[i]));
     monitor.advance();
   }
 }
@@ -308,6 +301,14 @@ void Load::run_fetches(Monitor& monitor) {
     }
     incoming.value = incoming.as_list ? Value(std::move(all)) : std::move(all.at(0));
   }
+}
+
+void Load::read_shared_chunks(Monitor& monitor) {
+  const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
+  MemorySink sink(fetches_, workspace_->devices(), lease_);
+  Staging staging = workspace_->staging(false);
+  staging.memory = staging.memory.first(staging.memory.size() - ChunkExchange::room_in(staging));
+  run_pipeline(*scan, *scan, sink, staging, monitor);
 }
 
 void Load::read_data(Monitor& monitor) {

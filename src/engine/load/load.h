@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/load/chunk_exchange.h"
 #include "engine/load/opening.h"
 #include "engine/load/own_copies.h"
 #include "engine/load/replica_exchange.h"
@@ -41,13 +42,14 @@ class Load final : public Opening {
   void load_values(State& values, LoadOptions::PerRank per_rank);
   void plan(const LoadOptions& options, const Findings& known);
   void check_findings();
-  void fetch_file_table();
   void fill_destinations();
+  void share_chunks();
 
   void let_go() noexcept override;
   void choose_replicas();
   void check_destinations() const;
   void prepare_destinations();
+  bool shares_chunks() const;
   bool seems_sole_reader() const;
   void add_tensor(const Reading& reading);
   void add_value(const Reading& reading);
@@ -58,11 +60,11 @@ class Load final : public Opening {
   void check_files(Monitor& monitor);
   void read_values(Monitor& monitor);
   void read_data(Monitor& monitor);
+  void read_shared_chunks(Monitor& monitor);
   void broadcast_data(Monitor& monitor);
 
   LoadOptions options_;
   std::optional<Directory> directory_;
-  native::FileTable owned_files_;  ///< If this rank is an owner.
   std::optional<OwnCopies> own_copies_;
 
   // Of the last plan.
@@ -74,6 +76,7 @@ class Load final : public Opening {
   std::vector<View> padding_;  ///< The parts of destinations that lie beyond what is stored.
   std::deque<IncomingValue> values_;
   std::unique_ptr<ReplicaExchange> replica_exchange_;
+  ChunkExchange chunk_exchange_;
 
   std::int64_t bytes_to_read_ = 0;
   std::int64_t pool_peak_ = 0;

@@ -1,39 +1,57 @@
 #include "engine/load/opening.h"
 
-#include "formats/checkpoint.h"
+#include <set>
+
+#include "formats/dcp/reader.h"
 
 namespace shardkeep {
+namespace {
 
-Inventory Opening::take_inventory(const Path& path) {
+/// A rank reads its files one after another, so it needs few footers at a time.
+constexpr std::int64_t kCacheBytes = 512 << 10;
+
+}  // namespace
+
+Inventory Opening::take_inventory(const Path& path, const std::vector<Key>& claims) {
   Call call = describe_call("load", {}, path);
   call.options = ", beginning with its keys";
   group_.open(call);
   open({});
-  PacketMap<Record> own;
-  for (const Record& record : bucket_.records) {
-    if (record.zone) continue;
-    own.post(router_.address_at(ranks_ - 1, RecordName(record).digest()),
-             {record.entry.without_runs()});
+  std::vector<Entry> held;
+  for (const Record& record : std::exchange(records_, {})) {
+    if (!record.zone) held.push_back(record.entry.without_runs());
   }
-  Inventory inventory = {manifest_.save_id, {}};
-  for (auto& [address, record] : router_.deliver(std::move(own))) {
-    inventory.entries.push_back(std::move(record.entry));
-  }
-  return group_.broadcast(inventory, ranks_ - 1);
+  Inventory inventory = share_inventory(std::move(held), claims, router_);
+  inventory.version = manifest_.save_id;
+  return inventory;
 }
 
 void Opening::open(const std::optional<std::string>& version) {
   group_.run("reading the manifest", step(&Opening::identify, is_coordinator()));
   manifest_ = group_.broadcast(manifest_, 0);
+  if (manifest_.index.empty()) format_ = group_.broadcast(format_, 0);
+  if (format_ == Format::kDcp) open_dcp();
   if (version) group_.attempt([&] { expect(*version); }, ProcessGroup::Blame::kNobody);
-  if (is_foreign()) {
+  if (format_ == Format::kShardkeep) {
+    open_native();
+  } else if (format_ != Format::kDcp) {
     group_.run("reading the index", step(&Opening::read_foreign_index, !is_coordinator()));
-    return;
   }
+}
+
+void Opening::open_native() {
   std::uint64_t index_bytes = 0;
   for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
   owners_ = Owners(ranks_, index_bytes);
-  group_.run("reading the index", step(&Opening::read_index, owners_.owner_at(rank_).has_value()));
+  group_.run("reading the index", step(&Opening::read_index, is_owner()));
+}
+
+void Opening::open_dcp() {
+  owners_ = Owners::few(ranks_);
+  group_.run("reading the index", step(&Opening::read_dcp_metadata));
+  const std::string version = group_.broadcast(manifest_.save_id, ranks_ - 1);
+  if (!is_owner()) manifest_.save_id = version;
+  group_.attempt([&] { expect(version); });
 }
 
 void Opening::expect(const std::string& version) const {
@@ -42,40 +60,104 @@ void Opening::expect(const std::string& version) const {
 }
 
 void Opening::identify(Monitor& /*monitor*/) {
-  if (detect_format(storage(), folder_) == Format::kShardkeep) {
+  format_ = detect_format(storage(), folder_);
+  if (format_ == Format::kShardkeep) {
     manifest_ = native::read_manifest(storage(), folder_);
-  } else {
-    manifest_.save_id = open_foreign();
+  } else if (format_ != Format::kDcp) {
+    adopt(open_checkpoint(storage(), folder_));
   }
 }
 
 void Opening::read_index(Monitor& /*monitor*/) {
   const int owner = owners_.owner_at(rank_).value_or(0);
-  bucket_ = native::read_bucket(storage(), folder_, manifest_, owners_, owner);
+  native::Index bucket = native::read_bucket(storage(), folder_, manifest_, owners_, owner);
+  records_ = std::move(bucket.records);
+  owned_files_ = about([] { return "its index is damaged"; },
+                       [&] { return native::table_of(std::move(bucket.files)); });
 }
 
-void Opening::read_foreign_index(Monitor& /*monitor*/) { expect(open_foreign()); }
+void Opening::read_dcp_metadata(Monitor& /*monitor*/) {
+  if (is_owner()) {
+    adopt(dcp::open(storage(), folder_));
+  } else {
+    reader_ = dcp::open_without_metadata(storage(), folder_);
+  }
+}
 
-// No other format has an index that can be read in parts, so each rank reads all of it.
-std::string Opening::open_foreign() {
-  Checkpoint checkpoint = open_checkpoint(storage(), folder_);
+// The index of these formats is in the data files, and does not grow with any job. They may have no
+// checksums, so a rank can trust only the one in the very file that it has open.
+void Opening::read_foreign_index(Monitor& /*monitor*/) {
+  const std::string version = manifest_.save_id;
+  adopt(open_checkpoint(storage(), folder_));
+  expect(version);
+}
+
+void Opening::adopt(Checkpoint checkpoint) {
   // One process that names the file may mean just that. Several would all get the same rank's.
   if (ranks_ > 1 && !checkpoint.only_one_ranks.empty())
     fail(ErrorCode::kUnsupported, "{}", checkpoint.only_one_ranks);
   reader_ = std::move(checkpoint.reader);
-  std::vector<Record> records;
   std::uint64_t index_bytes = 0;
   for (auto& [key, entry] : checkpoint.entries) {
     entry.tied_to.reset();  // It has its runs.
-    index_bytes += records.emplace_back(Record{std::move(entry)}).stored_bytes();
+    index_bytes += records_.emplace_back(Record{std::move(entry)}).stored_bytes();
   }
-  const Digest digest = wire::digest(records);
-  owners_ = Owners(ranks_, index_bytes);
-  std::erase_if(records, [&](const Record& record) {
+  const Digest digest = wire::digest(records_);
+  manifest_.save_id = fmt::format("{:016x}{:016x}", digest.high, digest.low);
+  if (format_ != Format::kDcp) owners_ = Owners(ranks_, index_bytes);
+  std::erase_if(records_, [&](const Record& record) {
     return owners_.rank_for(RecordName(record).route_hash()) != rank_;
   });
-  bucket_.records = std::move(records);
-  return fmt::format("{:016x}{:016x}", digest.high, digest.low);
+}
+
+void Opening::open_data(std::vector<Reading>& readings) {
+  if (format_ == Format::kShardkeep) fetch_file_table(readings);
+  if (format_ == Format::kDcp) fetch_locators(readings);
+}
+
+void Opening::fetch_file_table(const std::vector<Reading>& readings) {
+  std::set<std::uint64_t> wanted;
+  for (const Reading& reading : readings) {
+    for (const Reading::Read& read : reading.reads) wanted.insert(read.piece.file);
+  }
+  std::vector<Address> addresses;
+  addresses.reserve(wanted.size());
+  for (const std::uint64_t id : wanted) {
+    addresses.push_back(router_.address_at(owners_.rank_for(route_hash(id)), {0, id}));
+  }
+  const auto find_row = [&](const Address& address) {
+    const auto row = owned_files_.find(address.low);
+    return row == owned_files_.end() ? std::nullopt : std::optional(row->second);
+  };
+  native::FileTable table;
+  for (const auto& row : router_.look_up(addresses, find_row)) {
+    if (row) table.emplace(row->id, *row);  // If not, the reader says so.
+  }
+  reader_ =
+      workspace_->open_data(storage(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
+}
+
+void Opening::fetch_locators(std::vector<Reading>& readings) {
+  std::vector<Piece*> pieces;
+  std::vector<Packet<Sole<Piece>>> questions;
+  for (Reading& reading : is_owner() ? std::span<Reading>() : readings) {
+    for (auto& [piece, targets] : reading.reads) {
+      const Digest name = wire::digest(piece.file, piece.ordinal);
+      pieces.push_back(&piece);
+      questions.push_back({router_.address_at(owners_.rank_for(name.low), name),
+                           {{{}, piece.file, piece.ordinal}}});
+    }
+  }
+  const std::vector<std::string> locators = router_.ask(
+      questions,
+      [&](const Address&, const Sole<Piece>& piece) {
+        return dcp::locator_of(*reader_, piece.item);
+      },
+      [](const std::string& locator, const Sole<Piece>&) { return locator; });
+  group_.attempt([&] {
+    for (std::size_t i = 0; i < pieces.size(); ++i)
+      *pieces[i] = dcp::learn(*reader_, *pieces[i], locators[i]);
+  });
 }
 
 }  // namespace shardkeep

@@ -71,7 +71,8 @@ Clock::duration move_flows(const Flows& flows, ProcessGroup& group, Workspace& w
   Lanes in(flows.receives, [&](int peer) { return (rank - peer + ranks) % ranks; });
   const Staging staging = workspace.staging(false);
   const std::span scratch = staging.memory.first(staging.scratch_bytes);
-  const std::span buffers = staging.memory.subspan(scratch.size());
+  const std::span buffers =
+      staging.memory.first(staging.memory.size() - flows.held).subspan(scratch.size());
   const std::size_t size = group.least(std::min(std::ssize(buffers) / 2, kLargestSlice), {});
 
   std::optional<Error> error;

@@ -29,6 +29,7 @@ struct Flows {
 
   std::vector<Flow> sends;
   std::vector<Flow> receives;
+  std::size_t held = 0;  ///< Bytes at the end of the pool that the sends lie in.
 };
 
 /// Collective. In each round a rank sends one slice and receives one, of at most 4 MiB, and all

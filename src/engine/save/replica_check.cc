@@ -79,7 +79,7 @@ bool ReplicaCheck::compare(ProcessGroup& group, const Router& router) {
              {local.key, group.rank(), 1, local.is_buffer, is_large && found->second});
   }
   ranks_ = group.size();
-  for (const Divergence& one : group.share_all(router, std::move(own))) divergences_[one.key] = one;
+  for (const Divergence& one : router.share_all(std::move(own))) divergences_[one.key] = one;
   return true;
 }
 

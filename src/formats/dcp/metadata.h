@@ -33,6 +33,10 @@ inline bool is_metadata_name(std::string_view name) {
 
 /// One whole torch.save archive inside a data file: a box of a tensor, or a value.
 struct Item {
+  static auto fields(auto& self) {
+    return std::tie(self.box, self.file, self.offset, self.length, self.compression);
+  }
+
   Box box;
   std::string file;
   std::int64_t offset = 0;

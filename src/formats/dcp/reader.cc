@@ -5,6 +5,7 @@
 #include <set>
 
 #include "codec/value_codec.h"
+#include "codec/wire.h"
 #include "formats/damage.h"
 #include "formats/dcp/metadata.h"
 #include "formats/pytorch/to_value.h"
@@ -22,6 +23,18 @@ constexpr std::int64_t kCostOfExpanded = 32;
 struct Place {
   std::int64_t length = 0;
   Compression compression = Compression::kNone;
+};
+
+/// Where a piece is. It has no items if it is in a common file, which every reader opens.
+struct Locator {
+  static auto fields(auto& self) {
+    return std::tie(self.common, self.items, self.value_key, self.unreadable);
+  }
+
+  Digest common = {};  ///< Of the entries of those files.
+  std::vector<Item> items = {};
+  std::optional<Key> value_key = {};
+  std::string unreadable = {};
 };
 
 /// `payload` is the most that its archive can be holding.
@@ -58,15 +71,30 @@ bool have_same_elements(const StoredArray& first, const StoredArray& second) {
 
 class ItemReader final : public pytorch::SavedReader {
  public:
-  ItemReader(Storage& storage, Path folder) : SavedReader(storage), folder_(std::move(folder)) {}
+  ItemReader(Storage& storage, Path folder)
+      : SavedReader(storage), storage_(storage), folder_(std::move(folder)) {}
+
+  /// Comes first, so that all readers number the pieces of these files alike.
+  std::vector<std::pair<Path, Checkpoint>> add_common_files() {
+    std::vector<std::pair<Path, Checkpoint>> added;
+    for (const std::string_view name : kCommonNames) {
+      if (!storage_.status(folder_ / name)) continue;
+      added.emplace_back(folder_ / name, add_file(folder_ / name));
+      for (const auto& [key, entry] : added.back().second.entries)
+        common_ = wire::digest(common_, entry);
+    }
+    return added;
+  }
 
   Entry add(const Record& record) {
-    if (!record.unreadable.empty()) {
-      return add_value(record.key, [key = record.key, reason = record.unreadable]() -> Value {
-        fail(ErrorCode::kUnsupported, "{}: {}", quote(key), reason);
-      });
+    if (!record.is_tensor || !record.unreadable.empty()) {
+      Entry entry = record.unreadable.empty() ? add_pickled(record) : add_unreadable(record);
+      const Piece& piece = entry.runs[0].first;
+      values_[{piece.file, piece.ordinal}] = {
+          common_, record.unreadable.empty() ? record.items : std::vector<Item>(), record.key,
+          record.unreadable};
+      return entry;
     }
-    if (!record.is_tensor) return add_pickled(record);
     Entry entry = {record.key, EntryKind::kTensor, record.dtype, record.shape, {}, {}};
     std::map<Box, Id> firsts;
     for (const Item& item : record.items) {
@@ -79,6 +107,38 @@ class ItemReader final : public pytorch::SavedReader {
       }
     }
     return entry;
+  }
+
+  Locator locator_of(const Piece& piece) const {
+    const Id id = {piece.file, piece.ordinal};
+    if (const auto value = values_.find(id); value != values_.end()) return value->second;
+    Locator locator = {common_};
+    if (!places_.contains(id)) return locator;
+    locator.items.push_back(item_at(id));
+    if (const auto copies = copies_.find(id); copies != copies_.end()) {
+      for (const Id& other : copies->second.others) locator.items.push_back(item_at(other));
+    }
+    return locator;
+  }
+
+  Piece learn(const Piece& piece, Locator locator) {
+    if (locator.common != common_)
+      fail(ErrorCode::kReplaced, "{} was replaced while it was being read", quote(folder_));
+    if (locator.items.empty() && !locator.value_key) return piece;
+    for (Item& item : locator.items) item.box = piece.box;
+    return add({.key = locator.value_key.value_or(Key()),
+                .is_tensor = !locator.value_key,
+                .items = std::move(locator.items),
+                .unreadable = std::move(locator.unreadable)})
+        .runs[0]
+        .first;
+  }
+
+  /// Going by the names of the data files.
+  int saving_ranks() const {
+    std::set<std::string> ranks;
+    for (const auto& [name, id] : ids_) ranks.insert(name.substr(0, name.rfind('_')));
+    return std::max(static_cast<int>(ranks.size()), 1);
   }
 
   // A compressed item can be checked only by reading all of it.
@@ -117,6 +177,15 @@ class ItemReader final : public pytorch::SavedReader {
     return id;
   }
 
+  Item item_at(const Id& id) const {
+    const Place& place = places_.at(id);
+    return {{},
+            files.path(id.first).lexically_relative(folder_),
+            static_cast<std::int64_t>(id.second),
+            place.length,
+            place.compression};
+  }
+
   [[noreturn]] void refuse_copy(const Key& key, const Id& first, const Id& other) const {
     fail(ErrorCode::kMismatch,
          "the ranks that saved without collectives had different {}: compare {} with {}",
@@ -133,6 +202,12 @@ class ItemReader final : public pytorch::SavedReader {
                                                      places_.at(id), kMaxValueBytes));
             return pytorch::to_value(archive, archive.pickle().root());
           });
+    });
+  }
+
+  Entry add_unreadable(const Record& record) {
+    return add_value(record.key, [key = record.key, reason = record.unreadable]() -> Value {
+      fail(ErrorCode::kUnsupported, "{}: {}", quote(key), reason);
     });
   }
 
@@ -187,9 +262,12 @@ class ItemReader final : public pytorch::SavedReader {
     return *array;
   }
 
+  Storage& storage_;
   const Path folder_;
+  Digest common_ = {};
   std::map<std::string, std::uint64_t> ids_;
-  std::map<Id, Place> places_;  ///< By file and offset.
+  std::map<Id, Place> places_;    ///< By file and offset.
+  std::map<Id, Locator> values_;  ///< By their pieces.
   FileCache<StoredArray, Id> open_{kCacheBudget};
   std::map<Id, Copies> copies_;  ///< By the item that is read.
   std::atomic<bool> has_met_unchecked_ = false;
@@ -211,8 +289,7 @@ std::vector<std::string> metadata_names(Storage& storage, const Path& folder) {
   return names;
 }
 
-void add_common(ItemReader& reader, const Path& file, Checkpoint& checkpoint) {
-  Checkpoint common = reader.add_file(file);
+void add_common(const Path& file, Checkpoint& common, Checkpoint& checkpoint) {
   checkpoint.entries.merge(common.entries);
   checkpoint.unreadable.merge(common.unreadable);
   if (common.entries.empty()) return;
@@ -236,6 +313,7 @@ Checkpoint open(Storage& storage, const Path& folder) {
     });
   }
   auto reader = std::make_unique<ItemReader>(storage, folder);
+  auto common_files = reader->add_common_files();
   while (!metadata.empty()) {
     const Record record = std::move(metadata.extract(metadata.begin()).mapped());
     checkpoint.entries[record.key] = reader->add(record);
@@ -243,19 +321,27 @@ Checkpoint open(Storage& storage, const Path& folder) {
   }
   // PyTorch does not check this, and leaves what no item covers as it was.
   parsing(folder, [&] { check_tiling(checkpoint.entries); });
-  std::set<std::string> ranks;
-  for (const Path& path : reader->files.paths()) {
-    const std::string name = path.filename();
-    ranks.insert(name.substr(0, name.rfind('_')));
-  }
-  checkpoint.ranks = std::max<int>(static_cast<int>(ranks.size()), 1);
-  for (const std::string_view name : kCommonNames) {
-    if (storage.status(folder / name)) add_common(*reader, folder / name, checkpoint);
-  }
+  checkpoint.ranks = reader->saving_ranks();
+  for (auto& [file, common] : common_files) add_common(file, common, checkpoint);
   tie_twins(checkpoint.entries);
   checkpoint.data_files = reader->files.paths();
   checkpoint.reader = std::move(reader);
   return checkpoint;
+}
+
+std::unique_ptr<Reader> open_without_metadata(Storage& storage, const Path& folder) {
+  auto reader = std::make_unique<ItemReader>(storage, folder);
+  reader->add_common_files();
+  return reader;
+}
+
+std::string locator_of(const Reader& opened, const Piece& piece) {
+  return std::string(
+      text_of(wire::encode(dynamic_cast<const ItemReader&>(opened).locator_of(piece))));
+}
+
+Piece learn(Reader& reader, const Piece& piece, const std::string& locator) {
+  return dynamic_cast<ItemReader&>(reader).learn(piece, wire::decode<Locator>(bytes_of(locator)));
 }
 
 }  // namespace shardkeep::dcp

@@ -56,6 +56,10 @@ class DataReader final : public Reader {
     }
   }
 
+  std::optional<Dims> chunk_shape(const Fetch& fetch) override {
+    return locate(fetch, *footer(fetch.piece.file)).chunk_shape;
+  }
+
   std::vector<std::string> check_remainder() override {
     std::vector<std::string> faults;
     for (const auto& row : files_) {

@@ -17,6 +17,7 @@ from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
 from shardkeep._listing import Listing, listing_of
+from shardkeep._paths import is_step
 from shardkeep._runtime import _gather
 from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
 from shardkeep._runtime._options import (
@@ -28,6 +29,7 @@ from shardkeep._runtime._options import (
 from shardkeep._runtime._reports import LoadReport, Report, with_dotted_keys
 from shardkeep._runtime._saving import Saving
 from shardkeep._state import _flat_state, _values
+from shardkeep._state._claims import Claims, claims_of
 from shardkeep._state._unflatten import Unflattener
 from shardkeep._wrappers import FlatState
 
@@ -77,11 +79,15 @@ def _limits(staging_bytes: int | None, timeout: Timeout) -> Limits:
 
 def planner_for(state: object) -> Planner:
     if isinstance(state, FlatState):
-        return Planner(functools.partial(_flat_state.plan_load, state))
+        return Planner(
+            functools.partial(_flat_state.plan_load, state),
+            claims=lambda: Claims([(name,) for name in state if is_step(name)], []),
+        )
     return Planner(
         lambda stored, requests: Unflattener(requests).plan(state, stored),
         lambda step: not isinstance(state, Mapping) or step in state,
         may_ask_for_nothing=False,
+        claims=functools.partial(claims_of, state),
     )
 
 
@@ -112,9 +118,9 @@ class Checkpointer:
         members, self._limits = resolve(group), _limits(staging_bytes, timeout)
         gloo = None
         if members is not SINGLE_PROCESS and members.size() > 1:
-            from shardkeep._runtime._gloo import GlooCommunicator
+            from shardkeep._runtime._gloo import GlooNetwork
 
-            gloo = GlooCommunicator.beside(members, _seconds(timeout))
+            gloo = GlooNetwork.beside(members, _seconds(timeout))
         self._came_before_the_ranks = group is None and members is SINGLE_PROCESS
         session = _core.Session(
             gloo, self._limits.staging_bytes, threads or 0, self._limits.timeout_ms
@@ -232,7 +238,7 @@ class Checkpointer:
         """
         calls = self._calls
         with calls.turn():
-            return listing_of(calls.session.take_inventory(path)[1])
+            return listing_of(calls.retrying(lambda: calls.session.take_inventory(path, [()]))[1])
 
     def agree(self, action: str, work: Callable[[], _Result]) -> _Result:
         """Calls `work` on each rank, and returns this rank's result once all have succeeded.
@@ -255,7 +261,7 @@ class Checkpointer:
         calls = self._calls
         with calls.turn():
             own = calls.agreed("add up numbers", lambda: operator.index(number) % 2**64)
-            return calls.peers.sum(own)
+            return calls.session.sum(own)
 
     def compare(self, values: Mapping[str, Any]) -> list[str]:
         """Returns the sorted names at which this rank's `values` differ from the first rank's.
@@ -270,10 +276,10 @@ class Checkpointer:
         calls = self._calls
         with calls.turn():
             own = calls.agreed("compare values", digests)
-            first = json.loads(calls.peers.from_first_rank(json.dumps(own).encode()))
+            first = json.loads(calls.session.from_first_rank(json.dumps(own)))
             return sorted({name for name, _ in own.items() ^ first.items()})
 
     def release(self) -> None:
         """Gives the staging pool back until the next call."""
-        with self._own_calls.turn():
+        with self._own_calls.turn(is_collective=False):
             self._own_calls.session.release()

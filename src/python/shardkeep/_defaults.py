@@ -41,6 +41,9 @@ def default_checkpointer(
     program, and its calls wait for the program's background save. The first call for a group is
     collective, and later ones are cheap. The arguments are as for `Checkpointer`, and the limits
     hold only for calls through the object that is returned.
+
+    If the ranks lose contact, that call fails, and the next one connects afresh. A Checkpointer
+    that you make yourself refuses further work instead.
     """
     members, is_alone = resolve(group), group is SINGLE_PROCESS
     with _lock:
@@ -49,6 +52,7 @@ def default_checkpointer(
             other.release()  # So its save has ended, and there is only ever one pool.
         if is_alone not in known:
             known[is_alone] = Checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+            known[is_alone]._own_calls.reconnects = True
         return known[is_alone]._with_limits(staging_bytes, timeout)
 
 

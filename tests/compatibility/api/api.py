@@ -31,6 +31,7 @@ def use_names():
         error = shardkeep.Error(shardkeep.ErrorCode[name], "why")
         assert isinstance(error, RuntimeError)
         assert (error.code.name, str(error)) == (name, "why")
+        assert (error.rank, error.key, error.file) == (None, None, None)
     assert shardkeep.__version__[0].isdigit()
     memory = shardkeep.memory_info()
     assert isinstance(memory, shardkeep.MemoryInfo)

@@ -15,17 +15,17 @@ from shardkeep._errors import Error, as_error, reworded
 from shardkeep._paths import Key, Step, quoted
 from shardkeep._runtime import _saving
 from shardkeep._runtime._options import LoadOptions, SaveOptions
-from shardkeep._runtime._peers import Peers
 from shardkeep._runtime._saving import Saving
 from shardkeep._state import _flat_state
+from shardkeep._state._claims import ALL, Claims
 from shardkeep._state._flatten import Flattened
 from shardkeep._state._preview import Preview
 from shardkeep._state._requests import Finish, Requests
-from shardkeep._state._stored import Node, tree_of
+from shardkeep._state._stored import Node, Tree, tree_of
 from shardkeep._wrappers import FlatState
 
 if TYPE_CHECKING:
-    from shardkeep._runtime._gloo import GlooCommunicator
+    from shardkeep._runtime._gloo import GlooNetwork
 
 PathLike = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -38,6 +38,7 @@ class Planner(NamedTuple):
     # The top-level keys that may go to an optimizer, or to a tensor that follows its stored shape.
     wants: Callable[[Step], bool] = lambda step: False
     may_ask_for_nothing: bool = True
+    claims: Callable[[], Claims] = lambda: ALL
 
 
 class Limits(NamedTuple):
@@ -86,11 +87,11 @@ def _is_all_of(stored: Node, keys: list[Key]) -> bool:
 class Calls:
     """One engine, used by one call at a time."""
 
-    def __init__(
-        self, session: _core.Session, gloo: GlooCommunicator | None, limits: Limits
-    ) -> None:
+    def __init__(self, session: _core.Session, gloo: GlooNetwork | None, limits: Limits) -> None:
         self.session = session
         self.wanted_limits = limits  # For the next call.
+        self.reconnects = False  # Whether a call that follows a loss of contact connects afresh.
+        self._has_raised_loss = False
         self._limits = limits
         self._gloo = gloo
         self._ranks = gloo.size if gloo else 1
@@ -98,12 +99,8 @@ class Calls:
         self._is_busy = False
         self._saving: Saving | None = None
 
-    @property
-    def peers(self) -> Peers:
-        return Peers(self._gloo, self._limits.timeout_ms / 1000)
-
     @contextlib.contextmanager
-    def turn(self, waits: bool = True) -> Iterator[None]:
+    def turn(self, waits: bool = True, is_collective: bool = True) -> Iterator[None]:
         """Holds the engine. Unless told otherwise, an earlier save is first allowed to finish."""
         with self._lock:
             if self._is_busy:
@@ -118,10 +115,23 @@ class Calls:
                 if waits and (limits := self.wanted_limits) != self._limits:
                     self.session.set_limits(*limits)
                     self._limits = limits
+                # Ranks notice at different times that a background save has lost contact.
+                if is_collective and self.reconnects and (waits or self._has_raised_loss):
+                    self._reconnect()
                 yield
+            except Error as error:
+                self._has_raised_loss |= error.code is ErrorCode.COMMUNICATION
+                raise
             finally:
                 self._is_busy = False
                 self.session.end_call()
+
+    def _reconnect(self) -> None:
+        if self._gloo is not None and self._gloo.has_failed:
+            self.finish_saving()
+            self.session.resume()
+            self._gloo.join(self.wanted_limits.timeout_ms / 1000)
+        self._has_raised_loss = False
 
     def finish_saving(self) -> None:
         if self._saving is not None:
@@ -160,19 +170,31 @@ class Calls:
         return self.agreed(action, lambda: (flatten(), options.for_core()))
 
     def follow(self, pending: _core.PendingSave, options: SaveOptions) -> Saving:
-        self._saving = Saving(pending, options, self._lock, self.peers)
+        self._saving = Saving(pending, options, self._lock, self.session)
         return self._saving
+
+    def _take_inventory(self, planner: Planner, path: PathLike) -> tuple[str, Tree, bool]:
+        """The version, the stored keys that concern this rank, and whether all ranks have all."""
+        claims = ALL
+        if self._ranks > 1:
+            with contextlib.suppress(Exception):  # Planning will say what is wrong with the state.
+                claims = planner.claims()
+        version, entries, is_whole = self.session.take_inventory(path, claims.keys)
+        stored = tree_of(entries)
+        if not is_whole and self.session.sum(lacks := not claims.suffice(stored)):
+            keys = [*claims.keys, *claims.optimizers] if lacks else claims.keys
+            version, entries, is_whole = self.session.take_inventory(path, keys)
+            stored = tree_of(entries)
+        return version, stored, is_whole
 
     @_without_collections()
     def load_once(
         self, planner: Planner, path: PathLike, options: LoadOptions
     ) -> tuple[_core.LoadReport, Any]:
         action = describe("load", path)
-        version, entries = self.session.take_inventory(path)
-
-        stored = tree_of(entries)
+        version, stored, is_whole = self._take_inventory(planner, path)
         preview = Preview(stored, planner.wants, options.per_rank, self._ranks)
-        if preview.is_needed:
+        if preview.is_needed if is_whole else self.session.sum(preview.is_needed):
             quiet = LoadOptions(strict=False, per_rank="first").for_core()
             self.session.load(preview.state, path, quiet, version)
 
@@ -188,7 +210,7 @@ class Calls:
 
         findings = report.fields()
         requests.missing = set(findings["missing"])
-        if not planner.may_ask_for_nothing and _is_all_of(stored, findings["unused"]):
+        if is_whole and not planner.may_ask_for_nothing and _is_all_of(stored, findings["unused"]):
             reason = (
                 f"the state asks for nothing; the checkpoint has {quoted(findings['unused'][0])}"
             )
@@ -198,10 +220,13 @@ class Calls:
     def load(
         self, planner: Planner, path: PathLike, options: LoadOptions
     ) -> tuple[_core.LoadReport, Any]:
+        return self.retrying(lambda: self.load_once(planner, path, options))
+
+    def retrying(self, read: Callable[[], _Result]) -> _Result:
         retry = _core.LoadRetry()
         while True:
             try:
-                return self.load_once(planner, path, options)
+                return read()
             except Error as error:
                 if not retry.allows(error.code, self.session):
                     raise

@@ -12,7 +12,6 @@ from typing import Any
 
 from shardkeep import _core
 from shardkeep._runtime._options import SaveOptions
-from shardkeep._runtime._peers import Peers
 from shardkeep._runtime._reports import Report
 
 
@@ -24,13 +23,17 @@ class Saving:
     """
 
     def __init__(
-        self, pending: _core.PendingSave, options: SaveOptions, lock: threading.RLock, peers: Peers
+        self,
+        pending: _core.PendingSave,
+        options: SaveOptions,
+        lock: threading.RLock,
+        session: _core.Session,
     ) -> None:
         self._pending = pending
         self._is_staged = not options.lazy
         self._late_tensors = options.late_tensors
         self._lock = lock  # The Checkpointer's.
-        self._peers = peers
+        self._session = session
         self._process = os.getpid()
         # Unlike atexit, this runs in the workers of multiprocessing, and not in forked children.
         self._at_exit = multiprocessing.util.Finalize(None, finish, (self,), exitpriority=0)
@@ -67,7 +70,7 @@ class Saving:
         says whether the save succeeded.
         """
         with self._lock:
-            return self._peers.all(self.done())
+            return self._session.all(self.done())
 
     def wait_staged(self) -> None:
         """Once this returns, the tensors may change. A failure is left for `wait`.
