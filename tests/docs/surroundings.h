@@ -15,9 +15,9 @@ struct Surroundings {
   shardkeep::Checkpointer checkpointer;
   shardkeep::State state;
   shardkeep::View fused, batch;
-  std::string path, generator_text;
+  std::string path;
   int rank, ranks, device;
-  std::int64_t n, h, d, ffn, hidden, last;
+  std::int64_t n, h, d, ffn, hidden;
   void *rows, *pointer, *stream;
   ncclComm* comm;
   std::vector<int> ranks_in_comm;
@@ -25,9 +25,5 @@ struct Surroundings {
   static void train() {}
   static void forward_and_backward() {}
   static void optimizer_step() {}
-  static void show(std::string_view, std::int64_t, std::int64_t) {}
-  static void write_log(shardkeep::LogLevel, std::string_view) {}
   static shardkeep::View weight_of(shardkeep::megatron::Index) { return {}; }
-  static shardkeep::View moments_of(shardkeep::megatron::Index) { return {}; }
-  static std::int64_t first_element_of(shardkeep::megatron::Index) { return 0; }
 };

@@ -1,0 +1,50 @@
+"""Sphinx's configuration. The built package must be importable, and its tools on the path."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+
+project = "Shardkeep"
+extensions = [
+    "breathe",
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinxcontrib.programoutput",
+]
+source_suffix = {".md": "markdown", ".myst": "markdown", ".rst": "restructuredtext"}
+myst_heading_anchors = 3
+default_role = "code"
+
+html_theme = "furo"
+html_title = project
+html_show_copyright = False
+
+autodoc_member_order = "bysource"
+autodoc_mock_imports = ["megatron", "torch"]  # They take longer to import than the site to build.
+
+breathe_default_project = "shardkeep"
+
+
+def run_doxygen(app: Sphinx) -> None:
+    output = Path(app.doctreedir) / "doxygen"
+    output.mkdir(parents=True, exist_ok=True)
+    environment = os.environ | {"DOXYGEN_OUTPUT": str(output)}
+    subprocess.run(["doxygen"], cwd=app.confdir, env=environment, check=True)
+    app.config.breathe_projects = {"shardkeep": str(output / "xml")}
+
+
+def mark_keyword_arguments(_app: Sphinx, *event: Any) -> None:
+    """Napoleon knows a list of keywords only under a bare heading, and ours have a sentence."""
+    lines = event[-1]
+    text = re.sub(r"(?m)^(Keyword arguments, .*):$", r"\1.\n\nKeyword Args:", "\n".join(lines))
+    lines[:] = text.split("\n")
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("builder-inited", run_doxygen)
+    app.connect("autodoc-process-docstring", mark_keyword_arguments, priority=400)
