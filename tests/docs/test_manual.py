@@ -12,7 +12,7 @@ from tools import BIN, BUILD, DATA, ROOT, build, convert, run
 
 import shardkeep
 
-# tests/python/test_recipes.py runs the first one's program, and tests/megatron the second's samples.
+# tests/python/test_recipes.py runs the Python of the first, and tests/megatron that of the second.
 RUN_ELSEWHERE = {"fsdp2.md", "megatron.md"}
 
 
