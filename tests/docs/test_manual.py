@@ -111,8 +111,8 @@ def test_the_paths_that_a_page_names_exist(page):
 
 
 def test_the_messages_in_troubleshooting_are_in_the_source():
-    files = [file for file in (ROOT / "src").rglob("*") if file.suffix in {".cc", ".h", ".py"}]
-    files.append(ROOT / "CMakeLists.txt")
+    kinds = {".cc", ".cmake", ".h", ".py"}
+    files = [file for file in (ROOT / "src").rglob("*") if file.suffix in kinds]
     source = re.sub(r'"\s*\n\s*f?"', "", "".join(file.read_text() for file in files))
     entries = re.findall(r"^- (.*)", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert entries
