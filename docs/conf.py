@@ -1,10 +1,8 @@
 """Sphinx's configuration. The built package must be importable, and its tools on the path."""
 
 import os
-import re
 import subprocess
 from pathlib import Path
-from typing import Any
 
 from sphinx.application import Sphinx
 
@@ -24,6 +22,7 @@ html_theme = "furo"
 html_title = project
 html_show_copyright = False
 
+napoleon_use_ivar = True  # Otherwise the fields of a dataclass would be defined twice.
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["megatron", "torch"]  # They take longer to import than the site to build.
 
@@ -38,13 +37,5 @@ def run_doxygen(app: Sphinx) -> None:
     app.config.breathe_projects = {"shardkeep": str(output / "xml")}
 
 
-def mark_keyword_arguments(_app: Sphinx, *event: Any) -> None:
-    """Napoleon knows a list of keywords only under a bare heading, and ours have a sentence."""
-    lines = event[-1]
-    text = re.sub(r"(?m)^(Keyword arguments, .*):$", r"\1.\n\nKeyword Args:", "\n".join(lines))
-    lines[:] = text.split("\n")
-
-
 def setup(app: Sphinx) -> None:
     app.connect("builder-inited", run_doxygen)
-    app.connect("autodoc-process-docstring", mark_keyword_arguments, priority=400)
