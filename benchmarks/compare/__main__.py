@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import gc
 import importlib.metadata
 import json
 import os
@@ -16,11 +17,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from compare import report, scenarios, shapes
+from compare import conversion, megatron_job, report, scenarios, shapes
 from compare.scenarios import Setup
 
 PACKAGES = {"dcp": "torch", "safetensors": "safetensors", "orbax": "orbax-checkpoint"}
 FAMILIES = ["plain", "shardkeep", *PACKAGES]
+USUAL = scenarios.ALL | {"convert": conversion.convert}
+# Importing Megatron changes PyTorch's own loading, so it is raced last, and only on request.
+SCENARIOS = USUAL | {"megatron": megatron_job.save_and_load}
 
 
 def parse() -> argparse.Namespace:
@@ -33,7 +37,8 @@ def parse() -> argparse.Namespace:
     add("--small-tensors", type=int, default=20000, metavar="N", help="of 4 KiB each (20000)")
     add("--ranks", type=int, default=2, help="processes on this host (2)")
     add("--rounds", type=int, default=7, help="after one to warm up (7)")
-    add("--scenarios", nargs="+", choices=scenarios.ALL, default=list(scenarios.ALL))
+    add("--scenarios", nargs="+", choices=SCENARIOS, default=USUAL, help="all but megatron")
+    add("--megatron-flags", default="", metavar="FLAGS", help="changes to Megatron's model")
     add("--contenders", nargs="+", choices=FAMILIES, help="all, but Orbax only with even shards")
     add("--out", type=Path, default=Path("build/bench"), help="gets .json and .svg (build/bench)")
     given = parser.parse_args()
@@ -62,9 +67,10 @@ def run(rank: int, given: argparse.Namespace, setup: Setup, store: Path) -> None
         join_ranks()
     for _ in scenarios.load(dataclasses.replace(setup, gib=0.01, mlperf=None, rounds=1)):
         pass  # So that what a library imports on first use is not counted as its memory.
+    gc.freeze()  # Or the collection before each call would go through all of those modules.
     races = []
-    for name in given.scenarios:
-        for rows in filter(None, scenarios.ALL[name](setup)):
+    for scenario in (SCENARIOS[name] for name in SCENARIOS if name in given.scenarios):
+        for rows in filter(None, scenario(setup)):
             report.add_ratios(rows)
             races.append(rows)
             if rank == 0:
@@ -91,7 +97,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as other,
     ):
         sizes = (given.gib, given.mlperf, given.small_tensors, given.rounds)
-        setup = Setup(Path(disk), Path(tmpfs), *sizes, given.contenders)
+        setup = Setup(Path(disk), Path(tmpfs), *sizes, given.contenders, given.megatron_flags)
         torch.multiprocessing.start_processes(
             run, (given, setup, Path(other, "store")), given.ranks, start_method="fork"
         )

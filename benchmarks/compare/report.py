@@ -32,12 +32,12 @@ def table(rows: list[Row], ranks: int) -> str:
     moved = "stored" if "stored_bytes" in first else "read"
     lines = [
         f"{first['scenario']}: {first['bytes'] / 2**30:.2f} GiB in {first['tensors']:,} tensors",
-        f"{'':24}{'seconds':>9}{'/ limit':>9}{'/ ours':>9}{'extra MiB':>11}{moved:>8}",
+        f"{'':26}{'seconds':>9}{'/ limit':>9}{'/ ours':>9}{'extra MiB':>11}{moved:>8}",
     ]
     for row in rows:
         share = row.get("stored_bytes", row["read_bytes"] * ranks) / row["bytes"]
         lines.append(
-            f"  {row['contender']:22}{row['seconds']:9.3f}{ratio(row['over_limit']):>9}"
+            f"  {row['contender']:24}{row['seconds']:9.3f}{ratio(row['over_limit']):>9}"
             f"{ratio(row['over_shardkeep']):>9}{row['extra_mib']:11.0f}{share:8.3f}"
         )
     return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ class Setup:
     small_tensors: int
     rounds: int
     families: list[str]
+    megatron_flags: str
 
     def state(self) -> shapes.Shapes:
         return shapes.mlperf(self.mlperf, self.gib) if self.mlperf else shapes.llama(self.gib)
@@ -46,7 +48,9 @@ def clear(folder: Path) -> None:
     def remove() -> None:
         for path in folder.iterdir():
             shutil.rmtree(path)
-        os.sync()  # Or the next contender would pay for the removal.
+        descriptor = os.open(folder, os.O_RDONLY)
+        ctypes.CDLL(None).syncfs(descriptor)  # Or the next contender would pay for the removal.
+        os.close(descriptor)
 
     on_one_rank(remove)
 

@@ -3,7 +3,10 @@
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 
+import pytest
 from tools import BIN, DATA, ROOT, mpirun, run
 
 
@@ -23,29 +26,34 @@ def test_the_inner_loops_run_on_random_and_on_given_weights():
     assert any(name.startswith("expand/checkpoint-1/") for name in rows)
 
 
-def test_conversion_races_dcps_consolidation(tmp_path):
-    script = [sys.executable, ROOT / "benchmarks/convert.py", BIN / "ckpt-convert", tmp_path]
-    report = run(*script, "--gib", "0.01", "--rounds", "1").stdout
-    assert report.count("DCP's consolidation") == 4
-    assert "peak memory of ckpt-convert" in report
-    assert not list(tmp_path.iterdir())
-
-
 def compare(folder, *options):
-    path = f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"
+    paths = {"PYTHONPATH": f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"}
+    paths["PATH"] = f"{BIN}:{os.environ['PATH']}"
     places = ["--disk", folder, "--tmpfs", folder, "--out", folder / "out", "--rounds", "1"]
-    run(sys.executable, "-m", "compare", *places, *options, env=os.environ | {"PYTHONPATH": path})
+    run(sys.executable, "-m", "compare", *places, *options, env=os.environ | paths)
     return json.loads((folder / "out.json").read_text())["rows"]
 
 
-def test_every_contender_runs_in_the_comparison(tmp_path):
-    rows = compare(tmp_path, "--gib", "0.01", "--small-tensors", "20")
+@pytest.fixture
+def in_memory():
+    """A race syncs its file system before each call, which on a disk waits for all other tests."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        yield Path(name)
+
+
+def test_every_contender_runs_in_the_comparison(in_memory):
+    rows = compare(in_memory, "--gib", "0.01", "--small-tensors", "20")
     saves = {row["contender"]: row for row in rows if row["scenario"] == "Save to disk"}
     assert {"Plain, buffered", "Shardkeep", "DCP, tuned", "safetensors", "Orbax"} <= saves.keys()
     for name in ["Shardkeep", "DCP", "safetensors", "Orbax, uncompressed"]:
         assert saves[name]["stored_bytes"] >= saves[name]["bytes"]
-    assert "Warm load, axis 0 to 1" in (tmp_path / "out.svg").read_text()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "out.svg"]
+    conversions = [row for row in rows if row["scenario"].startswith("Convert")]
+    contenders = ["Plain cat", "Shardkeep", "DCP", "DCP, tuned"]
+    assert [row["contender"] for row in conversions] == contenders * 2
+    assert all(row["stored_bytes"] >= row["bytes"] for row in conversions)
+    assert conversions[1]["extra_mib"] > 1
+    assert "Warm load, axis 0 to 1" in (in_memory / "out.svg").read_text()
+    assert sorted(path.name for path in in_memory.iterdir()) == ["out.json", "out.svg"]
 
 
 def test_mlperfs_shapes_are_scaled_to_fit_on_any_number_of_ranks(tmp_path):
