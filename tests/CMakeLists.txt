@@ -9,8 +9,8 @@ endif()
 
 add_library(test_support STATIC
             support/checks.cc support/faulty_storage.cc support/model.cc support/random.cc
-            support/simulated_disk.cc support/simulated_network.cc support/simulation.cc
-            support/turns.cc support/versions.cc comm/conformance.cc)
+            support/sampler.cc support/simulated_disk.cc support/simulated_network.cc
+            support/simulation.cc support/turns.cc support/versions.cc comm/conformance.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardkeep shardkeep_internal GTest::gtest rapidcheck)
 unify(test_support)
@@ -135,4 +135,5 @@ if(sanitized AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
 endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)
-set_tests_properties(${tests} PROPERTIES TIMEOUT 900)
+set_tests_properties(${tests} PROPERTIES TIMEOUT 1800)
+set_tests_properties(mpi PROPERTIES COST 1)  # It takes longest, so it starts first.

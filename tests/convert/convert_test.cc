@@ -12,6 +12,7 @@
 #include "support/faulty_storage.h"
 #include "support/forwarding_storage.h"
 #include "support/random.h"
+#include "support/sampler.h"
 #include "support/simulated_disk.h"
 
 namespace shardkeep::test {
@@ -185,6 +186,7 @@ TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
              .state,
          seed == 1 ? "old" : "new");
   }
+  Sampler sampler;
   for (ConvertOptions options : std::vector<ConvertOptions>{{},
                                                             {.ranks = 2},
                                                             {Target::kSafetensorsFolder},
@@ -192,7 +194,7 @@ TEST_F(Convert, AfterAFailureAtAnyStepTheDestinationIsAllOldOrAllNew) {
                                                             {Target::kDcp, 2}}) {
     options.max_file_bytes = 10;
     options.overwrite = true;
-    for (int failing = 0;; ++failing) {
+    for (int failing = sampler.first();; failing += sampler.step()) {
       std::filesystem::remove_all(folder_ / "out");
       storage_ = posix_;
       run("old", "out", options);

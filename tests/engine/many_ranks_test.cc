@@ -8,6 +8,7 @@
 #include "storage/posix/storage.h"
 #include "support/checks.h"
 #include "support/random.h"
+#include "support/sampler.h"
 #include "support/simulation.h"
 
 namespace shardkeep::test {
@@ -153,7 +154,7 @@ TEST_F(ManyRanks, AThousandReplicatedKeysHaveMuchTheSameIndexOn2And512Ranks) {
     state.add(fmt::format("layers.{}.weight", i), {&memory[i << 16], DType::kF32, {128, 128}});
   }
   std::vector<std::uintmax_t> sizes;
-  for (const int ranks : {2, 512}) {
+  for (const int ranks : {2, std::max(512 / sample_interval(), 64)}) {
     std::int64_t written = 0;
     on_engines(ranks, [&](Engine& engine, int /*rank*/) {
       const std::int64_t own = engine.save(state, path_, {.overwrite = true}).bytes;

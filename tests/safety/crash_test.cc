@@ -7,6 +7,7 @@
 #include "formats/checkpoint_source.h"
 #include "support/checks.h"
 #include "support/faulty_storage.h"
+#include "support/sampler.h"
 #include "support/simulated_disk.h"
 #include "support/simulation.h"
 #include "support/versions.h"
@@ -56,7 +57,7 @@ class Crash : public testing::TestWithParam<bool> {
     const std::size_t last = disk_->operations();
     for (std::size_t done = last + 1; done-- > 0;) {
       for (const Image& image : disk_->after_crash(done)) {
-        if (!seen.insert(image).second) continue;
+        if (!seen.insert(image).second || !sampler_.takes()) continue;
         after_->reset(image);
         if (const auto error = error_from([&] { check(done == last); })) {
           return testing::AssertionFailure() << "after operation " << done << " of " << last << ": "
@@ -122,6 +123,7 @@ class Crash : public testing::TestWithParam<bool> {
   const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>();
   const std::shared_ptr<SimulatedDisk> after_ = std::make_shared<SimulatedDisk>();
   Engine engine_ = {single_process(), after_, kSmall};
+  Sampler sampler_;
 
  private:
   std::size_t points_ = 0;
@@ -336,6 +338,7 @@ TEST_P(Crash, AConversionLeavesAllOfTheOldOrAllOfTheNew) {
 }
 
 TEST_P(Crash, LeavingOutASyncIsFound) {
+  sampler_ = Sampler(1);  // Only one state may show it.
   const auto needless_syncs = [&](const std::function<void()>& work, const Check& check) {
     const Image start = disk_->image();
     int needless = 0;

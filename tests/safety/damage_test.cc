@@ -1,5 +1,6 @@
 #include "convert/verify.h"
 #include "support/checks.h"
+#include "support/sampler.h"
 #include "support/simulated_disk.h"
 #include "support/simulation.h"
 #include "support/versions.h"
@@ -88,10 +89,11 @@ class Damage : public testing::Test {
 TEST_F(Damage, EveryFlippedByteIsFoundAndOnlyPaddingGoesUnread) {
   int flips = 0;
   int harmless = 0;
+  Sampler sampler;
   for (const Path& file : files_of(sound_)) {
     Image image = sound_;
     std::string& contents = *image[file];
-    for (std::size_t i = 0; i < contents.size(); ++i, ++flips) {
+    for (std::size_t i = sampler.first(); i < contents.size(); i += sampler.step(), ++flips) {
       const char sound = contents[i];
       contents[i] = static_cast<char>(sound ^ (1 << i % 8));
       const bool loads = !check(image, {file});

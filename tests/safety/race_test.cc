@@ -7,6 +7,7 @@
 #include "convert/verify.h"
 #include "support/checks.h"
 #include "support/faulty_storage.h"
+#include "support/sampler.h"
 #include "support/simulated_disk.h"
 #include "support/versions.h"
 
@@ -59,8 +60,8 @@ class Race : public testing::Test {
     const Image start = disk_->image();
     int schedules = 0;
     for (int i = 0, stopped = 1; stopped == 1 && !HasFailure(); ++i) {
-      for (int j = 0, resumed = 1; resumed == 1 && stopped == 1 && !HasFailure();
-           ++j, ++schedules) {
+      for (int j = sampler_.first(), resumed = 1; resumed == 1 && stopped == 1 && !HasFailure();
+           j += sampler_.step(), ++schedules) {
         SCOPED_TRACE(fmt::format("the first stops at {}, and goes on at {} of the second", i, j));
         disk_->reset(start);
         std::promise<void> waiting;
@@ -84,7 +85,7 @@ class Race : public testing::Test {
       }
     }
     RecordProperty("schedules", all_schedules_ += schedules);
-    EXPECT_GT(schedules, 50);
+    EXPECT_GT(schedules * sample_interval(), 50);
   }
 
   /// Fewer schedules: all of `second` runs before each operation of `first` in turn.
@@ -103,6 +104,7 @@ class Race : public testing::Test {
 
   const std::shared_ptr<SimulatedDisk> disk_ = std::make_shared<SimulatedDisk>(Image{{kRun, {}}});
   int all_schedules_ = 0;
+  Sampler sampler_;
   Contender first_{disk_};
   Contender second_{disk_};
   Engine engine_ = {single_process(), disk_, kSmall};

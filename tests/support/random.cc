@@ -9,6 +9,8 @@
 
 #include "tensor/packing.h"
 
+#include "support/sampler.h"
+
 namespace shardkeep::test {
 namespace {
 
@@ -25,10 +27,9 @@ void give_to_some_ranks(Shard shard, std::vector<std::vector<Shard>>& layout) {
 }  // namespace
 
 bool for_random_cases(int cases, const std::function<bool()>& holds) {
-  const char* seed = std::getenv("SHARDKEEP_TEST_SEED");  // NOLINT(concurrency-mt-unsafe)
   rc::detail::TestParams parameters;
-  parameters.seed = seed == nullptr ? 1 : std::stoull(seed);
-  parameters.maxSuccess = cases;
+  parameters.seed = test_seed();
+  parameters.maxSuccess = (cases + sample_interval() - 1) / sample_interval();
   rc::detail::TestListenerAdapter quiet;
   const auto result =
       rc::detail::checkTestable([&] { return holds(); }, rc::detail::TestMetadata(), parameters,

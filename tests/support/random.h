@@ -9,8 +9,8 @@
 
 namespace shardkeep::test {
 
-/// Whether `holds` in all of `cases` random cases. The seed is fixed, unless the environment has
-/// SHARDKEEP_TEST_SEED. The functions below may be called only inside `holds`.
+/// Whether `holds` in all of `cases` random cases, or in the sample of them that
+/// support/sampler.h describes. The functions below may be called only inside `holds`.
 bool for_random_cases(int cases, const std::function<bool()>& holds);
 
 /// From `least` to `most`, both included.
