@@ -174,4 +174,6 @@ def work(rank, folder, gibibytes, device):
 if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
-        torch.multiprocessing.spawn(work, (Path(scratch), float(sys.argv[2]), sys.argv[3]), RANKS)
+        arguments = (Path(scratch), float(sys.argv[2]), sys.argv[3])
+        # This process has not touched CUDA, so it may fork.
+        torch.multiprocessing.start_processes(work, arguments, RANKS, start_method="fork")

@@ -40,14 +40,22 @@ def train(state):
     state["scheduler"].step()
 
 
+def row_digests(tensor):
+    rows = tensor.detach().to_local().numpy().reshape(-1, tensor.shape[1:].numel())
+    return b"".join(hashlib.sha256(row).digest() for row in rows)
+
+
 def fingerprint(state):
-    """Of every bit, gathered by PyTorch and not by the code under test."""
-    digest = hashlib.blake2b()
+    """Of every bit. Ranks hold whole rows, so the rows' digests are the same on any number."""
+    digest, own = hashlib.sha256(), []
     for parameter in state["model"].parameters():
         moments = state["optimizer"].state[parameter]
-        for tensor in (parameter, moments["exp_avg"], moments["exp_avg_sq"]):
-            digest.update(bits(tensor.full_tensor()))
+        own += map(row_digests, (parameter, moments["exp_avg"], moments["exp_avg_sq"]))
         digest.update(bits(moments["step"]))
+    of_ranks = [None] * dist.get_world_size()
+    dist.all_gather_object(of_ranks, own)
+    for parts in zip(*of_ranks, strict=True):
+        digest.update(b"".join(parts))
     groups = state["optimizer"].state_dict()["param_groups"]
     return digest.hexdigest(), groups, state["scheduler"].state_dict()
 

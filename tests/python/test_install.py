@@ -1,11 +1,14 @@
 """The package as pip installs it, each time into a new environment outside the checkout."""
 
 import os
+import re
 import sys
 import sysconfig
 
+import nanobind
 from tools import DATA, ROOT, run
 
+PIP = [sys.executable, "-m", "pip"]
 USE = """
 import sys, numpy, shardkeep
 assert shardkeep.__file__.startswith(sys.prefix)
@@ -18,14 +21,16 @@ print(shardkeep.__version__, state["w"].sum(), state["step"], type(tensor).__nam
 
 
 def clean_environment():
-    return {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}
+    """pip puts its own nanobind in a new place each time, where ccache would not know it."""
+    kept = {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}
+    return kept | {"CMAKE_ARGS": f"-Dnanobind_DIR={nanobind.cmake_dir()}"}
 
 
 def install_and_use(folder, source, **variables):
     options = {"cwd": folder, "env": clean_environment() | variables}
     tools = folder / "venv/bin"
-    run(sys.executable, "-m", "venv", "venv", **options)
-    run(tools / "pip", "install", source, **options)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", **options)
+    run(*PIP, "--python", tools / "python", "install", source, **options)
 
     version = run(tools / "ckpt-convert", "--version", **options).stdout.split()[1]
     assert run(tools / "python", "-c", USE, **options).stdout == f"{version} 15.0 3 ndarray\n"
@@ -61,3 +66,15 @@ def test_the_git_url_installs(tmp_path):
     cached["CXX"] = os.environ.get("CXX", "c++")
     places = {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
     install_and_use(tmp_path, f"git+file://{ROOT}", **cached, **places)
+
+
+def test_missing_libraries_stop_pip_with_the_one_command_that_installs_all(tmp_path):
+    hidden = "-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON"
+    command = [*PIP, "install", "--target", tmp_path, ROOT]
+    shown = run(*command, status=1, env=clean_environment() | {"CMAKE_ARGS": hidden}).stderr
+    assert "Shardkeep cannot be built without: fmt 9, CLI11 2." in shown
+    assert "Building CXX" not in shown
+    [packages] = re.findall(r"sudo apt install (.*)", shown)
+    assert {"g++", "libfmt-dev", "libcli11-dev", "python3-dev"} <= set(packages.split())
+    listing = "source scripts/setup.sh; packages_for wheel 2"
+    assert set(packages.split()) < set(run("bash", "-c", listing, cwd=ROOT).stdout.split())

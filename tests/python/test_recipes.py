@@ -6,6 +6,7 @@ import sys
 import peft
 import torch
 import transformers
+from ranks import script_on_ranks
 from tools import DATA, ROOT, convert, run
 
 EXAMPLES = ROOT / "docs/examples"
@@ -16,8 +17,13 @@ def torchrun(ranks, script, *arguments):
     return run(*launcher, f"--nproc-per-node={ranks}", EXAMPLES / script, *arguments).stdout
 
 
+def forked(ranks, script, *arguments):
+    """As torchrun, without the time that each of its processes takes to import PyTorch."""
+    return script_on_ranks(ranks, EXAMPLES / script, *arguments)
+
+
 def test_fsdp2_carries_on_with_another_number_of_ranks(tmp_path):
-    shown = torchrun(2, "fsdp2.py", tmp_path, 12) + torchrun(1, "fsdp2.py", tmp_path, 16)
+    shown = torchrun(2, "fsdp2.py", tmp_path, 12) + forked(1, "fsdp2.py", tmp_path, 16)
     steps, losses = zip(*re.findall(r"step (\d+) loss (\S+)", shown), strict=True)
     assert list(map(int, steps)) == list(range(1, 17))
     assert float(losses[12]) < float(losses[0]) * 0.7
@@ -25,10 +31,10 @@ def test_fsdp2_carries_on_with_another_number_of_ranks(tmp_path):
 
 
 def test_accelerate_resumes_exactly_and_evaluates_each_example_once(tmp_path):
-    unbroken = torchrun(2, "with_accelerate.py", tmp_path, 3)
+    unbroken = forked(2, "with_accelerate.py", tmp_path, 3)
     assert int(re.fullmatch(r"(\d+) of 101 right, loss \S+\n", unbroken)[1]) > 90
     (tmp_path / "step-3").rename(tmp_path / "aside")
-    assert torchrun(2, "with_accelerate.py", tmp_path, 3) == unbroken
+    assert forked(2, "with_accelerate.py", tmp_path, 3) == unbroken
     assert (tmp_path / "step-3").exists()
 
 
@@ -43,7 +49,7 @@ def test_a_sharded_adapter_gives_the_logits_that_peft_does_and_goes_back_to_it(t
     peft.get_peft_model(base(), config).save_pretrained(tmp_path)
     expected = logits(peft.PeftModel.from_pretrained(base(), tmp_path))
     assert expected != logits(base())
-    shown = torchrun(2, "lora.py", DATA / "hf-llama-tiny", tmp_path, tmp_path / "saved")
+    shown = forked(2, "lora.py", DATA / "hf-llama-tiny", tmp_path, tmp_path / "saved")
     assert shown.split(":")[1].split() == [str(expected)] * 2
     options = ["--to", "safetensors", "--config", tmp_path / "adapter_config.json"]
     convert(tmp_path / "saved", tmp_path / "again", *options)

@@ -1,8 +1,13 @@
 """Runs a function on real torch.distributed ranks, and compares nested states."""
 
 import collections
+import contextlib
+import io
 import multiprocessing
+import os
 import pickle
+import runpy
+import sys
 import tempfile
 import time
 import traceback
@@ -29,11 +34,26 @@ preload("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.
 preload("transformers.models.llama.modeling_llama")
 
 
-def _as_rank(rank, size, folder, work, arguments):
+def _in_group(rank, size, folder, work, *arguments):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    return work(*arguments)
+
+
+def _as_script(rank, size, folder, port, script, *arguments):
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+    variables["TORCHELASTIC_USE_AGENT_STORE"] = True
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    sys.argv = [str(word) for word in (script, *arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        runpy.run_path(str(script), run_name="__main__")
+    return shown.getvalue()
+
+
+def _as_rank(rank, size, folder, start, arguments):
     try:
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-        outcome = (True, work(*arguments))
+        outcome = (True, start(rank, size, folder, *arguments))
     except BaseException:
         outcome = (False, traceback.format_exc())
     (folder / f"{rank}.new").write_bytes(pickle.dumps(outcome))
@@ -45,10 +65,20 @@ def _as_rank(rank, size, folder, work, arguments):
 
 def on_ranks(size, work, *arguments):
     """Returns what `work(*arguments)` returns on each rank."""
+    return _fork_ranks(size, _in_group, work, *arguments)
+
+
+def script_on_ranks(size, script, *arguments):
+    """Runs a script in the environment that torchrun gives it. Returns what the ranks print."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    return "".join(_fork_ranks(size, _as_script, store.port, script, *arguments))
+
+
+def _fork_ranks(size, start, *arguments):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [
-            _context.Process(target=_as_rank, args=(rank, size, folder, work, arguments))
+            _context.Process(target=_as_rank, args=(rank, size, folder, start, arguments))
             for rank in range(size)
         ]
         for process in ranks:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -37,8 +38,12 @@ def mpirun(ranks, *command):
 
 
 def build(source, folder, *options):
-    run("cmake", "-S", source, "-B", folder, "-GNinja", *options)
-    run("cmake", "--build", folder, "--parallel", os.cpu_count())
+    """Builds a user's project. It is copied beside `folder`, so that ccache knows its files."""
+    if not source.is_relative_to(folder.parent):
+        source = shutil.copytree(source, folder.parent / "source")
+    cached = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_BASEDIR": str(folder.parent)}
+    run("cmake", "-S", source, "-B", folder, "-GNinja", *options, env=os.environ | cached)
+    run("cmake", "--build", folder, "--parallel", os.cpu_count(), env=os.environ | cached)
 
 
 def entries(path):
