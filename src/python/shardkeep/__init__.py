@@ -18,6 +18,7 @@ from shardkeep._memory import MemoryInfo, memory_info
 from shardkeep._opaque import from_opaque, to_opaque
 from shardkeep._runtime._reports import LoadReport, Progress, Report, RestoreReport, SweepReport
 from shardkeep._runtime._saving import Saving
+from shardkeep._state._types import register_type
 from shardkeep._wrappers import FlatState, Opaque, PerRank, Shard, Shards
 
 __version__: str = _core.version
@@ -50,6 +51,7 @@ __all__ = [
     "load",
     "memory_info",
     "read",
+    "register_type",
     "save",
     "save_async",
     "to_opaque",
