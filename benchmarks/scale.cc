@@ -84,7 +84,7 @@ void print(const Trial& trial, const char* call, int hosts, const std::vector<Co
                {"index_bytes", metadata_file_bytes(trial.path)},
                {"footer_bytes", footer_bytes(trial.path)}};
   // A load reads the index on other threads, whose time is not counted.
-  if (trial.action == "save" && !trial.as_python) json["plan_seconds"] = critical_seconds(all);
+  if (trial.action == "save") json["plan_seconds"] = critical_seconds(all);
   std::int64_t moved = 0;
   std::int64_t shares = 0;
   double most_over_share = 0;

@@ -28,11 +28,11 @@ def output_of(*command: object, feed: str | None = None) -> str:
     ).stdout
 
 
-def measure(program: Path, workload: str, ranks: int, folder: Path) -> None:
+def measure(program: Path, workload: str, ranks: int, folder: Path, flags: list[str]) -> None:
     """Saves at `ranks` and at half of that, and loads each into the other."""
 
     def simulate(action: str, name: str, size: int, call: str | None = None) -> None:
-        lines = output_of(program, action, workload, folder / name, "--simulate", size)
+        lines = output_of(program, action, workload, folder / name, "--simulate", size, *flags)
         for line in lines.splitlines():
             print(json.dumps(json.loads(line) | ({"call": call} if call else {})), flush=True)
 
@@ -54,11 +54,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[128, 1024, 16384])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--folder", default="/dev/shm", help="for sparse files of terabytes")
+    parser.add_argument("--python", action="store_true", help="talk as Python ranks, not by MPI")
     options = parser.parse_args()
+    flags = ["--python"] if options.python else []
     for ranks in options.ranks:
         for workload in options.workloads:
             with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-                measure(options.program, workload, ranks, Path(folder))
+                measure(options.program, workload, ranks, Path(folder), flags)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ def print_table(rows: list[Row]) -> None:
     for title, figure in [
         ("Planning, B", "plan_bytes"),
         ("Commit, B", "commit_bytes"),
+        ("Messages", "messages"),
         ("Peers", "peers"),
         ("Files", "files"),
     ]:

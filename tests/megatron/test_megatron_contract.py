@@ -25,6 +25,7 @@ from tools import DATA, entries, read
 
 import shardkeep
 import shardkeep.megatron as ours
+from shardkeep._runtime._gloo import GlooNetwork
 
 
 def whole(key, data, **options):
@@ -289,10 +290,8 @@ def test_a_rank_whose_common_state_is_not_rank_0s_warns_as_in_megatron(path):
 
 
 def save_poll_and_load(path):
-    rank, groups, make_group = dist.get_rank(), [], dist.ProcessGroupGloo
-    dist.ProcessGroupGloo = lambda *more, **options: (
-        groups.append(1) or make_group(*more, **options)
-    )
+    rank, groups, join = dist.get_rank(), [], GlooNetwork.join
+    GlooNetwork.join = lambda *arguments: groups.append(1) or join(*arguments)
     shardkeep.Checkpointer.inspect = None
     half = ShardedTensor.from_rank_offsets("w", torch.full([2], rank), (0, rank, 2))
     state = {"w": half, "o": ShardedObject("o", [torch.ones(1)], (2,), (rank,)), "step": 3}

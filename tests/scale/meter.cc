@@ -1,6 +1,8 @@
 #include "scale/meter.h"
 
+#include <algorithm>
 #include <ctime>
+#include <map>
 
 namespace shardkeep::scale {
 namespace {
@@ -13,6 +15,9 @@ std::int64_t cpu_nanoseconds() {
 
 thread_local Meter* own_meter = nullptr;
 
+/// By sender and receiver. Simulated ranks take turns, so it needs no lock.
+std::multimap<std::pair<int, int>, std::int64_t> clocks_in_flight;
+
 }  // namespace
 
 Meter::Meter(int rank, bool traces) : rank_(rank), traces_(traces) { own_meter = this; }
@@ -22,6 +27,7 @@ Meter& Meter::of_this_thread() { return *own_meter; }
 Costs Meter::measure(const std::function<Report(const Observer&)>& call) {
   costs_ = {};
   planning_ = true;
+  clock_ = 0;
   const Observer observer = {.progress = [&](const Progress& progress) {
     if (!planning_ || progress.phase == "plan") return;
     aside([] {});
@@ -124,7 +130,8 @@ class Meter::MeteredCommunicator final : public Communicator {
   const std::shared_ptr<Communicator> real_;
 };
 
-// The ranks of a tree take different numbers of steps, so these are not timed.
+// The ranks of a tree take different numbers of steps. So each keeps a clock of CPU time, which a
+// message puts forward to its sender's, and planning is one step as long as that clock shows.
 class Meter::MeteredNetwork final : public Network {
  public:
   MeteredNetwork(Meter& meter, std::shared_ptr<Network> real)
@@ -146,7 +153,15 @@ class Meter::MeteredNetwork final : public Network {
     const Charge none(nullptr);
     if (!received.empty()) meter_.add_message(from, rank(), received.size());
     if (!sent.empty()) meter_.add_message(rank(), to, sent.size());
+    meter_.clock_ += cpu_nanoseconds() - meter_.resumed_;
+    if (!sent.empty()) clocks_in_flight.emplace(std::pair(rank(), to), meter_.clock_);
     real_->transfer(to, sent, from, received, timeout);
+    if (!received.empty()) {
+      const auto oldest = clocks_in_flight.lower_bound({from, rank()});
+      meter_.clock_ = std::max(meter_.clock_, clocks_in_flight.extract(oldest).mapped());
+    }
+    if (meter_.planning_) meter_.costs_.steps = {meter_.clock_};
+    meter_.resumed_ = cpu_nanoseconds();
   }
 
   std::shared_ptr<Network> duplicate() override { return meter_.watch(real_->duplicate()); }

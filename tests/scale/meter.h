@@ -68,6 +68,7 @@ class Meter {
   Costs costs_;
   bool planning_ = false;
   std::int64_t resumed_ = 0;
+  std::int64_t clock_ = 0;
   std::set<int> peers_;
   std::set<std::string> files_;
 };
