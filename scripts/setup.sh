@@ -74,12 +74,14 @@ link_venv() {
       python=$cache/python/bin/python3
     fi
     venv=$cache/venv-$("$python" -c 'import sys; print(sys.base_prefix, sys.version)' |
-      cat - tests/requirements.txt | sha1sum | cut -c 1-12)
+      cat - tests/requirements*.txt | sha1sum | cut -c 1-12)
     if [[ ! -f $venv/requirements.txt ]]; then
       echo "Installing tests/requirements.txt into $venv"
       "$python" -m venv --clear "$venv"
       "$venv/bin/pip" install -q --disable-pip-version-check -r tests/requirements.txt
-      cp tests/requirements.txt "$venv"
+      "$venv/bin/pip" install -q --disable-pip-version-check --no-deps \
+        -r tests/requirements-no-deps.txt
+      cat tests/requirements*.txt >"$venv/requirements.txt"
     fi
     touch "$venv"
     find "$cache" -maxdepth 1 -name 'venv-*' -printf '%T@ %p\0' | sort -zrn | tail -zn +4 |
@@ -92,7 +94,7 @@ link_venv() {
 install_python_packages() {
   local python=python3
   [[ $1 != apt ]] || python=/usr/bin/python3
-  cmp -s tests/requirements.txt build/venv/requirements.txt || link_venv "$python"
+  cat tests/requirements*.txt | cmp -s - build/venv/requirements.txt || link_venv "$python"
   PATH=$(realpath build/venv)/bin:$PATH
   if [[ ! -f ${CUDAToolkit_ROOT:-${CUDA_HOME:-/usr/local/cuda}}/include/cuda.h ]]; then
     CUDAToolkit_ROOT=$(echo "$PWD"/build/venv/lib/python*/site-packages/nvidia/cuda_runtime)
