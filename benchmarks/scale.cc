@@ -115,6 +115,11 @@ void print(const Trial& trial, const char* call, int hosts, const std::vector<Co
 void run_rank(const Trial& trial, Meter& meter, const std::shared_ptr<Communicator>& watched,
               const std::shared_ptr<Communicator>& communicator) {
   const RankState own = state_of(trial.workload, communicator->rank(), communicator->size());
+  if (trial.as_python) {  // The package adds this to every state.
+    const Key own_steps = Key("__python__").child("steps");
+    own.state->set(own_steps, Value::Map());
+    own.state->mark_as_buffer(own_steps);
+  }
   Engine engine(watched, hollow_storage([&](const Path& file) { meter.note_file(file); }),
                 {.staging_bytes = 4 << 20, .timeout = kPatience});
   if (trial.ranks > 0) engine.workspace().open_data = open_data_late;

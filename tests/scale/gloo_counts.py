@@ -15,19 +15,20 @@ import shardkeep
 from shardkeep._runtime._gloo import GlooNetwork
 
 
-class CountingStore(dist.Store):
-    def __init__(self, real):
-        super().__init__()
-        self.operations = 0
-        for name in ("set", "get", "add", "wait", "check", "compare_set", "delete_key"):
-            setattr(self, name, self._counted(getattr(real, name)))
+def record_store_operations():
+    """The list gets each one's name. Gloo's own go through Python too: see Introduction."""
+    names = []
 
-    def _counted(self, method):
+    def recording(name, method):
         def call(*arguments):
-            self.operations += 1
+            names.append(name)
             return method(*arguments)
 
         return call
+
+    for name in ("set", "get", "add", "wait", "check", "compare_set", "delete_key"):
+        setattr(dist.Store, name, recording(name, getattr(dist.Store, name)))
+    return names
 
 
 def count_sockets():
@@ -55,7 +56,8 @@ def small_workload():
     """As in workloads.cc."""
     shape, offset = (dist.get_world_size(), 4), (dist.get_rank(), 0)
     state = {f"weight{i}": shardkeep.Shard(torch.ones(1, 4), shape, offset) for i in range(300)}
-    return state | {"step": 1000, "generator": shardkeep.PerRank(bytes(2500))}
+    state |= {"step": 1000, "generator": shardkeep.PerRank(bytes(2500))}
+    return dict(sorted(state.items()))  # Another order would be stored as a note.
 
 
 def trace_saves(folder, trace):
@@ -67,9 +69,7 @@ def trace_saves(folder, trace):
         tries.append([])
         for _ in range(2):
             trace.clear()
-            checkpointer.save(
-                shardkeep.FlatState(small_workload()), folder / str(number), overwrite=True
-            )
+            checkpointer.save(small_workload(), folder / str(number), overwrite=True)
             tries[-1].append(list(trace))
     return [min(saves, key=len) for saves in zip(*tries, strict=True)]
 
@@ -91,10 +91,10 @@ def count_idle_messages(folder, trace):
 
 
 def count_on_one_rank(folder):
-    store = CountingStore(dist.PrefixStore("counted", dist.group.WORLD.get_group_store()))
-    before = count_sockets()
+    store = dist.PrefixStore("counted", dist.group.WORLD.get_group_store())
+    before, operations = count_sockets(), record_store_operations()
     network = GlooNetwork(store, dist.get_rank(), dist.get_world_size(), 60)
-    counts = {"sockets": count_sockets() - before, "store operations": store.operations}
+    counts = {"sockets": count_sockets() - before, "store operations": len(operations)}
     del network
     trace = record_messages()
     counts["first save"], counts["repeated save"] = trace_saves(folder, trace)
