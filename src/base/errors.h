@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -18,7 +19,9 @@ template <>
 struct fmt::formatter<shardkeep::Error> {
   static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   static auto format(const shardkeep::Error& error, fmt::format_context& context) {
-    return fmt::format_to(context.out(), "{}", error.what());
+    // Not fmt::format_to: Clang 18 and later cannot link that with an fmt 9 that GCC has built.
+    const std::string_view message = error.what();
+    return std::copy(message.begin(), message.end(), context.out());
   }
 };
 
