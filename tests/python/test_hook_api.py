@@ -127,7 +127,7 @@ def test_what_a_flat_state_cannot_hold_is_refused_by_name(path):
         return refusal(code, shardkeep.save, FlatState(state), path)
 
     assert "'in.0': a sharded tensor" in save("UNSUPPORTED", {"in": [Shards([])]})
-    assert "'args': a argparse.Namespace" in save("UNSUPPORTED", {"args": argparse.Namespace()})
+    assert "'args': a argparse.FileType" in save("UNSUPPORTED", {"args": argparse.FileType()})
     assert "its key 1.5" in save("UNSUPPORTED", {1.5: 1})
     assert "reserved" in save("INVALID_ARGUMENT", {"__python__": 1})
 

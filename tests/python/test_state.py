@@ -1,8 +1,6 @@
 """Nested state in one process."""
 
 import collections
-import dataclasses
-import enum
 import gc
 import os
 import pathlib
@@ -214,9 +212,8 @@ def test_a_load_is_noticed_by_a_graph_that_was_made_before_it(path):
         loss.backward()
 
 
-@dataclasses.dataclass
 class Settings:
-    rate: float = 0.1
+    rate = 0.1
 
 
 def containing_itself():
@@ -230,7 +227,7 @@ def containing_itself():
     [
         (Settings, "test_state.Settings cannot be stored"),
         (lambda: print, "nothing is pickled"),
-        (lambda: enum.IntEnum("Colour", "RED").RED, "Colour cannot be stored"),
+        (lambda: type("Colour", (int,), {})(1), "Colour cannot be stored"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (lambda: torch.ones(2).to_sparse(), "sparse"),
         (lambda: torch.ones(2, dtype=torch.complex128), "complex128"),

@@ -18,7 +18,9 @@ from typing import Any
 import numpy as np
 
 from shardkeep._errors import Error, UnfitError, as_error, name_of
-from shardkeep._state import _values
+from shardkeep._state import _decode
+from shardkeep._state._types import member_of
+from shardkeep._torch import _instances
 from shardkeep._wrappers import Opaque
 
 _LEAVES = {type(None), bool, int, float, complex, str, bytes, bytearray, io.BytesIO}
@@ -50,7 +52,7 @@ def _describe_call(item: Any) -> Opaque:
     except TypeError as cause:
         raise UnfitError(f"a {name_of(type(item))} cannot be stored: {cause}") from None
     if isinstance(recipe, str):
-        return _values.opaque_global(item.__module__, recipe)
+        return _decode.opaque_global(item.__module__, recipe)
     parts: list[Any] = [*recipe, None, None, None]
     maker, arguments, state, appended, assigned = parts[:5]
     is_new = maker is vars(copyreg)["__newobj__"]
@@ -58,7 +60,7 @@ def _describe_call(item: Any) -> Opaque:
         maker, *arguments = arguments
     flat = [part for pair in assigned or () for part in pair]
     fields = (maker, tuple(arguments), is_new, state, tuple(appended or ()), tuple(flat))
-    return _values.opaque_object(_describe(fields))
+    return _decode.opaque_object(_describe(fields))
 
 
 def _describe(item: Any) -> Any:
@@ -69,7 +71,7 @@ def _describe(item: Any) -> Any:
     if name_of(type(item)) == "torch.Size":
         return _describe(tuple(item))
     if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
-        return _values.opaque_global(item.__module__, item.__qualname__)
+        return _decode.opaque_global(item.__module__, item.__qualname__)
     described = _map_parts(item, _describe)
     return _describe_call(item) if described is NotImplemented else described
 
@@ -96,8 +98,12 @@ class _Rebuilder:
             rebuilt = _map_parts(item, self)
             return item if rebuilt is NotImplemented else rebuilt
         maker = self._allowed.get(item.name.removeprefix("builtins."))
-        fields = _values.fields_of(item)
-        if maker is None or (fields and _values.fields_of(fields[0])):
+        if maker is not None and _decode.is_programs(item):
+            if item.arguments:
+                return member_of(maker, item.arguments[0])
+            return _instances.make(maker, self(item.state))
+        fields = _decode.fields_of(item)
+        if maker is None or (fields and _decode.fields_of(fields[0])):
             self.refused.add(item.name)
             return item
         return self._make(maker, *self(fields[1:])) if fields else maker
@@ -126,9 +132,9 @@ def _raising_errors(convert: Callable[[Any], Any], item: Any) -> Any:
 
 
 def to_opaque(item: Any) -> Any:
-    """Returns `item` with an `Opaque` in place of each object that a save would refuse.
+    """Returns `item` with an `Opaque` in place of each object that is not a plain value.
 
-    Use it for a framework's own objects, such as an `argparse.Namespace` or an enum, and
+    Use it for a framework's own objects, whose classes you cannot list before the save, and
     `from_opaque` after the load. Plain containers are copied, and tensors are left as they are.
     A `defaultdict` becomes a dict and a `torch.Size` a tuple.
 

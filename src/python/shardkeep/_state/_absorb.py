@@ -13,7 +13,8 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import UnfitError
 from shardkeep._paths import integers_as_text
 from shardkeep._state._object_states import needs_template
-from shardkeep._torch import _dtypes
+from shardkeep._state._values import is_torch_version
+from shardkeep._torch import _dtypes, _instances
 from shardkeep._torch._kinds import (
     Kind,
     is_plain,
@@ -47,6 +48,8 @@ def copy_containers(item: Any) -> Any:
         copied = copy.copy(item)
         copied[:] = map(copy_containers, item)
         return copied
+    if kind is Kind.INSTANCE and type(item) not in _instances.codecs:
+        return _instances.fill(copy.copy(item), copy_containers(_instances.contents_of(item)))
     return copy.copy(item) if isinstance(item, set | collections.deque) else item
 
 
@@ -59,6 +62,10 @@ def _check_casts(own: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
         is_cast = all(_dtypes.code_of(tensor.dtype) in _dtypes.CAST for tensor in (old, new))
         if is_cast and (new.isfinite() & new.to(old.dtype).isinf()).any():
             raise UnfitError(f"{name!r} has a number too large for {old.dtype}", ErrorCode.MISMATCH)
+
+
+def _is_same(old: object, new: object) -> bool:
+    return old is new or (type(old) in (int, float, str, bytes) and repr(old) == repr(new))
 
 
 class Absorber:
@@ -87,6 +94,15 @@ class Absorber:
         old[:] = items
         return old
 
+    def refill_record(self, old: Any, contents: dict[str, Any]) -> Any:
+        """`old` with those attributes, or a copy if it is frozen or was filled with others."""
+        if _instances.is_frozen(old) or not self._is_first(old):
+            own = _instances.contents_of(old)
+            if own.keys() == contents.keys() and all(_is_same(own[n], contents[n]) for n in own):
+                return old
+            old = copy.copy(old)
+        return _instances.fill(old, contents)
+
     def absorb(self, old: Any, new: Any, is_exact: bool | None = None) -> Any:
         """What equals `new`, and is `old` as far as it can be. See `needs_template`."""
         kind = kind_of(old)
@@ -110,6 +126,12 @@ class Absorber:
         if kind is Kind.SEQUENCE and isinstance(new, list if isinstance(old, list) else tuple):
             pairs = zip([*old, *[None] * len(new)], new, strict=False)
             return self.refill_sequence(old, [self.absorb(a, b, is_exact) for a, b in pairs])
+        if kind is Kind.INSTANCE and type(old) is type(new) and type(old) not in _instances.codecs:
+            own, stored = _instances.contents_of(old), _instances.contents_of(new)
+            parts = {name: self.absorb(own.get(name), stored[name], is_exact) for name in stored}
+            return self.refill_record(old, parts)
+        if type(new) is str and is_torch_version(old):
+            return type(old)(new)
         if type(old) is type(new) is set:
             old = self._claim(old, new)
             old.clear()

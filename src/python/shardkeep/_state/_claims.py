@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from shardkeep._paths import Key, index_step
 from shardkeep._state._stored import Node
+from shardkeep._torch import _instances
 from shardkeep._torch._kinds import Kind, is_plain, kind_of, may_grow
 from shardkeep._torch._names import Unwrapper
 from shardkeep._torch._optimizers import ParameterNames, innermost
@@ -46,6 +47,8 @@ class _Claimer:
         ):
             for name, part in item.items():
                 yield from self.of_item((*key, name), part)
+        elif kind is Kind.INSTANCE and not may_grow(item):
+            yield from self.of_item(key, _instances.contents_of(item))
         elif kind is Kind.SEQUENCE and not may_grow(item):
             for index, part in enumerate(item):
                 yield from self.of_item((*key, index_step(item, index)), part)

@@ -12,7 +12,8 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, name_of, naming
 from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step
 from shardkeep._state import _notes, _object_states, _values
-from shardkeep._torch import _optimizers
+from shardkeep._state._refusals import Refusals
+from shardkeep._torch import _instances, _optimizers
 from shardkeep._torch._kinds import (
     Kind,
     is_dtensor,
@@ -40,7 +41,10 @@ class _Role(enum.Enum):
 
 
 def check_root(state: object) -> None:
-    if kind_of(state) in (Kind.TENSOR, Kind.PER_RANK, Kind.VALUE):
+    if (
+        kind_of(state) in (Kind.TENSOR, Kind.PER_RANK, Kind.VALUE)
+        or type(state) in _instances.codecs
+    ):
         raise Error(
             ErrorCode.INVALID_ARGUMENT,
             f"the state is a {name_of(type(state))}; give it a key by putting it in a dict",
@@ -71,6 +75,7 @@ class Flattened:
         check_root(root)
         self._views = Views(writable=False, late_tensors=late_tensors)
         self._notes = _notes.Notes()
+        self._refusals = Refusals()
         self._own_steps: dict[Key, list[Step]] = {}
         self._names = _optimizers.ParameterNames()
         self._optimizers: list[tuple[Key, Any]] = []
@@ -80,7 +85,8 @@ class Flattened:
             try:
                 self._add_optimizer(key, optimizer)
             except Exception as cause:
-                raise as_error(cause, key) from cause
+                self._refuse(cause, key)
+        self._refusals.raise_if_any()
         self._notes.store(self.state)
         if ranks > 1:
             self.state.set(_notes.OWN_STEPS, self._own_steps, False)
@@ -100,31 +106,37 @@ class Flattened:
                 self._add_module(key, item)
             elif kind is Kind.OPTIMIZER:
                 self._optimizers.append((key, item))
-            elif is_generator(type(item)):
+            elif kind is Kind.STATEFUL and is_generator(item):
                 self._add_value(key, item, role)
             elif kind is Kind.STATEFUL:
                 self._add_object(key, item, role)
+            elif kind is Kind.INSTANCE:
+                self._add_instance(key, item, in_object, role)
             elif kind is Kind.VALUE or (key and _is_one_value(item, in_object)):
                 self._add_value(key, item, role)
             elif kind is Kind.DICT:
                 self._add_dict(key, item, in_object, role)
             else:
                 self._add_sequence(key, item, in_object, role)
-        except Error:
-            raise
         except Exception as cause:
-            raise as_error(cause, key) from cause
+            self._refuse(cause, key)
+
+    def _refuse(self, cause: Exception, key: Key) -> None:
+        error = as_error(cause, key)
+        if error is not cause:
+            error.__cause__ = cause
+        self._refusals.add(error)
 
     def _add_value(self, key: Key, item: Any, role: _Role) -> None:
-        self.state.set(key, _values.encode(item, key), False)
+        self.state.set(key, _values.encode(item, key, self._refusals), False)
         if role is _Role.BUFFER:
             self.state.mark_as_buffer(key)
-        if item is None or kind_of(item) in (Kind.DICT, Kind.SEQUENCE):
+        if item is None or kind_of(item) in (Kind.DICT, Kind.SEQUENCE, Kind.INSTANCE):
             self._own_steps[key] = []
 
     def _add_per_rank(self, key: Key, item: Any) -> None:
         expanded, is_exact = _object_states.with_states(item)
-        self.state.set(key, _values.encode(expanded, key), True)
+        self.state.set(key, _values.encode(expanded, key, self._refusals), True)
         if not is_plain(item) and kind_of(item) is not Kind.TENSOR:
             self._notes.is_exact[key] = is_exact
 
@@ -135,6 +147,15 @@ class Flattened:
             self._notes.is_exact[key] = _object_states.with_states(state, is_state=True)[1]
         else:
             self._add(key, state, True, role)
+
+    def _add_instance(self, key: Key, item: Any, in_object: bool, role: _Role) -> None:
+        contents = _instances.contents_of(item)
+        in_object |= _instances.ENCODED in contents
+        if key and _is_one_value(contents, in_object):
+            self._add_value(key, item, role)
+        else:
+            self._notes.classes[key] = name_of(type(item))
+            self._add_dict(key, contents, in_object, role)
 
     def _add_tensor(self, key: Key, item: Any, role: _Role) -> None:
         self._views.add(key, item, role is not _Role.ORDINARY)

@@ -29,6 +29,7 @@ class Notes:
     is_exact: dict[Key, bool] = field(default_factory=dict)
     # The state that an optimizer kept as plain tensors, though its parameter was a DTensor.
     local: set[Key] = field(default_factory=set)
+    classes: dict[Key, str] = field(default_factory=dict)  # Of instances stored as their keys.
 
     def store(self, state: _core.State) -> None:
         value = {
@@ -37,6 +38,8 @@ class Notes:
             "is_exact": self.is_exact,
             "local": sorted(self.local, key=repr),
         }
+        if self.classes:
+            value["classes"] = self.classes
         if any(value.values()):
             name = hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
             state.set((ROOT, name), value, False)
@@ -48,3 +51,4 @@ class Notes:
         for key, is_exact in value.get("is_exact", {}).items():
             self.is_exact[key] = is_exact and self.is_exact.get(key, True)
         self.local.update(value.get("local", ()))
+        self.classes.update(value.get("classes", {}))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import copy
 from typing import Any
 
+from shardkeep._torch import _instances
 from shardkeep._torch._kinds import (
     Kind,
     is_loader,
@@ -29,7 +31,7 @@ def _inline_bytes(item: Any) -> float:
     kind = kind_of(item)
     if kind is Kind.TENSOR and _is_on_host(item):
         return int(item.nbytes)
-    if kind in (Kind.VALUE, Kind.DICT, Kind.SEQUENCE):
+    if kind in (Kind.VALUE, Kind.DICT, Kind.SEQUENCE, Kind.INSTANCE):
         return sum(map(_inline_bytes, parts_of(item)))
     return float("inf")
 
@@ -57,6 +59,8 @@ def with_states(item: Any, is_state: bool = False) -> tuple[Any, bool]:
         if kind is Kind.SEQUENCE:
             parts = [expand(inner, in_object) for inner in part]
             return parts if isinstance(part, list) else tuple(parts)
+        if kind is Kind.INSTANCE and type(part) not in _instances.codecs:
+            return _instances.fill(copy.copy(part), expand(_instances.contents_of(part), in_object))
         return part
 
     return expand(item, is_state), is_exact

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from shardkeep import _core
 from shardkeep._paths import Key, Step
-from shardkeep._state import _notes, _values
+from shardkeep._state import _decode, _notes
 from shardkeep._state._stored import Entry, Node, Tree
 from shardkeep._wrappers import PerRankMode
 
@@ -54,7 +54,7 @@ class Preview:
     def apply(self) -> None:
         """Once `state` is loaded: makes the tree say what this rank will get."""
         for node in self._values:
-            node.preview = _values.decode(self.state.value(node.key))
+            node.preview = _decode.decode(self.state.value(node.key))
         own_steps = self._own_steps.preview or {}
         for key, steps in own_steps.items():
             node = self._root.find(key)
@@ -65,7 +65,7 @@ class Preview:
         for node, key in self._own_copies:
             own = self.state.value(key)
             node.is_false_here = own is False
-            if tensor := _values.describe_tensor(own):
+            if tensor := _decode.describe_tensor(own):
                 node.entry, (node.code, node.shape) = Entry.TENSOR, tensor
-            elif not _values.is_absent(own):
+            elif not _decode.is_absent(own):
                 node.entry = Entry.VALUE

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, naming
 from shardkeep._paths import LIST, TUPLE, Key, Step, dotted, in_order, quoted
-from shardkeep._state import _notes, _values
+from shardkeep._state import _decode, _notes
 from shardkeep._state._absorb import Absorber
 from shardkeep._state._stored import Entry, Node, Tree
+from shardkeep._state._types import Classes
 from shardkeep._torch import _dtypes
 from shardkeep._torch._kinds import Kind, is_dtensor, is_plain, kind_of
 from shardkeep._torch._names import is_extra_state
@@ -52,6 +54,8 @@ class Requests:
         self.missing: set[Key] = set()  # To be set before anything is finished.
         self.complete = False  # Whether a strict load must leave no top-level key out.
         self.absorber = Absorber()
+        self.needs_classes = False  # Whether a description will not do in place of an object.
+        self.templates: dict[Key, Any] = {}  # They show the classes of what is below their keys.
         self._all_ranks = per_rank == "all"
         self._saved_ranks = root.saved_ranks or ranks
         # What becomes of the keys that differed. "same" is for as many ranks as saved them.
@@ -190,6 +194,12 @@ class Requests:
             notes.add_stored(self.state.value(key))
         return notes
 
+    def classes_at(self, node: Node, old: Any) -> Classes:
+        """Those that may be made for `node`, where the state has `old`."""
+        key, templates = node.key, self.templates
+        around = (templates.get(key[:length]) for length in range(len(key) + 1))
+        return Classes(itertools.chain([old], around), self.needs_classes)
+
     def saved_order(self, node: Node) -> list[Step]:
         """Empty if the checkpoint does not say."""
         return node.own_steps or self.notes.orders.get(node.key, [])
@@ -206,7 +216,8 @@ class Requests:
         def finish() -> Any:
             if node.key in self.missing:
                 return old
-            new = naming(node.key, lambda: _values.decode(self.state.value(node.key)))
+            classes = self.classes_at(node, old)
+            new = naming(node.key, lambda: _decode.decode(self.state.value(node.key), classes))
             is_exact = self.notes.is_exact.get(node.key) if has_objects else None
             return self.absorber.absorb(old, new, is_exact) if is_absorbed else new
 
@@ -235,6 +246,7 @@ class Requests:
             self.pass_over(node)
             return lambda: old
         self.ask_for_notes()
+        self.templates.setdefault(node.key, old)
         parts = {step: self.whole(node[step]) for step in self.steps_to_take(node)}
         if node.entry is not None and node.own_steps and self._policy != "same":
             self.pass_over(node)
@@ -272,4 +284,6 @@ class Requests:
         }
         if len(items) < len(parts):
             raise as_error(UnfitError("it is both a list and a dict"), node.key)
-        return items
+        if (name := self.notes.classes.get(node.key)) is None:
+            return items
+        return naming(node.key, lambda: self.classes_at(node, None).make(name, items, items))

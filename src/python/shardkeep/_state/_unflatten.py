@@ -18,7 +18,8 @@ from shardkeep._state._flatten import check_root, check_steps
 from shardkeep._state._optimizer_plan import OptimizerPlan
 from shardkeep._state._requests import Finish, Requests
 from shardkeep._state._stored import Entry, Node
-from shardkeep._torch import _dtypes, _optimizers
+from shardkeep._state._types import is_called
+from shardkeep._torch import _dtypes, _instances, _optimizers
 from shardkeep._torch._kinds import (
     Kind,
     is_loader,
@@ -85,7 +86,8 @@ class Unflattener:
     def plan(self, root: object, stored: Node) -> Finish:
         """Asks for what `root` needs. The result then puts that in place, and returns it."""
         check_root(root)
-        self._requests.complete = kind_of(root) not in (Kind.DICT, Kind.SEQUENCE)
+        self._requests.complete = kind_of(root) not in (Kind.DICT, Kind.SEQUENCE, Kind.INSTANCE)
+        self._requests.needs_classes = True
         finish = self._plan(stored, root, in_object=False)
         for node, optimizer, planned in self._optimizers:  # When all parameters have their names.
             planned.append(naming(node.key, functools.partial(self._optimizer, node, optimizer)))
@@ -120,6 +122,8 @@ class Unflattener:
             return lambda: planned[0]()
         if kind is Kind.STATEFUL:
             return self._stateful(node, item)
+        if kind is Kind.INSTANCE:
+            return self._instance(node, item, in_object)
         if kind is Kind.VALUE:
             if not in_object:  # What could not be saved is not silently replaced.
                 _values.encode(item, node.key)
@@ -165,6 +169,8 @@ class Unflattener:
             elif child.exists or not in_object or not is_plain(part):
                 parts[name] = self._plan(child, part, in_object)
         further = self._further_keys(node, item, in_object) - set(renamed.values())
+        if further:
+            self._requests.templates.setdefault(node.key, item)
         parts.update({step: self._requests.whole(node[step]) for step in further})
         if further or in_object:
             self._requests.ask_for_notes()
@@ -201,6 +207,8 @@ class Unflattener:
         if is_fixed and any(kind_of(p) is Kind.VALUE or isinstance(p, tuple) for p in item):
             raise UnfitError("the values in a tuple cannot be replaced; use a list or a dict")
         grows = (node.key or in_object) and may_grow(item)
+        if grows:
+            self._requests.templates[node.key] = item
         nodes = [node[index_step(item, index)] for index in range(len(item))]
         steps = self._requests.steps_to_take(node) if grows else set()
         while grows and in_object and steps and nodes and nodes[-1].key[-1] not in steps:
@@ -214,6 +222,40 @@ class Unflattener:
         while (step := index_step(item, len(parts))) in steps:
             parts.append(self._requests.whole(node[step]))
         return lambda: self._requests.absorber.refill_sequence(item, [part() for part in parts])
+
+    def _instance(self, node: Node, item: Any, in_object: bool) -> Finish:
+        requests, contents = self._requests, _instances.contents_of(item)
+        if not node.key and _instances.is_frozen(item):
+            raise UnfitError("a frozen dataclass cannot be loaded into; put it in a dict")
+        is_encoded = _instances.ENCODED in contents
+        is_by_key = bool(node.children) and not node.is_value
+        if not is_by_key and (node.exists or is_plain(item)):
+            return requests.whole(node, item)
+        if is_encoded != (_instances.ENCODED in node.children) and node.exists:
+            return requests.whole(node, item)
+        requests.pass_over_value(node)
+        requests.ask_for_notes()
+        requests.templates[node.key] = item
+        if is_encoded:
+            return self._encoded(node[_instances.ENCODED], item, contents[_instances.ENCODED])
+        filled = self._dict(node, contents, in_object)
+
+        def finish() -> Any:
+            name = requests.notes.classes.get(node.key)
+            if name is None or is_called(type(item), name) or not node.key:
+                return requests.absorber.refill_record(item, filled())
+            return requests.classes_at(node, item).make(name, filled(), None)
+
+        return finish
+
+    def _encoded(self, node: Node, item: Any, encoded: Any) -> Finish:
+        """Its tensors may have any shapes, unless some are sharded."""
+        room = copy_containers(encoded)
+        filled = (
+            self._requests.whole(node, room) if may_grow(room) else self._plan(node, room, True)
+        )
+        decode = _instances.codecs[type(item)].decode
+        return lambda: decode(filled()) if node.exists else item
 
     def _stateful(self, node: Node, item: Any) -> Finish:
         if not node.exists or node.is_value or (node.key and is_loader(item) and node.is_plain):

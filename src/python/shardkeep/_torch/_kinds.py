@@ -11,7 +11,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from shardkeep._wrappers import PerRank, Shard, Shards
+from shardkeep._torch import _instances
+from shardkeep._wrappers import Opaque, PerRank, Shard, Shards
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,6 +25,7 @@ class Kind(enum.Enum):
     STATEFUL = enum.auto()
     DICT = enum.auto()
     SEQUENCE = enum.auto()
+    INSTANCE = enum.auto()  # Of a dataclass, a namespace or a class with a codec.
     VALUE = enum.auto()
 
 
@@ -59,6 +61,10 @@ def is_numpy(item: object) -> bool:
 
 @_cached
 def _kind_of_type(kind: type) -> Kind:
+    if kind in _instances.codecs:
+        return Kind.INSTANCE
+    if issubclass(kind, enum.Enum | Opaque):
+        return Kind.VALUE
     if issubclass(kind, Shard | Shards | np.ndarray) or _derives(kind, "torch", "Tensor"):
         return Kind.TENSOR
     if issubclass(kind, PerRank):
@@ -67,14 +73,31 @@ def _kind_of_type(kind: type) -> Kind:
         return Kind.MODULE
     if _derives(kind, "torch.optim", "Optimizer"):
         return Kind.OPTIMIZER
-    if is_generator(kind) or (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+    if _is_generator_type(kind) or (
+        hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    ):
         return Kind.STATEFUL
     if issubclass(kind, Mapping):
         return Kind.DICT
-    return Kind.SEQUENCE if issubclass(kind, list | tuple) else Kind.VALUE
+    if issubclass(kind, list | tuple):
+        return Kind.SEQUENCE
+    return Kind.INSTANCE if _instances.is_record(kind) else Kind.VALUE
+
+
+def forget_kinds() -> None:
+    """For when a class has been given a codec."""
+    cast(Any, _kind_of_type).cache_clear()
 
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN_OBJECTS = (Kind.VALUE, Kind.INSTANCE)
+_CONTAINERS = (Kind.DICT, Kind.SEQUENCE, Kind.INSTANCE)
+
+
+def _has_own_state(item: object) -> bool:
+    """A wrapper may pass the two methods on, and a SimpleNamespace may have been given them."""
+    methods = (getattr(item, name, None) for name in ("state_dict", "load_state_dict"))
+    return is_generator(item) or all(map(callable, methods))
 
 
 def kind_of(item: object) -> Kind:
@@ -82,8 +105,7 @@ def kind_of(item: object) -> Kind:
     if kind in _SCALARS:
         return Kind.VALUE
     found = _kind_of_type(kind)
-    # A wrapper may pass the two methods on, and a SimpleNamespace may have been given them.
-    if found is Kind.VALUE and hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+    if found in _PLAIN_OBJECTS and kind not in _instances.codecs and _has_own_state(item):
         found = Kind.STATEFUL
     # Whether this is a wrapper of its optimizer, or a scheduler, shows in its `state_dict`.
     if found is Kind.STATEFUL and _derives(
@@ -95,14 +117,18 @@ def kind_of(item: object) -> Kind:
 
 def parts_of(item: Any) -> Iterable[Any]:
     kind = kind_of(item)
-    return item.values() if kind is Kind.DICT else item if kind is Kind.SEQUENCE else ()
+    if kind is Kind.DICT:
+        return cast("Iterable[Any]", item.values())
+    if kind is Kind.INSTANCE:
+        return _instances.contents_of(item).values()
+    return item if kind is Kind.SEQUENCE else ()
 
 
 def is_plain(item: object) -> bool:
     """Whether it is only values and containers, all the way down."""
     kind = kind_of(item)
-    if kind in (Kind.DICT, Kind.SEQUENCE):
-        return all(is_plain(part) for part in parts_of(item))
+    if kind in _CONTAINERS:
+        return all(map(is_plain, parts_of(item)))
     return kind is Kind.VALUE
 
 
@@ -119,30 +145,34 @@ def is_loader(item: object) -> bool:
     return kind_of(item) is Kind.STATEFUL and isinstance(item, Iterable)
 
 
-def is_generator(kind: type) -> bool:
+@_cached
+def _is_generator_type(kind: type) -> bool:
     known = random.Random | np.random.Generator | np.random.RandomState
     return issubclass(kind, known) or _derives(kind, "torch", "Generator")
+
+
+def is_generator(item: object) -> bool:
+    """The two modules stand for their global generators."""
+    return _is_generator_type(type(item)) or item is random or item is np.random
 
 
 def state_of(item: Any) -> Any:
     """The `state_dict` of an object, or the state of a random generator."""
     if hasattr(item, "state_dict"):
         return item.state_dict()
-    if isinstance(item, random.Random):
+    if isinstance(item, random.Random) or item is random:
         return item.getstate()
     if isinstance(item, np.random.Generator):
         return item.bit_generator.state
-    return (
-        item.get_state(legacy=False)
-        if isinstance(item, np.random.RandomState)
-        else item.get_state()
-    )
+    if isinstance(item, np.random.RandomState) or item is np.random:
+        return item.get_state(legacy=False)
+    return item.get_state()
 
 
 def set_state(item: Any, state: Any) -> None:
     if hasattr(item, "load_state_dict"):
         item.load_state_dict(state)
-    elif isinstance(item, random.Random):
+    elif isinstance(item, random.Random) or item is random:
         item.setstate(state)
     elif isinstance(item, np.random.Generator):
         item.bit_generator.state = state
