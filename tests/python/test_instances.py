@@ -302,6 +302,25 @@ def test_a_registered_class_is_stored_through_its_functions(path):
     assert torch.equal(shardkeep.read(path)["buffer"].rows, rows)
 
 
+def test_a_hook_that_describes_objects_leaves_registered_and_standard_ones(path):
+    shardkeep.save(shardkeep.to_opaque({"x": Holder([Buffer(5), STANDARD[:7]])}), path)
+    buffer, standard = shardkeep.from_opaque(shardkeep.read(path), [Holder])["x"].state
+    assert (buffer.rows, describe(standard)) == (5, describe(STANDARD[:7]))
+
+
+def test_the_name_of_a_flat_states_item_may_be_a_path(tmp_path, path):
+    shardkeep.save(FlatState({("a", 0, "w"): torch.ones(1), ("a", 1): Phase.WARM, 3: 4}), path)
+    expected = {"a": [{"w": torch.ones(1)}, Phase.WARM], 3: 4}
+    assert describe(shardkeep.read(path)) == describe(expected)
+    shardkeep.save({"t": (torch.ones(1),), "d": {7: 8}}, tmp_path / "nested")
+    state = FlatState({("t", 0): torch.zeros(1), ("d", 7): None})
+    shardkeep.load(state, tmp_path / "nested")
+    assert (state["t", 0], state["d", 7]) == (1, 8)
+    assert "its key ('a', 1.5)" in refusal(
+        "UNSUPPORTED", shardkeep.save, FlatState({("a", 1.5): 1}), path
+    )
+
+
 def test_a_registered_class_may_hold_a_shard(path):
     shardkeep.save({"b": Buffer(shardkeep.Shard(torch.arange(4), (4,), (0,)))}, path)
     state = {"b": Buffer(shardkeep.Shard(torch.zeros(2, dtype=torch.int64), (4,), (2,)))}

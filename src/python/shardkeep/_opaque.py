@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from shardkeep._errors import Error, UnfitError, as_error, name_of
-from shardkeep._state import _decode
-from shardkeep._state._types import member_of
+from shardkeep._state import _decode, _standard
+from shardkeep._state._types import is_registered, member_of
 from shardkeep._torch import _instances
 from shardkeep._wrappers import Opaque
 
@@ -29,6 +29,8 @@ _LEAF_CLASSES = (np.ndarray, np.number, np.bool_, pathlib.Path, Opaque)
 
 def _is_leaf(item: Any) -> bool:
     if type(item) in _LEAVES or isinstance(item, _LEAF_CLASSES):
+        return True
+    if is_registered(type(item)) or _standard.is_whole(item):
         return True
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(item, torch.Tensor | torch.dtype | torch.device)
@@ -132,10 +134,11 @@ def _raising_errors(convert: Callable[[Any], Any], item: Any) -> Any:
 
 
 def to_opaque(item: Any) -> Any:
-    """Returns `item` with an `Opaque` in place of each object that is not a plain value.
+    """Returns `item` with an `Opaque` in place of each object of an unknown class.
 
     Use it for a framework's own objects, whose classes you cannot list before the save, and
-    `from_opaque` after the load. Plain containers are copied, and tensors are left as they are.
+    `from_opaque` after the load. Plain containers are copied, and tensors and the instances of
+    registered classes are left as they are.
     A `defaultdict` becomes a dict and a `torch.Size` a tuple.
 
     Raises:

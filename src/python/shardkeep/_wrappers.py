@@ -67,7 +67,7 @@ class LocalShard(Shard):
     like: Any = None
 
 
-class FlatState(dict[str, Any]):
+class FlatState(dict[Any, Any]):
     """A whole state whose names are stored just as they are, for a framework that has its own.
 
     For example::
@@ -77,6 +77,10 @@ class FlatState(dict[str, Any]):
     Each item is one tensor, if it is a tensor, an array, a DTensor, a `Shard` or `Shards`. Any
     other is one value, even a dict with tensors in it. Those are copied whole, so keep them small.
     The checkpoint has these names and nothing else.
+
+    A name may be a path, such as `("optimizer", "param_groups", 0, "lr")`, which stores the item
+    as if it were nested so. An int in a path is saved as an index into a list. In a load it also
+    matches an index into a tuple, or an integer key.
 
     A load matches names exactly, where an ordinary state would look past a "module." prefix. It
     fills the tensors in place and sets the values, for which None will do as a placeholder.

@@ -207,6 +207,7 @@ class Flattened:
         if slots is None:
             self._add(key, packed, in_object=True)
             return
+        self._note_groups(key, packed["param_groups"], slots)
         for slot in slots:
             state, member = (
                 packed["state"].get(slot.position),
@@ -221,6 +222,14 @@ class Flattened:
             self._add((*key, "param_groups", (LIST, index)), settings, True, _Role.CHANGES_EARLY)
         for name in packed.keys() - {"state", "param_groups"}:
             self._add((*key, name), packed[name], in_object=True)
+
+    def _note_groups(self, key: Key, groups: list[Any], slots: list[_optimizers.Slot]) -> None:
+        own_names = [iter(group.get("param_names") or ()) for group in groups]
+        for slot in slots:
+            own = next(own_names[slot.group], None)
+            if own is not None or slot.first_name is not None:
+                members = self._notes.groups.setdefault((*key, "members", slot.group), [])
+                members.append((slot.name, slot.first_name, own))
 
     def _add_parameter_state(self, key: Key, state: Any, slot: _optimizers.Slot) -> None:
         if not isinstance(state, Mapping) or is_plain(state):

@@ -29,6 +29,9 @@ class Notes:
     is_exact: dict[Key, bool] = field(default_factory=dict)
     # The state that an optimizer kept as plain tensors, though its parameter was a DTensor.
     local: set[Key] = field(default_factory=set)
+    # For `ckpt-convert --to dcp`, by the key of a group's members: those that are tied or have
+    # `param_names`, in order. Each has its stored name, its first name and its own.
+    groups: dict[Key, list[tuple[Step, str | None, str | None]]] = field(default_factory=dict)
     classes: dict[Key, str] = field(default_factory=dict)  # Of instances stored as their keys.
 
     def store(self, state: _core.State) -> None:
@@ -38,8 +41,8 @@ class Notes:
             "is_exact": self.is_exact,
             "local": sorted(self.local, key=repr),
         }
-        if self.classes:
-            value["classes"] = self.classes
+        rare = {"groups": self.groups, "classes": self.classes}
+        value |= {name: items for name, items in rare.items() if items}
         if any(value.values()):
             name = hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
             state.set((ROOT, name), value, False)

@@ -35,13 +35,17 @@ def describe(item: Any) -> Call | None:
         return Call("datetime", kind.__name__, item.__reduce_ex__(4)[1])
     if kind is range:
         return Call("builtins", "range", (item.start, item.stop, item.step))
-    if isinstance(item, np.dtype):
-        if item.kind not in "biufcmMOSUV" or item.metadata or np.dtype(item.str) != item:
-            raise UnfitError(f"the dtype {item} cannot be stored as a value")
+    if isinstance(item, np.dtype) and item.kind in "biufcmMOSU" and np.dtype(item.str) == item:
         return Call("numpy", "dtype", (item.str,))
     if name_of(kind) == "zoneinfo.ZoneInfo" and item.key in _time_zones():
         return Call("zoneinfo", "ZoneInfo", (item.key,))
     return None
+
+
+def is_whole(item: Any) -> bool:
+    """Whether it is of one of these types, and so is its time zone if it has one."""
+    zone = item.tzinfo if type(item) in (datetime.time, datetime.datetime) else None
+    return describe(item) is not None and (zone is None or describe(zone) is not None)
 
 
 @functools.cache

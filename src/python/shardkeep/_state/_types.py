@@ -59,6 +59,10 @@ def register_type(
     _registered[name_of(cls)] = cls
 
 
+def is_registered(kind: type) -> bool:
+    return _registered.get(name_of(kind)) is kind
+
+
 def _is_described(kind: type) -> bool:
     return issubclass(kind, enum.Enum) or _instances.is_record(kind)
 

@@ -44,9 +44,9 @@ class ParameterNames:
             self.add(item, key)
 
     def find(self, parameter: object) -> tuple[Shard | None, list[str]]:
-        """The Shard that it was given as, if any, and all its names, of which the first counts."""
+        """The Shard that it was given as, if any, and all its names in the order of the state."""
         shard, names = (self._shards and self._shards.get(_memory_of(parameter))) or (None, [])
-        return shard, sorted(names or self._names.get(id(parameter), []))
+        return shard, names or self._names.get(id(parameter), [])
 
 
 class Slot(NamedTuple):
@@ -58,6 +58,7 @@ class Slot(NamedTuple):
     group: int
     aliases: list[str]  # All its names in the state.
     shard: Shard | None
+    first_name: str | None  # That which the model gives it, if it is tied and that is not `name`.
 
     def is_like(self, shape: list[int]) -> bool:
         """Whether state that is stored in `shape` has an element for each of the parameter's."""
@@ -104,10 +105,11 @@ def find_slots(optimizer: Any, packed: Any, names: ParameterNames) -> list[Slot]
                     "its parameters are FSDP1's flat shards, which do not say where they belong; "
                     "use fully_shard, or store what FSDP.optim_state_dict returns"
                 )
-            shard, aliases = names.find(parameter)
-            slots.append(
-                Slot(parameter, position, aliases[0] if aliases else own, index, aliases, shard)
-            )
+            shard, found = names.find(parameter)
+            aliases = sorted(found)
+            name = aliases[0] if aliases else own
+            first = found[0] if found and found[0] != name else None
+            slots.append(Slot(parameter, position, name, index, aliases, shard, first))
     if not packed["state"].keys() <= {slot.position for slot in slots}:
         return None
     if len({slot.name for slot in slots}) < len({slot.position for slot in slots}):
