@@ -218,7 +218,7 @@ class Checkpointer:
         with calls.turn():
             options = LoadOptions(**keywords)
             report, _ = calls.load(planner_for(state), path, options)
-            return LoadReport(**with_dotted_keys(report.fields()))
+            return LoadReport(**with_dotted_keys(report.fields(), calls.late_findings))
 
     def gather(self, tensor: Any, dst: int = 0) -> Any:
         """Returns a CPU tensor on the rank `dst`, counted within the group, and None elsewhere.

@@ -123,7 +123,8 @@ class Manager:
                         restoration.failed(error)
                     except Error as final:
                         raise final from error.__cause__
-            self.last_restore = RestoreReport(**with_dotted_keys(restoration.finish(loaded)))
+            late = {} if step is None else calls.late_findings
+            self.last_restore = RestoreReport(**with_dotted_keys(restoration.finish(loaded), late))
             return step
 
     def steps(self) -> list[int]:

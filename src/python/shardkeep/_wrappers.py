@@ -67,6 +67,16 @@ class LocalShard(Shard):
     like: Any = None
 
 
+@dataclass(eq=False)
+class FlatShard(Shard):
+    """A range of a whole that has been flattened into a part of one of FSDP1's flat parameters."""
+
+    start: int = 0
+    axes: Sequence[int] = ()  # In the order that they were flattened in, the slowest first.
+    flat_parameter: Any = None
+    flat_offset: int = 0  # In this rank's shard of that.
+
+
 class FlatState(dict[Any, Any]):
     """A whole state whose names are stored just as they are, for a framework that has its own.
 

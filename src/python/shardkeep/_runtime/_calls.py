@@ -98,6 +98,8 @@ class Calls:
         self._lock = threading.RLock()
         self._is_busy = False
         self._saving: Saving | None = None
+        # For the last load's report: the keys that only its objects found missing or unused.
+        self.late_findings: dict[str, list[Key]] = {}
 
     @contextlib.contextmanager
     def turn(self, waits: bool = True, is_collective: bool = True) -> Iterator[None]:
@@ -200,7 +202,7 @@ class Calls:
 
         def plan() -> tuple[Requests, Finish, _core.LoadOptions]:
             preview.apply()
-            requests = Requests(stored, options.per_rank, self._ranks)
+            requests = Requests(stored, options.per_rank, self._ranks, options.strict)
             finish = planner.plan(stored, requests)
             requests.settle()
             return requests, finish, options.for_core(requests.complete)
@@ -210,6 +212,7 @@ class Calls:
 
         findings = report.fields()
         requests.missing = set(findings["missing"])
+        self.late_findings = requests.late_findings
         if is_whole and not planner.may_ask_for_nothing and _is_all_of(stored, findings["unused"]):
             reason = (
                 f"the state asks for nothing; the checkpoint has {quoted(findings['unused'][0])}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._paths import dotted
+from shardkeep._paths import Key, dotted
 from shardkeep._state import _notes
 
 _logger = logging.getLogger("shardkeep")
@@ -40,6 +40,8 @@ class Report:
 @dataclass(frozen=True)
 class LoadReport(Report):
     """What a load did. The lists have dotted names, and are the same on every rank.
+
+    Only what a module's load hooks leave over is listed just on the ranks that have the module.
 
     Attributes:
         missing: What was asked for, but is not stored.
@@ -100,9 +102,11 @@ class Progress:
 OnProgress = Callable[[Progress], object]
 
 
-def with_dotted_keys(fields: dict[str, Any]) -> dict[str, Any]:
+def with_dotted_keys(fields: dict[str, Any], late: dict[str, list[Key]]) -> dict[str, Any]:
     for name in ("missing", "unused", "cast", "padded"):
-        fields[name] = [dotted(key) for key in fields[name] if key[0] != _notes.ROOT]
+        fields[name] = [
+            dotted(key) for key in fields[name] + late.get(name, []) if key[0] != _notes.ROOT
+        ]
     return fields
 
 

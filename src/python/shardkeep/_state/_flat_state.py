@@ -58,7 +58,7 @@ def for_save(state: FlatState, late_tensors: LateTensors | None) -> _core.State:
 
     def add(key: Key, item: Any) -> None:
         if kind_of(item) is Kind.TENSOR:
-            views.add(key, item)
+            views.add_to_save(key, item, changes_early=False, is_buffer=False)
         else:
             views.state.set(key, _values.encode(item, key, refusals), False)
 

@@ -13,9 +13,10 @@ from shardkeep._errors import Error, UnfitError, as_error, name_of, naming
 from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step
 from shardkeep._state import _notes, _object_states, _values
 from shardkeep._state._refusals import Refusals
-from shardkeep._torch import _instances, _optimizers
+from shardkeep._torch import _instances, _optimizers, _partitions, _subclasses, _torchao
 from shardkeep._torch._kinds import (
     Kind,
+    counts_own_batches,
     is_dtensor,
     is_generator,
     is_numpy,
@@ -25,7 +26,8 @@ from shardkeep._torch._kinds import (
     state_of,
 )
 from shardkeep._torch._lazy import LateTensors
-from shardkeep._torch._names import Unwrapper, is_extra_state
+from shardkeep._torch._modules import ModuleState
+from shardkeep._torch._names import is_extra_state
 from shardkeep._torch._tensors import Views, check_gathered
 
 # A dict of more plain items than this is data, and is stored as one value.
@@ -76,6 +78,7 @@ class Flattened:
         self._views = Views(writable=False, late_tensors=late_tensors)
         self._notes = _notes.Notes()
         self._refusals = Refusals()
+        self._ranks = ranks
         self._own_steps: dict[Key, list[Step]] = {}
         self._names = _optimizers.ParameterNames()
         self._optimizers: list[tuple[Key, Any]] = []
@@ -142,6 +145,8 @@ class Flattened:
 
     def _add_object(self, key: Key, item: Any, role: _Role) -> None:
         state = state_of(item)
+        if counts_own_batches(item):
+            self._notes.loaders[key] = self._ranks
         if key and _object_states.is_one_value(item, state):
             self._add_value(key, state, role)
             self._notes.is_exact[key] = _object_states.with_states(state, is_state=True)[1]
@@ -158,9 +163,7 @@ class Flattened:
             self._add_dict(key, contents, in_object, role)
 
     def _add_tensor(self, key: Key, item: Any, role: _Role) -> None:
-        self._views.add(key, item, role is not _Role.ORDINARY)
-        if role is _Role.BUFFER:
-            self.state.mark_as_buffer(key)
+        self._views.add_to_save(key, item, role is not _Role.ORDINARY, role is _Role.BUFFER)
         if is_numpy(item):
             self._notes.arrays.add(key)
         else:
@@ -187,28 +190,30 @@ class Flattened:
             self._add((*key, step), part, in_object, role)
 
     def _add_module(self, key: Key, module: Any) -> None:
-        tensors = module.state_dict()  # First, since FSDP2 then puts its shards back.
-        unwrapped = Unwrapper(module)
+        state = ModuleState(module)
         roles = {
-            unwrapped(name): _Role.BUFFER
+            state.unwrapped(name): _Role.BUFFER
             for name, _ in module.named_buffers(remove_duplicate=False)
         }
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            naming((*key, unwrapped(name)), functools.partial(check_gathered, parameter))
-            roles[unwrapped(name)] = _Role.ORDINARY
-            self._names.add(parameter, (*key, unwrapped(name)))
-        for name, wrapped in unwrapped.rename(tensors).items():
+        for name, parameter in state.parameters:
+            naming((*key, name), functools.partial(check_gathered, parameter))
+            roles[name] = _Role.ORDINARY
+            self._names.add(parameter, (*key, name))
+        for name, wrapped in state.names.items():
             role = _Role.BUFFER if is_extra_state(name) else roles.get(name, _Role.CHANGES_EARLY)
-            self._add((*key, name), tensors[wrapped], True, role)
+            self._add((*key, name), state.items[wrapped], True, role)
+        self._notes.versions.update(state.versions(key))
 
     def _add_optimizer(self, key: Key, optimizer: Any) -> None:
+        optimizer = _partitions.as_ordinary(optimizer, self._names)
         packed = optimizer.state_dict()
         slots = _optimizers.find_slots(optimizer, packed, self._names)
         if slots is None:
             self._add(key, packed, in_object=True)
             return
         self._note_groups(key, packed["param_groups"], slots)
-        for slot in slots:
+        stepper = _optimizers.stepper_of(optimizer)
+        for slot in (slot for slot in slots if slot.is_here):
             state, member = (
                 packed["state"].get(slot.position),
                 (*key, "members", slot.group, slot.name),
@@ -216,7 +221,7 @@ class Flattened:
             self.state.set(member, None if state else False, False)
             self.state.mark_as_buffer(member)
             if state:
-                self._add_parameter_state((*key, "state", slot.name), state, slot)
+                self._add_parameter_state((*key, "state", slot.name), state, slot, stepper)
         for index, group in enumerate(packed["param_groups"]):
             settings = _optimizers.settings_of(group)
             self._add((*key, "param_groups", (LIST, index)), settings, True, _Role.CHANGES_EARLY)
@@ -227,16 +232,22 @@ class Flattened:
         own_names = [iter(group.get("param_names") or ()) for group in groups]
         for slot in slots:
             own = next(own_names[slot.group], None)
-            if own is not None or slot.first_name is not None:
+            if isinstance(slot.name, str):
                 members = self._notes.groups.setdefault((*key, "members", slot.group), [])
                 members.append((slot.name, slot.first_name, own))
 
-    def _add_parameter_state(self, key: Key, state: Any, slot: _optimizers.Slot) -> None:
+    def _add_parameter_state(
+        self, key: Key, state: Any, slot: _optimizers.Slot, stepper: Any
+    ) -> None:
         if not isinstance(state, Mapping) or is_plain(state):
             self._add(key, state, in_object=True)
             return
         check_steps(state)
         for name, item in state.items():
+            if _torchao.has_mixed_shards(stepper, item):
+                own = (*key, name, _subclasses.label_of(item))
+                self._add(own, _subclasses.local_of(item), in_object=True)
+                continue
             if is_dtensor(slot.parameter) and _optimizers.is_plain_tensor(item) and item.ndim:
                 self._notes.local.add((*key, name))
             self._add((*key, name), slot.placed(item), in_object=True)

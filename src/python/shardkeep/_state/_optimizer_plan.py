@@ -19,7 +19,8 @@ from shardkeep._paths import LIST, Step, in_order
 from shardkeep._state._absorb import copy_containers
 from shardkeep._state._requests import Finish, Requests
 from shardkeep._state._stored import Entry, Node
-from shardkeep._torch import _dtensor, _optimizers
+from shardkeep._state._subclass_plan import check_same_shard
+from shardkeep._torch import _dtensor, _optimizers, _subclasses, _torchao
 from shardkeep._torch._kinds import is_dtensor, is_torch_tensor
 from shardkeep._torch._optimizers import Slot
 from shardkeep._wrappers import Shard
@@ -58,7 +59,7 @@ class OptimizerPlan:
             name: plan(node[name], copy_containers(packed.get(name))) for name in others
         }
 
-    def finish(self) -> Any:
+    def finish(self) -> None:
         states = {position: state() for position, state in self._states.items()}
         whole = {name: part() for name, part in self._others.items()}
         whole["state"] = {position: state for position, state in states.items() if state}
@@ -67,7 +68,6 @@ class OptimizerPlan:
             for group, live in zip(self._groups(), self._packed["param_groups"], strict=True)
         ]
         _optimizers.install(self._optimizer, whole, self._slots)
-        return self._optimizer
 
     def _by_members(self) -> dict[int, Finish]:
         members = self._node["members"]
@@ -83,7 +83,7 @@ class OptimizerPlan:
         if not names and len(stored) != len(self._slots):
             raise _mismatch(f"it has {len(self._slots)} parameters, but {len(stored)} are stored")
         states: dict[int, Finish] = {}
-        for slot in self._slots:
+        for slot in (slot for slot in self._slots if slot.is_here):
             name: Step = slot.position
             if names:
                 name = next((alias for alias in slot.aliases if alias in stored), slot.name)
@@ -121,6 +121,7 @@ class OptimizerPlan:
         return {
             slot.position: functools.partial(lambda at: whole().get(at), slot.position)
             for slot in self._slots
+            if slot.is_here
         }
 
     def _by_names_in_model(self, node: Node) -> dict[int, Finish]:
@@ -146,32 +147,55 @@ class OptimizerPlan:
 
     def _plan_state(self, node: Node, slot: Slot) -> Finish:
         live = self._packed["state"].get(slot.position, {})
-        if not node.exists:
+        if not node.exists or not slot.is_here:
             return dict
         if node.has_differences and self._requests.skips:  # A part of it would be of no use.
             self._requests.pass_over(node)
             return lambda: live
         if not node.children or not isinstance(live, Mapping):
             return self._requests.whole(node)
-        room: dict[Step, Any] = dict.fromkeys(in_order(node.children))
-        made = []
-        for name, child in node.children.items():
-            if child.entry is not Entry.TENSOR:
-                continue
-            tensor = live.get(name)
-            if not is_torch_tensor(tensor):
-                tensor = _optimizers.make_room(self._optimizer, slot, name, child.code, child.shape)
-                made.append(name)
-            room[name] = slot.placed(tensor) if slot.is_like(child.shape) else tensor
-        filled = self._plan(node, room)
         self._requests.ask_for_notes()
+        parts = {
+            name: self._plan_field(node[name], slot, live.get(name))
+            for name in in_order(node.children)
+        }
+        return lambda: {name: part() for name, part in parts.items()}
 
-        def finish() -> dict[Step, Any]:
-            state = {n: x.tensor if isinstance(x, Shard) else x for n, x in filled().items()}
-            for name in made:
-                if is_dtensor(state[name]) and node[name].key in self._requests.notes.local:
-                    state[name] = _dtensor.local_of(state[name])
-            return state
+    def _plan_field(self, node: Node, slot: Slot, live: Any) -> Finish:
+        if _subclasses.DESCRIPTION in node.children or any(
+            map(_subclasses.is_label, node.children)
+        ):
+            return self._plan_quantized(node, slot, live)
+        if node.entry is not Entry.TENSOR:
+            return self._plan(node, None)
+        is_made = not is_torch_tensor(live) or _subclasses.is_subclass(_subclasses.unwrapped(live))
+        if is_made:
+            live = _optimizers.make_room(self._optimizer, slot, node.key[-1], node.code, node.shape)
+        filled = self._plan(node, slot.placed(live) if slot.is_like(node.shape) else live)
+
+        def finish() -> Any:
+            item = filled()
+            if is_made and is_dtensor(item) and node.key in self._requests.notes.local:
+                return _dtensor.local_of(item)
+            return item.tensor if isinstance(item, Shard) else item
+
+        return finish
+
+    def _plan_quantized(self, node: Node, slot: Slot, live: Any) -> Finish:
+        """It is stored as a tensor subclass, or shard by shard because only some were one."""
+        name, is_apart = node.key[-1], _subclasses.DESCRIPTION not in node.children
+        if is_apart:
+            check_same_shard(node, label := _subclasses.label_of(slot.parameter))
+            node = node[label]
+        is_quantized = _subclasses.DESCRIPTION in node.children
+        if not is_torch_tensor(live) or _subclasses.is_subclass(live) != is_quantized:
+            stepper = _optimizers.stepper_of(self._optimizer)
+            live = _torchao.make_moment(stepper, slot.parameter, name, is_quantized)
+        filled = self._plan(node, _subclasses.local_of(live) if is_apart else slot.placed(live))
+
+        def finish() -> Any:
+            filled()
+            return live
 
         return finish
 

@@ -13,9 +13,10 @@ from shardkeep._paths import LIST, TUPLE, Key, Step, dotted, in_order, quoted
 from shardkeep._state import _decode, _notes
 from shardkeep._state._absorb import Absorber
 from shardkeep._state._stored import Entry, Node, Tree
+from shardkeep._state._subclass_plan import plan_subclass, refuse_without_template
 from shardkeep._state._types import Classes
-from shardkeep._torch import _dtypes
-from shardkeep._torch._kinds import Kind, is_dtensor, is_plain, kind_of
+from shardkeep._torch import _dtypes, _subclasses
+from shardkeep._torch._kinds import Kind, is_dtensor, is_plain, is_sharded_tensor, kind_of
 from shardkeep._torch._names import is_extra_state
 from shardkeep._torch._tensors import Views
 from shardkeep._wrappers import PerRank, PerRankMode
@@ -48,14 +49,18 @@ def _merged(node: Node, value: Any, items: Any) -> Any:
 class Requests:
     """Asks for the leaves of a state, and for whole subtrees that it has no objects for."""
 
-    def __init__(self, root: Tree, per_rank: PerRankMode, ranks: int) -> None:
+    def __init__(self, root: Tree, per_rank: PerRankMode, ranks: int, is_strict: bool) -> None:
         self._views = Views(writable=True)
         self.state = self._views.state
         self.missing: set[Key] = set()  # To be set before anything is finished.
         self.complete = False  # Whether a strict load must leave no top-level key out.
+        self.is_strict = is_strict
+        # For the report: what shows only when the objects are given their state.
+        self.late_findings: dict[str, list[Key]] = {"missing": [], "unused": []}
         self.absorber = Absorber()
         self.needs_classes = False  # Whether a description will not do in place of an object.
         self.templates: dict[Key, Any] = {}  # They show the classes of what is below their keys.
+        self._per_rank, self._ranks = per_rank, ranks
         self._all_ranks = per_rank == "all"
         self._saved_ranks = root.saved_ranks or ranks
         # What becomes of the keys that differed. "same" is for as many ranks as saved them.
@@ -85,9 +90,34 @@ class Requests:
     def tensor(self, node: Node, item: Any) -> Finish:
         if node.differs and self._policy == "all":
             return self.per_rank(node, PerRank())
-        self._views.add(node.key, item)
-        self._has_dtensors |= is_dtensor(item)
+        self._has_dtensors |= is_dtensor(item) or is_sharded_tensor(item)
+        inner = _subclasses.unwrapped(item)
+        if _subclasses.is_subclass(inner) or _subclasses.DESCRIPTION in node.children:
+            filled = plan_subclass(node, inner, self.tensor, self.value)
+            return lambda: filled(item)
+        self._views.add(node.key, inner)
         return lambda: item
+
+    def if_as_many_ranks(self, node: Node, loader: Any, load: Finish) -> Finish:
+        """A position that is the same on all ranks is still in each one's own share of the data."""
+        self.ask_for_notes()
+
+        def finish() -> Any:
+            saved = self.notes.loaders.get(node.key, self._ranks)
+            if saved == self._ranks or self._per_rank == "first":
+                return load()
+            if self._per_rank != "own_or_skip":
+                raise UnfitError(
+                    f"it counts the batches of one of {saved} ranks, and this job has "
+                    f"{self._ranks}, so it would repeat or skip samples; save a position in the "
+                    "whole data instead, or use the per_rank option",
+                    ErrorCode.MISMATCH,
+                )
+            if node.key not in self.missing:
+                self.late_findings["missing"].append(node.key)
+            return loader
+
+        return finish
 
     def value(self, node: Node, old: Any) -> Finish:
         """If it is not stored, the engine refuses or reports that for all ranks."""
@@ -113,6 +143,8 @@ class Requests:
 
     def whole(self, node: Node, old: Any = None) -> Finish:
         """All that is stored at `node`, in place of `old`. Tensors are made on the host."""
+        if _subclasses.DESCRIPTION in node.children and kind_of(old) is Kind.TENSOR:
+            return self.tensor(node, old)
         if node.children and not (node.own_steps == [] and self._takes_own_steps(node)):
             return self._container(node, old)
         if node.children:  # They are other ranks'.
@@ -183,7 +215,8 @@ class Requests:
 
     def ask_for_notes(self) -> None:
         if not self._asked_notes:
-            self._asked_notes = [note.key for note in self._stored_notes.children.values()]
+            notes = self._stored_notes.children.items()
+            self._asked_notes = [n.key for s, n in notes if not str(s).startswith(_notes.GROUPS)]
             for key in self._asked_notes:
                 self.state.set(key, None, False)
 
@@ -245,6 +278,8 @@ class Requests:
                 )
             self.pass_over(node)
             return lambda: old
+        if self.needs_classes:
+            refuse_without_template(node)
         self.ask_for_notes()
         self.templates.setdefault(node.key, old)
         parts = {step: self.whole(node[step]) for step in self.steps_to_take(node)}

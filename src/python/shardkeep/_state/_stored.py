@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardkeep import _core
 from shardkeep._paths import Key, Step
+from shardkeep._torch import _dtypes
 
 
 class Entry(enum.IntEnum):
@@ -64,6 +65,10 @@ class Node:
     @property
     def has_others_steps(self) -> bool:
         return self.own_steps is not None and not self.children.keys() <= set(self.own_steps)
+
+    def has_shape_of(self, tensor: Any) -> bool:
+        is_tensor = self.entry is Entry.TENSOR
+        return is_tensor and _dtypes.counted_shape(self.code, self.shape) == list(tensor.shape)
 
     def walk(self) -> Iterator[Node]:
         yield self

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any, cast
+from collections.abc import Mapping, MutableMapping
+from typing import Any
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, naming
@@ -15,13 +13,15 @@ from shardkeep._paths import Step, dotted, index_step, integers_as_text, is_step
 from shardkeep._state import _values
 from shardkeep._state._absorb import copy_containers
 from shardkeep._state._flatten import check_root, check_steps
+from shardkeep._state._module_plan import ModulePlan
 from shardkeep._state._optimizer_plan import OptimizerPlan
 from shardkeep._state._requests import Finish, Requests
-from shardkeep._state._stored import Entry, Node
+from shardkeep._state._stored import Node
 from shardkeep._state._types import is_called
-from shardkeep._torch import _dtypes, _instances, _optimizers
+from shardkeep._torch import _dtypes, _instances, _optimizers, _partitions, _subclasses
 from shardkeep._torch._kinds import (
     Kind,
+    counts_own_batches,
     is_loader,
     is_plain,
     is_sharded,
@@ -31,49 +31,20 @@ from shardkeep._torch._kinds import (
     set_state,
     state_of,
 )
-from shardkeep._torch._names import Unwrapper, find_renamed, is_extra_state
+from shardkeep._torch._modules import ModuleState
+from shardkeep._torch._names import find_renamed, is_extra_state
 from shardkeep._torch._tensors import check_gathered
-
-
-def _mode_to_change(tensors: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
-    import torch
-
-    if any(is_torch_tensor(tensor) and tensor.is_inference() for tensor in tensors):
-        return cast("contextlib.AbstractContextManager[Any]", torch.inference_mode())
-    return contextlib.nullcontext()
-
-
-def _has_shape_of(item: Any, node: Node) -> bool:
-    is_tensor = node.entry is Entry.TENSOR
-    return is_tensor and _dtypes.counted_shape(node.code, node.shape) == list(item.shape)
 
 
 def _is_outgrown(item: Any, node: Node) -> bool:
     """Whether an object's tensor does not fit, and is of a kind that changes with use."""
-    if is_sharded(item) or not node.exists:
+    if is_sharded(item) or _subclasses.is_subclass(item) or not node.exists:
         return False
     code = _dtypes.code_of(item.dtype)
     is_float = code in _dtypes.CAST
-    if _has_shape_of(item, node):
+    if node.has_shape_of(item):
         return node.code != code and not (is_float and node.code in _dtypes.CAST)
     return math.prod(item.shape) <= 1 or not is_float or any(map(is_extra_state, node.key))
-
-
-def _may_resize(module: Any, name: str) -> bool:
-    """Whether `load_state_dict` may resize the buffer `name`. PyTorch's own does not."""
-    import torch
-
-    path = name.split(".")[:-1]
-    for owner in itertools.accumulate(
-        path, lambda outer, step: getattr(outer, step, None), initial=module
-    ):
-        if not isinstance(owner, torch.nn.Module) or owner._load_state_dict_pre_hooks:
-            return True
-        for method in ("load_state_dict", "_load_from_state_dict"):
-            loads = getattr(type(owner), method)
-            if not loads.__module__.startswith(("torch.nn.modules.", "torch._dynamo.")):
-                return True
-    return False
 
 
 class Unflattener:
@@ -104,7 +75,7 @@ class Unflattener:
         kind = kind_of(item)
         if kind is Kind.TENSOR:
             self._names.add_tensor(item, node.key)
-            if in_object and not getattr(item, "requires_grad", False) and _is_outgrown(item, node):
+            if in_object and _is_outgrown(item, node) and not getattr(item, "requires_grad", False):
                 return self._requests.whole(node, item)
             if in_object and self._is_alias(item, node):
                 return self._alias(node, item)
@@ -258,6 +229,11 @@ class Unflattener:
         return lambda: decode(filled()) if node.exists else item
 
     def _stateful(self, node: Node, item: Any) -> Finish:
+        if counts_own_batches(item) and node.exists:
+            return self._requests.if_as_many_ranks(node, item, self._object(node, item))
+        return self._object(node, item)
+
+    def _object(self, node: Node, item: Any) -> Finish:
         if not node.exists or node.is_value or (node.key and is_loader(item) and node.is_plain):
             return self._requests.whole(node, item)
         state = self._plan(node, copy_containers(state_of(item)), True)
@@ -269,48 +245,25 @@ class Unflattener:
         return finish
 
     def _module(self, node: Node, module: Any) -> Finish:
-        tensors = module.state_dict()  # First, since FSDP2 then puts its shards back.
-        unwrapped = Unwrapper(module)
-        names = unwrapped.rename(tensors)
-        renamed = find_renamed(names, node.children)
-        nodes = {name: node[renamed.get(name, name)] for name in names}
-        aliases: dict[int, list[str]] = {}
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            naming((*node.key, unwrapped(name)), functools.partial(check_gathered, parameter))
-            self._names.add(parameter, (*node.key, unwrapped(name)))
-            aliases.setdefault(id(parameter), []).append(unwrapped(name))
-        for twins in aliases.values():  # Hugging Face stores tied weights under one name.
-            absent = [name for name in twins if name in nodes and not nodes[name].exists]
-            if len(absent) < len(twins):
-                for name in absent:
-                    del nodes[name]
-        parameters = {name for twins in aliases.values() for name in twins}
-        parts = {}
-        for name, child in nodes.items():
-            item = copy_containers(tensors[names[name]])
-            may_be_replaced = name not in parameters and (
-                is_extra_state(name)
-                or not is_torch_tensor(item)
-                or _has_shape_of(item, child)
-                or _may_resize(module, names[name])
-            )
-            parts[names[name]] = self._plan(child, item, may_be_replaced)
+        state = ModuleState(module)
+        for name, parameter in state.parameters:
+            naming((*node.key, name), functools.partial(check_gathered, parameter))
+            self._names.add(parameter, (*node.key, name))
+        return ModulePlan(node, state, self._requests, self._plan).finish
 
-        # The tensors are loaded by then. This is for hooks, extra state, and those that are copies.
-        def finish() -> Any:
-            tensors.update({name: part() for name, part in parts.items()})
-            with _mode_to_change(tensors.values()):
-                module.load_state_dict(tensors)
-            return module
-
-        return finish
-
-    def _optimizer(self, node: Node, optimizer: Any) -> Finish:
+    def _optimizer(self, node: Node, given: Any) -> Finish:
+        optimizer = _partitions.as_ordinary(given, self._names)
         if not node.exists:
-            return self._requests.value(node, optimizer)
+            return self._requests.value(node, given)
         packed = optimizer.state_dict()
         slots = _optimizers.find_slots(optimizer, packed, self._names)
         if slots is None:
-            return self._stateful(node, optimizer)
+            return self._stateful(node, given)
         plan = functools.partial(self._plan, in_object=True)
-        return OptimizerPlan(node, optimizer, packed, slots, self._requests, plan).finish
+        planned = OptimizerPlan(node, optimizer, packed, slots, self._requests, plan)
+
+        def finish() -> Any:
+            planned.finish()
+            return given
+
+        return finish

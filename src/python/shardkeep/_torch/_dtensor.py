@@ -90,6 +90,21 @@ def cut_of(tensor: Any) -> Hashable:
     )
 
 
+def shard_sizes(tensor: Any) -> set[int]:
+    """The numbers of elements that the ranks have."""
+    sizes = {1}
+    for length, cuts in zip(
+        tensor.shape, _cuts_by_axis(tensor, [0] * tensor.device_mesh.ndim), strict=True
+    ):
+        lengths = {length}
+        for _, _, count in cuts:
+            chunks = [(n, -(-n // count)) for n in lengths if n]
+            lengths = {size for _, size in chunks} | {n % size or size for n, size in chunks}
+            lengths |= {0 for n, size in chunks if size * (count - 1) >= n}
+        sizes = {size * each for size in sizes for each in lengths}
+    return sizes
+
+
 def _slicer(slices: tuple[slice, ...]) -> Callable[[Any], Any]:
     return lambda local: local.detach()[slices]
 

@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kind(enum.Enum):
-    TENSOR = enum.auto()  # Or a NumPy array, a DTensor, a Shard or Shards.
+    TENSOR = enum.auto()  # Or a NumPy array, a DTensor, a ShardedTensor, a Shard or Shards.
     PER_RANK = enum.auto()
     MODULE = enum.auto()
     OPTIMIZER = enum.auto()
@@ -35,21 +35,25 @@ def _cached(function: Function) -> Function:
 
 
 @_cached  # A class cannot be made before its bases are imported.
-def _derives(kind: type, module: str, name: str) -> bool:
+def derives(kind: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and issubclass(kind, base)
 
 
 def is_torch_tensor(item: object) -> bool:
-    return _derives(type(item), "torch", "Tensor")
+    return derives(type(item), "torch", "Tensor")
 
 
 def is_dtensor(item: object) -> bool:
-    return _derives(type(item), "torch.distributed.tensor", "DTensor")
+    return derives(type(item), "torch.distributed.tensor", "DTensor")
+
+
+def is_sharded_tensor(item: object) -> bool:
+    return derives(type(item), "torch.distributed._shard.sharded_tensor", "ShardedTensorBase")
 
 
 def is_sharded(item: object) -> bool:
-    return isinstance(item, Shard | Shards) or is_dtensor(item)
+    return isinstance(item, Shard | Shards) or is_dtensor(item) or is_sharded_tensor(item)
 
 
 def is_numpy(item: object) -> bool:
@@ -65,13 +69,13 @@ def _kind_of_type(kind: type) -> Kind:
         return Kind.INSTANCE
     if issubclass(kind, enum.Enum | Opaque):
         return Kind.VALUE
-    if issubclass(kind, Shard | Shards | np.ndarray) or _derives(kind, "torch", "Tensor"):
+    if issubclass(kind, Shard | Shards | np.ndarray) or derives(kind, "torch", "Tensor"):
         return Kind.TENSOR
     if issubclass(kind, PerRank):
         return Kind.PER_RANK
-    if _derives(kind, "torch.nn", "Module"):
+    if derives(kind, "torch.nn", "Module"):
         return Kind.MODULE
-    if _derives(kind, "torch.optim", "Optimizer"):
+    if derives(kind, "torch.optim", "Optimizer"):
         return Kind.OPTIMIZER
     if _is_generator_type(kind) or (
         hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
@@ -108,7 +112,7 @@ def kind_of(item: object) -> Kind:
     if found in _PLAIN_OBJECTS and kind not in _instances.codecs and _has_own_state(item):
         found = Kind.STATEFUL
     # Whether this is a wrapper of its optimizer, or a scheduler, shows in its `state_dict`.
-    if found is Kind.STATEFUL and _derives(
+    if found is Kind.STATEFUL and derives(
         type(getattr(item, "optimizer", None)), "torch.optim", "Optimizer"
     ):
         return Kind.OPTIMIZER
@@ -145,10 +149,16 @@ def is_loader(item: object) -> bool:
     return kind_of(item) is Kind.STATEFUL and isinstance(item, Iterable)
 
 
+def counts_own_batches(item: object) -> bool:
+    """Whether it is one of torchdata's, whose position is in this rank's share of the data."""
+    owner = getattr(getattr(type(item), "state_dict", None), "__module__", None) or ""
+    return owner.startswith("torchdata.")
+
+
 @_cached
 def _is_generator_type(kind: type) -> bool:
     known = random.Random | np.random.Generator | np.random.RandomState
-    return issubclass(kind, known) or _derives(kind, "torch", "Generator")
+    return issubclass(kind, known) or derives(kind, "torch", "Generator")
 
 
 def is_generator(item: object) -> bool:

@@ -60,7 +60,7 @@ def _collision(first: str, second: str, name: str) -> UnfitError:
     )
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
     name = _without_wrappers(name)
     while name.startswith("module."):
         name = name.removeprefix("module.")
@@ -71,7 +71,7 @@ def _by_bare_name(names: Iterable[Step]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
         if isinstance(name, str):
-            groups.setdefault(_bare(name), []).append(name)
+            groups.setdefault(bare(name), []).append(name)
     return groups
 
 
@@ -82,10 +82,10 @@ def find_renamed(wanted: Collection[Step], stored: Collection[Step]) -> dict[Ste
         return {}
     spare = _by_bare_name(name for name in stored if name not in wanted)
     found: dict[Step, Step] = {}
-    for bare in sorted(lacking.keys() & spare.keys()):
-        for names in (lacking[bare], spare[bare]):
+    for name in sorted(lacking.keys() & spare.keys()):
+        for names in (lacking[name], spare[name]):
             if len(names) > 1:
                 first, second = sorted(names)[:2]
-                raise _collision(first, second, bare)
-        found[lacking[bare][0]] = spare[bare][0]
+                raise _collision(first, second, name)
+        found[lacking[name][0]] = spare[name][0]
     return found

@@ -12,10 +12,10 @@ import numpy as np
 from shardkeep import _core
 from shardkeep._errors import UnfitError, name_of
 from shardkeep._paths import Key
-from shardkeep._torch import _dtensor, _dtypes
-from shardkeep._torch._kinds import is_dtensor, is_torch_tensor
+from shardkeep._torch import _dtensor, _dtypes, _flat_range, _subclasses
+from shardkeep._torch._kinds import is_dtensor, is_sharded_tensor, is_torch_tensor
 from shardkeep._torch._lazy import LateTensors
-from shardkeep._wrappers import LocalShard, Shard, Shards
+from shardkeep._wrappers import FlatShard, LocalShard, Shard, Shards
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def stream_of(device: Any) -> int:
 
 def check_gathered(parameter: Any) -> None:
     """DeepSpeed's ZeRO-3 leaves an empty tensor in place of each parameter that it partitions."""
-    if getattr(parameter, "ds_numel", 0) > parameter.numel():
+    if hasattr(parameter, "ds_numel") and parameter.ds_numel > parameter.numel():
         raise UnfitError(
             "it is only a placeholder for a parameter that ZeRO-3 has partitioned; make the call "
             "inside deepspeed.zero.GatheredParameters, or give each rank's part as a Shard"
@@ -67,7 +67,9 @@ def check_dense(tensor: Any) -> None:
             raise UnfitError("it belongs to a lazy module that has not run yet")
         if any("__torch_dispatch__" in vars(base) for base in type(tensor).__mro__[:-3]):
             kind = name_of(type(tensor))
-            raise UnfitError(f"a {kind} cannot be stored; use a DTensor or a Shard")
+            if hasattr(tensor, "__tensor_flatten__"):
+                raise UnfitError(f"a {kind} cannot be part of a value or a PerRank, or gathered")
+            raise UnfitError(f"a {kind} cannot be stored, since it has no __tensor_flatten__")
         check_gathered(tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
@@ -121,8 +123,16 @@ def _watch(late_tensors: LateTensors, key: Key, item: Any) -> bool:
     return True
 
 
-def _parts_of(shards: Shards) -> Sequence[Shard]:
-    parts = shards.parts
+def _boxes_of(item: Any) -> Sequence[Shard] | None:
+    """If it stands for any number of them."""
+    if isinstance(item, FlatShard):
+        return _flat_range.boxes_of(item)
+    if is_sharded_tensor(item):
+        shape = item.metadata().size
+        return [Shard(s.tensor, shape, s.metadata.shard_offsets) for s in item.local_shards()]
+    if not isinstance(item, Shards):
+        return None
+    parts = item.parts
     if not isinstance(parts, Sequence) or not all(isinstance(part, Shard) for part in parts):
         raise UnfitError(
             "Shards takes a list, of which each item is a Shard", _core.ErrorCode.INVALID_ARGUMENT
@@ -148,12 +158,43 @@ class Views:
         self._stream_of = functools.cache(stream_of)
         self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
 
+    def add_to_save(self, key: Key, item: Any, changes_early: bool, is_buffer: bool) -> None:
+        """As `add`, but it takes a tensor subclass too."""
+        if _subclasses.is_subclass(item):
+            changes_early = self._is_captured_early(key, item, changes_early)
+            item = _subclasses.unwrapped(item)
+            if _subclasses.is_subclass(item):
+                self._add_subclass(key, item, changes_early, is_buffer)
+                return
+        self.add(key, item, changes_early)
+        if is_buffer:
+            self.state.mark_as_buffer(key)
+
+    def _add_subclass(self, key: Key, item: Any, changes_early: bool, is_buffer: bool) -> None:
+        for steps, part in _subclasses.parts_of(item).items():
+            self.add_to_save((*key, *steps), part, changes_early, is_buffer)
+        self.state.set((*key, _subclasses.DESCRIPTION), _subclasses.description_of(item), False)
+        if is_buffer:
+            self.state.mark_as_buffer((*key, _subclasses.DESCRIPTION))
+
+    def _is_captured_early(self, key: Key, item: Any, changes_early: bool) -> bool:
+        """An operation on a subclass is not counted on its inner tensors, so this watches it."""
+        outer = item.tensor if isinstance(item, Shard) else item
+        if changes_early or getattr(item, "changes_early", False) or outer.is_inference():
+            return True
+        if self._late_tensors is None:
+            return False
+        is_small = _subclasses.local_of(item).numel() * outer.itemsize <= _core.SMALL_TENSOR_BYTES
+        if not is_small:
+            self._late_tensors.watch(key, outer)
+        return bool(is_small)
+
     def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
-        if isinstance(item, Shards):
-            for part in _parts_of(item):
-                self.add(key, part, changes_early)
-            return
         early = changes_early or (isinstance(item, Shard) and item.changes_early)
+        if (boxes := _boxes_of(item)) is not None:
+            for box in boxes:
+                self.add(key, box, early)
+            return
         if self._late_tensors is not None and not early:
             early = not _watch(self._late_tensors, key, item)
         if isinstance(item, LocalShard):
