@@ -276,6 +276,11 @@ def test_what_pytorch_has_pickled_loads_into_objects_of_its_classes(path, writer
     assert (state, state["config"].area) == (saved, 9)
 
 
+def test_a_pickled_array_of_objects_is_still_only_described(path):
+    torch.save({"a": np.array([None]), "d": np.dtype([("x", "f4")])}, path)
+    assert list(map(type, shardkeep.read(path).values())) == [shardkeep.Opaque] * 2
+
+
 class Buffer:
     def __init__(self, rows):
         self.rows, self.lock = rows, threading.Lock()

@@ -14,11 +14,13 @@ from torch.distributed._shard import sharded_tensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import ShardingStrategy
+from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardkeep
+
+WIDE = 7001  # So that a lazy save leaves a shard of that layer for later.
 
 
 class Network(nn.Module):
@@ -26,10 +28,10 @@ class Network(nn.Module):
         super().__init__()
         self.convolution = nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last)
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(2))
-        self.up, self.again = nn.Linear(5, 7, bias=False), nn.Linear(5, 7)
+        self.up, self.again = nn.Linear(5, WIDE, bias=False), nn.Linear(5, WIDE)
         self.again.weight = self.up.weight
         self.scale = nn.Parameter(torch.rand(1))
-        self.register_buffer("shift", torch.rand(7))
+        self.register_buffer("shift", torch.rand(WIDE))
         self.calls = 0
 
     def forward(self, images):
@@ -94,7 +96,7 @@ IMAGES = torch.linspace(-1, 1, 24).view(2, 3, 2, 2)
 def train(state, steps):
     for _ in range(steps):
         state["optimizer"].zero_grad()
-        state["model"](IMAGES).square().sum().backward()
+        state["model"](IMAGES).square().mean().backward()
         state["optimizer"].step()
         state["scheduler"].step()
     with torch.no_grad():  # FSDP then keeps the weights that it has gathered.
@@ -142,9 +144,10 @@ def state_dicts(state):
 
 
 def cross_with_dcp(folder):
-    def make(seed):
+    def make(seed, **options):
         torch.manual_seed(seed)
-        model, optimizer = fsdp(nn.Sequential(nn.Flatten(), nn.Linear(12, 5), nn.Linear(5, 1)))
+        layers = nn.Sequential(nn.Flatten(), nn.Linear(12, 5), nn.Linear(5, 1))
+        model, optimizer = fsdp(layers, **options)
         scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 1)
         return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
@@ -164,6 +167,14 @@ def cross_with_dcp(folder):
     expected = train(used, 2)
     assert torch.equal(train(by_dicts, 2), expected)
     assert torch.equal(train(by_objects, 2), expected)
+    options = {"mixed_precision": MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)}
+    used, fresh = (make(seed, **options) for seed in range(2))
+    for state in (used, fresh):
+        train(state, 1)
+    shardkeep.save(used, folder / "mixed")
+    assert shardkeep.load(fresh, folder / "mixed").cast == []
+    assert shardkeep.inspect(folder / "mixed").tensors["model.1.weight"].dtype == torch.float32
+    assert torch.equal(train(fresh, 1), train(used, 1))
     alone = {"o": used["optimizer"]}
     assert "FSDP module" in refusal("UNSUPPORTED", shardkeep.save, alone, folder / "no")
 

@@ -14,6 +14,7 @@ from shardkeep._paths import LIST, Key, Step, in_order, index_step, is_step
 from shardkeep._state import _notes, _object_states, _values
 from shardkeep._state._refusals import Refusals
 from shardkeep._torch import _instances, _optimizers, _partitions, _subclasses, _torchao
+from shardkeep._torch._checks import check_gathered
 from shardkeep._torch._kinds import (
     Kind,
     counts_own_batches,
@@ -28,7 +29,7 @@ from shardkeep._torch._kinds import (
 from shardkeep._torch._lazy import LateTensors
 from shardkeep._torch._modules import ModuleState
 from shardkeep._torch._names import is_extra_state
-from shardkeep._torch._tensors import Views, check_gathered
+from shardkeep._torch._tensors import Views
 
 # A dict of more plain items than this is data, and is stored as one value.
 _MOST_KEYS = 256
@@ -243,11 +244,12 @@ class Flattened:
             self._add(key, state, in_object=True)
             return
         check_steps(state)
+        is_sharded = is_dtensor(slot.parameter)
         for name, item in state.items():
-            if _torchao.has_mixed_shards(stepper, item):
+            if is_sharded and _torchao.has_mixed_shards(stepper, item):
                 own = (*key, name, _subclasses.label_of(item))
                 self._add(own, _subclasses.local_of(item), in_object=True)
                 continue
-            if is_dtensor(slot.parameter) and _optimizers.is_plain_tensor(item) and item.ndim:
+            if is_sharded and _optimizers.is_plain_tensor(item) and item.ndim:
                 self._notes.local.add((*key, name))
             self._add((*key, name), slot.placed(item), in_object=True)

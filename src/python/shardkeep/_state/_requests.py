@@ -60,7 +60,7 @@ class Requests:
         self.absorber = Absorber()
         self.needs_classes = False  # Whether a description will not do in place of an object.
         self.templates: dict[Key, Any] = {}  # They show the classes of what is below their keys.
-        self._per_rank, self._ranks = per_rank, ranks
+        self.per_rank_mode, self.ranks = per_rank, ranks
         self._all_ranks = per_rank == "all"
         self._saved_ranks = root.saved_ranks or ranks
         # What becomes of the keys that differed. "same" is for as many ranks as saved them.
@@ -90,34 +90,15 @@ class Requests:
     def tensor(self, node: Node, item: Any) -> Finish:
         if node.differs and self._policy == "all":
             return self.per_rank(node, PerRank())
-        self._has_dtensors |= is_dtensor(item) or is_sharded_tensor(item)
-        inner = _subclasses.unwrapped(item)
-        if _subclasses.is_subclass(inner) or _subclasses.DESCRIPTION in node.children:
-            filled = plan_subclass(node, inner, self.tensor, self.value)
-            return lambda: filled(item)
+        self._has_dtensors = self._has_dtensors or is_dtensor(item) or is_sharded_tensor(item)
+        inner = item
+        if node.children or _subclasses.is_subclass(item):
+            inner = _subclasses.unwrapped(item)
+            if _subclasses.is_subclass(inner) or _subclasses.DESCRIPTION in node.children:
+                filled = plan_subclass(node, inner, self.tensor, self.value)
+                return lambda: filled(item)
         self._views.add(node.key, inner)
         return lambda: item
-
-    def if_as_many_ranks(self, node: Node, loader: Any, load: Finish) -> Finish:
-        """A position that is the same on all ranks is still in each one's own share of the data."""
-        self.ask_for_notes()
-
-        def finish() -> Any:
-            saved = self.notes.loaders.get(node.key, self._ranks)
-            if saved == self._ranks or self._per_rank == "first":
-                return load()
-            if self._per_rank != "own_or_skip":
-                raise UnfitError(
-                    f"it counts the batches of one of {saved} ranks, and this job has "
-                    f"{self._ranks}, so it would repeat or skip samples; save a position in the "
-                    "whole data instead, or use the per_rank option",
-                    ErrorCode.MISMATCH,
-                )
-            if node.key not in self.missing:
-                self.late_findings["missing"].append(node.key)
-            return loader
-
-        return finish
 
     def value(self, node: Node, old: Any) -> Finish:
         """If it is not stored, the engine refuses or reports that for all ranks."""
@@ -312,7 +293,7 @@ class Requests:
             indices = [step[1] for step in parts if isinstance(step, tuple) and step[0] == kind]
             if parts and sorted(indices) == list(range(len(parts))):
                 return make(parts[kind, index]() for index in range(len(parts)))
-        items = {
+        items: dict[Any, Any] = {
             step[1] if isinstance(step, tuple) else step: parts[step]()
             for step in self.order_of(node)
             if step in parts

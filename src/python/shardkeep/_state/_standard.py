@@ -62,10 +62,7 @@ def _time_zone(arguments: Any, state: Any) -> Any:
 
 
 def _time(kind: type, arguments: Any, state: Any) -> Any:
-    known = (bytes, int, str, datetime.tzinfo, datetime.timedelta)
-    if not all(isinstance(argument, known) for argument in arguments):
-        return NotImplemented  # Another library's time zone.
-    made = kind(*arguments)
+    made = kind(*arguments)  # It refuses the description of another library's time zone.
     return made.replace() if hasattr(made, "replace") else made  # That checks the packed fields.
 
 
@@ -97,5 +94,8 @@ _MAKERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def make(name: str, arguments: Any, state: Any) -> Any:
-    """NotImplemented if the call is for none of these types."""
-    return _MAKERS[name](arguments, state) if name in _MAKERS else NotImplemented
+    """NotImplemented if the call is for none of these types, or if the type refuses it."""
+    try:
+        return _MAKERS[name](arguments, state) if name in _MAKERS else NotImplemented
+    except (TypeError, ValueError):
+        return NotImplemented

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -75,21 +76,22 @@ def is_called(kind: type, name: str) -> bool:
 def member_of(kind: Any, member: object) -> enum.Enum:
     """`member` is its name, or the bits of a flag."""
     if issubclass(kind, enum.Flag) and type(member) is int:
-        return kind(member)
+        return typing.cast(enum.Enum, kind(member))
     if not issubclass(kind, enum.Enum) or member not in kind.__members__:
         raise UnfitError(f"{name_of(kind)} has no member {member!r}", ErrorCode.MISMATCH)
     return typing.cast(enum.Enum, kind.__members__[member])
 
 
 def imported_enum(name: str) -> type | None:
-    """Its members exist already, so to look one up makes nothing and runs nothing."""
+    """Its members exist already, so to look one up runs none of the program's code."""
     path = name.split(".")
     for start in range(len(path) - 1, 0, -1):
         found: Any = sys.modules.get(".".join(path[:start]))
         for step in path[start:]:
-            found = getattr(found, "__dict__", {}).get(step)
-        if isinstance(found, enum.EnumMeta):
-            return found
+            found = inspect.getattr_static(found, step, None)
+        if issubclass(type(found), enum.EnumMeta):
+            runs_code = issubclass(found, enum.Flag) and found._missing_.__module__ != "enum"
+            return None if runs_code else typing.cast(type, found)
     return None
 
 
@@ -152,7 +154,7 @@ class Classes:
         for namespace in _instances.NAMESPACES:
             if name == name_of(namespace):
                 return namespace
-        kind = self._shown.get(name) or _registered.get(name) or imported_enum(name)
+        kind = imported_enum(name) or self._shown.get(name) or _registered.get(name)
         kind = kind or _choose(name, self._shown) or _choose(name, _registered)
         if kind is None and self._is_required:
             raise UnfitError(

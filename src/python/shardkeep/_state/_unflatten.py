@@ -13,12 +13,14 @@ from shardkeep._paths import Step, dotted, index_step, integers_as_text, is_step
 from shardkeep._state import _values
 from shardkeep._state._absorb import copy_containers
 from shardkeep._state._flatten import check_root, check_steps
+from shardkeep._state._loader_plan import if_as_many_ranks
 from shardkeep._state._module_plan import ModulePlan
 from shardkeep._state._optimizer_plan import OptimizerPlan
 from shardkeep._state._requests import Finish, Requests
 from shardkeep._state._stored import Node
 from shardkeep._state._types import is_called
 from shardkeep._torch import _dtypes, _instances, _optimizers, _partitions, _subclasses
+from shardkeep._torch._checks import check_gathered
 from shardkeep._torch._kinds import (
     Kind,
     counts_own_batches,
@@ -33,7 +35,6 @@ from shardkeep._torch._kinds import (
 )
 from shardkeep._torch._modules import ModuleState
 from shardkeep._torch._names import find_renamed, is_extra_state
-from shardkeep._torch._tensors import check_gathered
 
 
 def _is_outgrown(item: Any, node: Node) -> bool:
@@ -230,7 +231,7 @@ class Unflattener:
 
     def _stateful(self, node: Node, item: Any) -> Finish:
         if counts_own_batches(item) and node.exists:
-            return self._requests.if_as_many_ranks(node, item, self._object(node, item))
+            return if_as_many_ranks(node, item, self._object(node, item), self._requests)
         return self._object(node, item)
 
     def _object(self, node: Node, item: Any) -> Finish:

@@ -19,7 +19,7 @@ from shardkeep._errors import UnfitError, as_error, name_of
 from shardkeep._paths import Key, index_step, is_step
 from shardkeep._state import _standard
 from shardkeep._state._refusals import Refusals
-from shardkeep._torch import _dtypes, _instances, _tensors
+from shardkeep._torch import _checks, _dtypes, _instances
 from shardkeep._torch._kinds import Kind, is_sharded, kind_of, state_of
 from shardkeep._wrappers import Opaque
 
@@ -39,11 +39,11 @@ def _encode_tensor(item: Any) -> object:
     if is_sharded(item):
         raise UnfitError("a sharded tensor cannot be part of a value, or of a PerRank")
     if isinstance(item, np.ndarray):
-        _tensors.check_array(item)
+        _checks.check_array(item)
         return tagged("ndarray", _dtypes.code_of(item.dtype), item.shape, item.tobytes())
     import torch
 
-    _tensors.check_dense(item)
+    _checks.check_dense(item)
     code, shape = _dtypes.code_of(item.dtype), list(item.shape)
     if code == "F4":
         shape[-1] *= 2

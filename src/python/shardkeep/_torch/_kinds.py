@@ -29,12 +29,12 @@ class Kind(enum.Enum):
     VALUE = enum.auto()
 
 
-def _cached(function: Function) -> Function:
-    """Keeps the signature. That of `lru_cache` has mypy refuse a class as unhashable."""
+def cached(function: Function) -> Function:
+    """A cache that keeps the signature. With `lru_cache`, mypy refuses a class as unhashable."""
     return cast(Function, functools.lru_cache(maxsize=1024)(function))
 
 
-@_cached  # A class cannot be made before its bases are imported.
+@cached  # A class cannot be made before its bases are imported.
 def derives(kind: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return base is not None and issubclass(kind, base)
@@ -52,8 +52,17 @@ def is_sharded_tensor(item: object) -> bool:
     return derives(type(item), "torch.distributed._shard.sharded_tensor", "ShardedTensorBase")
 
 
+@cached
+def _is_sharded_type(kind: type) -> bool:
+    return (
+        issubclass(kind, Shard | Shards)
+        or derives(kind, "torch.distributed.tensor", "DTensor")
+        or derives(kind, "torch.distributed._shard.sharded_tensor", "ShardedTensorBase")
+    )
+
+
 def is_sharded(item: object) -> bool:
-    return isinstance(item, Shard | Shards) or is_dtensor(item) or is_sharded_tensor(item)
+    return _is_sharded_type(type(item))
 
 
 def is_numpy(item: object) -> bool:
@@ -63,7 +72,7 @@ def is_numpy(item: object) -> bool:
     return isinstance(item.tensor if isinstance(item, Shard) else item, np.ndarray)
 
 
-@_cached
+@cached
 def _kind_of_type(kind: type) -> Kind:
     if kind in _instances.codecs:
         return Kind.INSTANCE
@@ -155,7 +164,7 @@ def counts_own_batches(item: object) -> bool:
     return owner.startswith("torchdata.")
 
 
-@_cached
+@cached
 def _is_generator_type(kind: type) -> bool:
     known = random.Random | np.random.Generator | np.random.RandomState
     return issubclass(kind, known) or derives(kind, "torch", "Generator")

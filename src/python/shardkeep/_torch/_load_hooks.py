@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardkeep._torch import _dtensor, _subclasses
-from shardkeep._torch._kinds import is_dtensor, is_sharded_tensor, is_torch_tensor
+from shardkeep._torch._kinds import cached, is_dtensor, is_sharded_tensor, is_torch_tensor
 from shardkeep._torch._names import Unwrapper
 from shardkeep._torch._optimizers import is_plain_tensor
 
@@ -23,7 +23,7 @@ def _is_programs(function: Any) -> bool:
     return not (getattr(function, "__module__", None) or "").startswith(_PLUMBING)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _overrides(kind: Any, *methods: str) -> bool:
     return any(_is_programs(getattr(kind, method)) for method in methods)
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 from shardkeep._errors import UnfitError
 from shardkeep._paths import Key
 from shardkeep._torch import _fsdp1, _load_hooks, _optimizers, _subclasses
-from shardkeep._torch._kinds import derives, is_sharded_tensor, is_torch_tensor
+from shardkeep._torch._kinds import cached, derives, is_sharded_tensor, is_torch_tensor
 from shardkeep._torch._names import Unwrapper, is_extra_state
 
 
@@ -100,7 +100,7 @@ class ModuleState:
                 _subclasses.set_numbers(own, _subclasses.numbers_of(loaded[name]))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _has_own_version(kind: Any) -> bool:
     owner = next(base for base in kind.__mro__ if "_version" in vars(base))
     return not owner.__module__.startswith("torch.nn.modules.")

@@ -89,7 +89,8 @@ class Slot(NamedTuple):
 
     def placed(self, item: Any) -> Any:
         """`item`, as a Shard if it is state for just this rank's part of the parameter."""
-        if not is_plain_tensor(item) or not item.ndim:
+        is_whole = self.shard is None and not is_dtensor(self.parameter)
+        if is_whole or not is_plain_tensor(item) or not item.ndim:
             return item
         if self.shard is not None and item.shape == self.parameter.shape:
             return dataclasses.replace(self.shard, tensor=item, changes_early=False)

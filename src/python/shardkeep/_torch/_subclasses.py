@@ -7,7 +7,6 @@ another layout fails. What follows the shard in no plain way is stored apart for
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 from shardkeep._errors import UnfitError, name_of
 from shardkeep._paths import Key, Step
 from shardkeep._torch import _dtensor
-from shardkeep._torch._kinds import is_dtensor, is_torch_tensor
+from shardkeep._torch._kinds import cached, is_dtensor, is_torch_tensor
 from shardkeep._wrappers import LocalShard, Shard
 
 DESCRIPTION = "__subclass__"  # The step of the value that has its class and its numbers.
@@ -30,7 +29,7 @@ class _Cut(NamedTuple):
     label: str
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _can_flatten(kind: Any) -> bool:
     is_wrapper = any("__torch_dispatch__" in vars(base) for base in kind.__mro__[:-3])
     is_foreign = kind.__name__ not in ("DTensor", "AsyncCollectiveTensor", "NestedTensor")

@@ -13,7 +13,8 @@ from shardkeep import _core
 from shardkeep._errors import UnfitError, name_of
 from shardkeep._paths import Key
 from shardkeep._torch import _dtensor, _dtypes, _flat_range, _subclasses
-from shardkeep._torch._kinds import is_dtensor, is_sharded_tensor, is_torch_tensor
+from shardkeep._torch._checks import check_array, check_dense
+from shardkeep._torch._kinds import cached, is_dtensor, is_sharded_tensor, is_torch_tensor
 from shardkeep._torch._lazy import LateTensors
 from shardkeep._wrappers import FlatShard, LocalShard, Shard, Shards
 
@@ -30,61 +31,6 @@ def stream_of(device: Any) -> int:
     import torch
 
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
-
-
-def check_gathered(parameter: Any) -> None:
-    """DeepSpeed's ZeRO-3 leaves an empty tensor in place of each parameter that it partitions."""
-    if hasattr(parameter, "ds_numel") and parameter.ds_numel > parameter.numel():
-        raise UnfitError(
-            "it is only a placeholder for a parameter that ZeRO-3 has partitioned; make the call "
-            "inside deepspeed.zero.GatheredParameters, or give each rank's part as a Shard"
-        )
-
-
-def _check_storage(tensor: Any) -> None:
-    if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    if (
-        span
-        and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes()
-    ):
-        raise UnfitError(
-            "its storage has been freed or cut short, as offloading does; bring it back first",
-            _core.ErrorCode.INVALID_ARGUMENT,
-        )
-
-
-def check_dense(tensor: Any) -> None:
-    """Refuses the tensors whose elements are not simply those in their storage."""
-    import torch
-
-    if type(tensor) is not torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UnfitError("it belongs to a lazy module that has not run yet")
-        if any("__torch_dispatch__" in vars(base) for base in type(tensor).__mro__[:-3]):
-            kind = name_of(type(tensor))
-            if hasattr(tensor, "__tensor_flatten__"):
-                raise UnfitError(f"a {kind} cannot be part of a value or a PerRank, or gathered")
-            raise UnfitError(f"a {kind} cannot be stored, since it has no __tensor_flatten__")
-        check_gathered(tensor)
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
-    if tensor.is_meta:
-        raise UnfitError(
-            "it is on the meta device and has no memory; call to_empty first, and then compute "
-            "again any buffer that is not persistent, such as a rotary embedding's inv_freq, since "
-            "no checkpoint has those"
-        )
-    _check_storage(tensor)
-
-
-def check_array(array: Any) -> None:
-    if isinstance(array, np.ma.MaskedArray):
-        raise UnfitError("a masked array cannot be stored; store its data and its mask")
 
 
 def _copy_rows(
@@ -140,6 +86,15 @@ def _boxes_of(item: Any) -> Sequence[Shard] | None:
     return parts
 
 
+@cached
+def _is_ordinary(kind: Any) -> bool:
+    """Most of a state's tensors are, so they are told apart first."""
+    return name_of(kind) in ("torch.Tensor", "torch.nn.parameter.Parameter")
+
+
+_WHOLE = {early: _core.Placement((), (), False, early) for early in (False, True)}
+
+
 class Views:
     """Adds tensors to `state`, for the engine to read or, if `writable`, to fill.
 
@@ -160,7 +115,7 @@ class Views:
 
     def add_to_save(self, key: Key, item: Any, changes_early: bool, is_buffer: bool) -> None:
         """As `add`, but it takes a tensor subclass too."""
-        if _subclasses.is_subclass(item):
+        if not _is_ordinary(type(item)) and _subclasses.is_subclass(item):
             changes_early = self._is_captured_early(key, item, changes_early)
             item = _subclasses.unwrapped(item)
             if _subclasses.is_subclass(item):
@@ -190,6 +145,9 @@ class Views:
         return bool(is_small)
 
     def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
+        if _is_ordinary(type(item)) and self._late_tensors is None:
+            self._add_tensor(key, item, _WHOLE[changes_early])
+            return
         early = changes_early or (isinstance(item, Shard) and item.changes_early)
         if (boxes := _boxes_of(item)) is not None:
             for box in boxes:
@@ -206,11 +164,11 @@ class Views:
         elif is_dtensor(item):
             self._add_dtensor(key, item, _dtensor.local_of(item), early)
         else:
-            self._add_local(key, item, _core.Placement((), (), False, early))
+            self._add_local(key, item, _WHOLE[bool(early)])
 
     def add_blank(self, key: Key, code: str, shape: Sequence[int]) -> Any:
         memory = _dtypes.blank(code, shape)
-        self.state.add(key, memory, 0, code, _core.Placement((), (), False, False))
+        self.state.add(key, memory, 0, code, _WHOLE[False])
         return memory
 
     def add_nothing(self, key: Key, code: str, shape: Sequence[int]) -> None:
