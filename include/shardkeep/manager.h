@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,12 +15,18 @@ namespace shardkeep {
 class ManagerImpl;
 
 struct ManagerOptions {
+  /// Which metric is the best: the least, as of a loss, or the greatest.
+  enum class Best : std::uint8_t { kMin, kMax };
+
   /// Once a step is committed, so many are kept of it and those below it. 0 keeps all.
   int keep = 0;
   /// Multiples of this are kept as well. 0 means none.
   std::int64_t keep_every = 0;
   /// Signals, such as SIGTERM, that make `save_requested` true instead of ending the process.
   std::vector<int> save_on_signals = {};
+  /// So many of the steps with the best metrics are kept as well.
+  int keep_best = 0;
+  Best best = Best::kMin;
 };
 
 struct RestoreOptions {
@@ -58,12 +65,23 @@ class Manager {
   /// Clears what crashes have left, saves `step`, which is not negative, and then removes the steps
   /// that need not be kept. After a `restore`, it abandons the steps above the one that was loaded.
   /// A step that exists is replaced only with `overwrite`, or if it is a Manager's and abandoned.
-  Report save(std::int64_t step, const State& state, const SaveOptions& options = {});
-  Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {});
+  ///
+  /// The step's metric is the mean over the ranks that give one, and is committed with the step. If
+  /// that is NaN, the step is saved without a metric, and with a warning.
+  Report save(std::int64_t step, const State& state, const SaveOptions& options = {},
+              std::optional<double> metric = {});
+  Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {},
+                    std::optional<double> metric = {});
 
   /// The steps that have been committed and not abandoned, in ascending order.
   std::vector<std::int64_t> steps();
   std::optional<std::int64_t> latest();
+
+  /// Of those `steps` that have one.
+  std::map<std::int64_t, double> metrics();
+
+  /// The step with the best of `metrics`, and of equals the earliest.
+  std::optional<std::int64_t> best();
 
   /// Loads a step. If no rank sees one, `state` is left as it is. If all that it may try are
   /// damaged, it throws.

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 
+#include "shardkeep/key.h"
 #include "shardkeep/report.h"
 
 namespace shardkeep {
@@ -41,6 +43,9 @@ struct SaveOptions {
   /// and before Saving::wait_staged returns. If it throws while there is a tensor that was captured
   /// after save_async had returned, the save fails.
   std::function<void()> on_captured = {};
+  /// The folder may hold other files, which all stay, even if they look like a model. Only a
+  /// checkpoint of Shardkeep or of DCP needs `overwrite`, and is replaced.
+  bool keep_others = false;
 };
 
 struct LoadOptions {
@@ -73,6 +78,10 @@ struct LoadOptions {
   Observer observer = {};
   /// With `strict`: every stored key must be asked for, whatever its first step.
   bool complete = false;
+  /// From stored keys to those that they have in this rank's state. The load is then as if they had
+  /// been stored so, but errors and the report's lists, `missing` apart, name them as they are
+  /// stored.
+  std::map<Key, Key> rename = {};
 };
 
 struct GatherOptions {

@@ -4,6 +4,7 @@
 //
 // A struct can travel if it has `static auto fields(auto& self)`, which ties its members.
 
+#include <bit>
 #include <concepts>
 #include <cstdint>
 #include <optional>
@@ -41,6 +42,7 @@ class Writer {
   void put(const std::string& text);
   void put(const Key& key) { put(KeyCodec::encode(key)); }
   void put(const Box& box);
+  void put(double number) { put_varint(std::bit_cast<std::uint64_t>(number)); }
   template <Number T>
   void put(T number) {
     put_varint(static_cast<std::uint64_t>(number));
@@ -75,6 +77,7 @@ class Reader {
   void get(std::string& text);
   void get(Key& key);
   void get(Box& box);
+  void get(double& number) { number = std::bit_cast<double>(get_varint()); }
   template <Number T>
   void get(T& number) {
     number = static_cast<T>(get_varint());

@@ -63,7 +63,16 @@ Companions::Companions(Storage& storage, const Path& source, const ConvertOption
       set_config(read_json(storage, folder / hub::kConfigName));
     source_is_whole_model_ = has(hub::kConfigName) || has(hub::kAdapterConfigName);
   }
-  if (!options.config.empty()) add_given_config(options.config);
+  if (!options.config.empty())
+    add_given_config(options.config.filename(), read_json(storage, options.config));
+  for (const auto& [name, text] : options.companions) {
+    Bytes bytes(bytes_of(text).begin(), bytes_of(text).end());
+    if (name == hub::kConfigName || name == hub::kAdapterConfigName) {
+      add_given_config(name, std::move(bytes));
+    } else {
+      files_[name] = {{}, std::move(bytes)};
+    }
+  }
 }
 
 void Companions::add_found(const Path& folder, bool is_for_training) {
@@ -81,9 +90,8 @@ void Companions::add_found(const Path& folder, bool is_for_training) {
   }
 }
 
-void Companions::add_given_config(const Path& path) {
-  Bytes text = read_json(storage_, path);
-  if (path.filename() != hub::kAdapterConfigName && !hub::read_config(text).is_adapter)
+void Companions::add_given_config(const Path& name, Bytes text) {
+  if (name != hub::kAdapterConfigName && !hub::read_config(text).is_adapter)
     return set_config(std::move(text));
   files_.erase(std::string(hub::kConfigName));
   config_.clear();

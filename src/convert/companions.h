@@ -47,7 +47,7 @@ class Companions {
   };
 
   void add_found(const Path& folder, bool is_for_training);
-  void add_given_config(const Path& path);
+  void add_given_config(const Path& name, Bytes text);
   std::vector<std::string> outdated_in(const Path& folder) const;
   SharedFile open(const File& file) const;
   bool is_there_already(const File& file, const Path& path, Monitor& monitor) const;

@@ -5,16 +5,11 @@
 #include <set>
 
 namespace shardkeep {
-namespace {
-
-/// A sync or a search of one large file shows no progress. A process that dies ends the job anyway.
-constexpr Duration kTimeout = std::chrono::hours(1);
-
-}  // namespace
 
 ConversionGroup::ConversionGroup(std::shared_ptr<Communicator> communicator,
-                                 const std::string& action, Monitor& monitor)
-    : group_(std::move(communicator), kTimeout),
+                                 const std::string& action, Duration timeout, Monitor& monitor)
+    : group_(std::move(communicator), timeout),
+      timeout_(timeout),
       monitor_(monitor),
       id_(group_.open({action, ""}).id) {}
 
@@ -30,7 +25,7 @@ void ConversionGroup::step(const char* doing, const Task::Work& work) {
     group_.run(doing, work, relay);
   });
   // The work refers to our caller's variables, so it cannot be left behind.
-  while (group_.has_straggler(kTimeout)) {
+  while (group_.has_straggler(timeout_)) {
   }
   if (error) throw Error(*error);
 }

@@ -13,7 +13,7 @@ class ConversionGroup {
  public:
   /// Collective. `monitor` hears of this process's progress, and can cancel all.
   ConversionGroup(std::shared_ptr<Communicator> communicator, const std::string& action,
-                  Monitor& monitor);
+                  Duration timeout, Monitor& monitor);
 
   int rank() const { return group_.rank(); }
   int size() const { return group_.size(); }
@@ -37,6 +37,7 @@ class ConversionGroup {
 
  private:
   ProcessGroup group_;
+  const Duration timeout_;
   Monitor& monitor_;
   std::string id_;
 };

@@ -67,7 +67,10 @@ class Converter final : private Transaction {
         destination_(destination),
         options_(options),
         group_(options.communicator,
-               fmt::format("convert {} to {}", quote(source), quote(destination)), monitor) {}
+               options.action.empty()
+                   ? fmt::format("convert {} to {}", quote(source), quote(destination))
+                   : options.action,
+               options.timeout, monitor) {}
 
   Conversion run() {
     group_.step("reading the source's index", [&](Monitor& monitor) { plan(monitor); });
@@ -104,6 +107,7 @@ class Converter final : private Transaction {
       fail(ErrorCode::kUnsupported, "{}", checkpoint_.only_one_ranks);
     protect_source(checkpoint_, given, destination_);
     protect_source(checkpoint_, source_, destination_);
+    if (!options_.splices.empty()) apply_splices(checkpoint_, options_.splices);
     for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
     notes_ = checkpoint_.notes;
     companions_.emplace(storage_, source_, options_);

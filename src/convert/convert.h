@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include "comm/communicator.h"
 #include "convert/edit.h"
 #include "convert/sharding.h"
+#include "convert/splice.h"
 #include "engine/pipeline/monitor.h"
 #include "shardkeep/megatron.h"
 #include "storage/storage.h"
@@ -53,6 +55,17 @@ struct ConvertOptions {
   bool compress = false;                        ///< For kShardkeep.
   bool overwrite = false;
   bool dry_run = false;  ///< Stops after `on_plan`, having changed nothing.
+
+  /// If there are any, the tensors that they make take the place of the source, before all else.
+  std::vector<Splice> splices = {};
+  /// The text of files to put beside the weights, by name, in place of any of the source's.
+  std::map<std::string, std::string> companions = {};
+
+  /// What an error says could not be done. The default names the source and the destination.
+  std::string action = {};
+  /// A sync or a search of one large file shows no progress. A process that dies ends the job
+  /// anyway.
+  Duration timeout = std::chrono::hours(1);
 
   /// The processes that share the work. Each must make the same call.
   std::shared_ptr<Communicator> communicator = single_process();

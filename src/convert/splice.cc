@@ -1,10 +1,14 @@
 #include "convert/splice.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/errors.h"
 #include "codec/value_codec.h"
+#include "convert/edit.h"
 #include "formats/checkpoint_source.h"
+#include "plan/reserved_keys.h"
+#include "tensor/copy.h"
 #include "tensor/grid.h"
 
 namespace shardkeep {
@@ -13,11 +17,9 @@ namespace {
 /// What the ordinal of a piece counts.
 enum FileId : std::uint8_t { kOrigins, kValues };
 
-/// Its last `axes` axes have the extents of the piece's last ones, and the others have 1.
 struct Origin {
   const Entry* entry;
-  Box box;
-  std::size_t axes;
+  BoxMap map;  ///< From the piece to `entry`.
 };
 
 Box box_of(const Splicer::Rows& rows, std::int64_t count) {
@@ -29,14 +31,12 @@ Box box_of(const Splicer::Rows& rows, std::int64_t count) {
   return box;
 }
 
-/// `part` is measured from the corner of the piece.
-Box translate(const Box& part, const Origin& origin) {
-  Box box = origin.box;
-  for (std::size_t back = 1; back <= origin.axes; ++back) {
-    box.offset[box.axes() - back] += part.offset[part.axes() - back];
-    box.extent[box.axes() - back] = part.extent[part.axes() - back];
-  }
-  return box;
+/// `block` of `batch` has been filled in the row-major order of its origin.
+void transpose(const Batch& batch, const Block& block, const Origin& origin,
+               std::span<std::byte> scratch) {
+  std::ranges::copy(batch.bytes_of(block), scratch.begin());
+  const View read = dense_view(scratch.data(), block.dtype, origin.map.apply(block.box).extent);
+  copy_elements(batch.box_view_of(block).view, origin.map.inverse().apply(read));
 }
 
 struct Contents {
@@ -77,11 +77,18 @@ class SplicedScan final : public Scan {
       }
       const Origin& origin = contents_.origins[piece.ordinal];
       source.add_tensor(*origin.entry, block.dtype);
-      inner.blocks.push_back({inner.blocks.size(), block.dtype,
-                              translate(block.box.relative_to(piece.box), origin), block.offset});
+      inner.blocks.push_back(
+          {inner.blocks.size(), block.dtype, origin.map.apply(block.box), block.offset});
     }
     thread_local Bytes scratch(CheckpointSource::kScratchBytes);
-    return source.fill(inner, scratch);
+    source.fill(inner, scratch);
+    for (const Block& block : batch.blocks) {
+      const Piece& piece = fetches_[block.item].piece;
+      if (piece.file == kValues) continue;
+      const Origin& origin = contents_.origins[piece.ordinal];
+      if (!origin.map.keeps_order()) transpose(batch, block, origin, scratch);
+    }
+    return {};
   }
 
  private:
@@ -129,14 +136,22 @@ const Entry& Splicer::declare(const std::string& name, DType dtype, const Dims& 
 }
 
 void Splicer::copy(const Rows& to, const Rows& from, std::int64_t count) {
-  const Box target = box_of(to, count);
-  const Origin origin = {from.entry, box_of(from, count), target.axes() - to.stack.size()};
-  check_box(to.entry->dtype, to.entry->shape, target);
-  check_box(from.entry->dtype, from.entry->shape, origin.box);
-  if (target.empty()) return;
+  BoxMap map = {box_of(from, count), box_of(to, count), Dims(to.stack.size(), BoxMap::kNoAxis)};
+  for (auto axis = std::ssize(from.stack); axis < std::ssize(from.entry->shape); ++axis)
+    map.axes.push_back(axis);
+  copy(*to.entry, *from.entry, map);
+}
+
+void Splicer::copy(const Entry& to, const Entry& from, const BoxMap& map) {
+  check_box(to.dtype, to.shape, map.to);
+  check_box(from.dtype, from.shape, map.from);
+  map.check(from.shape, to.shape);
+  if (!map.keeps_order() && group_size(from.dtype) > 1)
+    fail(ErrorCode::kUnsupported, "{} is packed, and cannot be transposed", quote(from.key));
+  if (map.to.empty()) return;
   std::vector<Origin>& origins = reader_->contents.origins;
-  checkpoint_.entries.at(to.entry->key).runs.push_back({{target, kOrigins, origins.size()}});
-  origins.push_back(origin);
+  checkpoint_.entries.at(to.key).runs.push_back({{map.to, kOrigins, origins.size()}});
+  origins.push_back({&from, map.inverse()});
 }
 
 void Splicer::tie(const std::string& name, const std::string& twin) {
@@ -155,6 +170,31 @@ void Splicer::set(const std::string& name, const Value& value) {
 void Splicer::finish() {
   check_tiling(checkpoint_.entries);
   checkpoint_.reader = std::move(reader_);
+}
+
+void apply_splices(Checkpoint& checkpoint, const std::vector<Splice>& splices) {
+  std::set<Key> used;
+  for (const Splice& splice : splices) used.insert(splice.from);
+  std::erase_if(checkpoint.entries, [&](const auto& keyed) {
+    const auto copies = RankCopiesKey::parse(keyed.first);
+    return !used.contains(copies ? copies->original : keyed.first);
+  });
+  drop_rank_copies(checkpoint.entries, false);
+  checkpoint.unreadable.clear();  // They are no tensors.
+
+  Splicer splicer(checkpoint);
+  for (const Splice& splice : splices) {
+    const auto found = splicer.source().find(splice.from);
+    if (found == splicer.source().end() || found->second.kind != EntryKind::kTensor ||
+        found->second.shape != splice.from_shape) {
+      fail(ErrorCode::kMismatch, "the source has no tensor {} of shape {}", quote(splice.from),
+           to_string(splice.from_shape));
+    }
+    const Entry& from = found->second;
+    splicer.copy(splicer.declare(splice.to.to_string(), from.dtype, splice.to_shape), from,
+                 splice.map);
+  }
+  splicer.finish();
 }
 
 }  // namespace shardkeep

@@ -1,12 +1,26 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "formats/checkpoint.h"
+#include "tensor/box_map.h"
 
 namespace shardkeep {
 
-/// Makes a checkpoint whose tensors are put together from rows of another's. Nothing is read.
+/// A part of the tensor `from` that is a part of the tensor `to`.
+struct Splice {
+  Key from;
+  Dims from_shape;
+  Key to;
+  Dims to_shape;
+  BoxMap map;
+};
+
+/// Leaves `checkpoint` with just the tensors that `splices` lead to, which they must cover.
+void apply_splices(Checkpoint& checkpoint, const std::vector<Splice>& splices);
+
+/// Makes a checkpoint whose tensors are put together from boxes of another's. Nothing is read.
 class Splicer {
  public:
   /// Some of the rows of one matrix or vector, which may be part of a stack of them.
@@ -30,6 +44,7 @@ class Splicer {
 
   /// `to` is of a declared tensor, and `from` of one of the source's.
   void copy(const Rows& to, const Rows& from, std::int64_t count);
+  void copy(const Entry& to, const Entry& from, const BoxMap& map);
 
   /// `twin` must be complete.
   void tie(const std::string& name, const std::string& twin);

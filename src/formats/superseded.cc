@@ -37,6 +37,10 @@ bool marks_whole_model(const std::string& name) {
              });
 }
 
+bool is_dcp_file(const std::string& name) {
+  return dcp::is_metadata_name(name) || name.ends_with(dcp::kDataSuffix);
+}
+
 bool holds_dcp(Storage& storage, const Path& folder) {
   return storage.status(folder / dcp::kMetadataName).has_value();
 }
@@ -45,9 +49,7 @@ std::vector<std::string> find_superseded(Storage& storage, const Path& folder,
                                          const std::vector<std::string>& names) {
   std::vector<std::string> files;
   std::set<std::string> indexed;
-  const bool has_dcp = std::ranges::any_of(names, [](const std::string& name) {
-    return dcp::is_metadata_name(name) || name.ends_with(dcp::kDataSuffix);
-  });
+  const bool has_dcp = std::ranges::any_of(names, is_dcp_file);
   for (const std::string& name : names) {
     if (dcp::is_metadata_name(name) || (has_dcp && name == kMegatronsMark)) files.push_back(name);
     for (const hub::Naming& naming : {hub::kSafetensors, hub::kTorchSave}) {

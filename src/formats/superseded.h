@@ -13,6 +13,9 @@ namespace shardkeep {
 /// Whether a file of this name shows that its folder has a finished model in another format.
 bool marks_whole_model(const std::string& name);
 
+/// Whether DCP itself writes a file of this name.
+bool is_dcp_file(const std::string& name);
+
 bool holds_dcp(Storage& storage, const Path& folder);
 
 /// Those of `names`, which are in `folder`, that make up a DCP, safetensors or torch.save model.

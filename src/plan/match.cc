@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "plan/nearest.h"
 #include "plan/reserved_keys.h"
 #include "tensor/cast.h"
 #include "tensor/packing.h"
@@ -12,10 +13,13 @@ namespace {
 
 using PerRank = LoadOptions::PerRank;
 
+constexpr std::size_t kShown = 10;  ///< Of the keys that do not match.
+
 /// What is worth telling about one key.
 struct Remark {
   static auto fields(auto& self) {
-    return std::tie(self.key, self.missing, self.unused, self.cast, self.padded, self.mismatch);
+    return std::tie(self.key, self.missing, self.unused, self.cast, self.padded, self.mismatch,
+                    self.is_absent);
   }
   void merge(Remark later) {
     missing = missing || later.missing;
@@ -30,6 +34,7 @@ struct Remark {
   bool cast = false;
   bool padded = false;
   std::string mismatch = {};
+  bool is_absent = false;  ///< Whether it is asked for, and nothing is stored under it.
 };
 
 Remark judge(const Entry* entry, const LocalEntry& wanted, int rank, const LoadOptions& options) {
@@ -41,8 +46,12 @@ Remark judge(const Entry* entry, const LocalEntry& wanted, int rank, const LoadO
   };
   if (entry == nullptr) {
     remark.missing = true;
-    if (options.strict)
-      remark.mismatch = fmt::format("is not stored, but rank {} asks for it", rank);
+    const bool renamed = parse_vacated_key(wanted.key).has_value();
+    remark.is_absent = !renamed;
+    if (options.strict) {
+      remark.mismatch = fmt::format("is {}, but rank {} asks for it",
+                                    renamed ? "renamed to something else" : "not stored", rank);
+    }
   } else if (entry->kind != wanted.kind) {
     remark.mismatch = contrast();
   } else if (entry->kind == EntryKind::kTensor) {
@@ -74,7 +83,6 @@ Match match_of(const LocalEntry& local, Directory::Answer answer) {
 [[noreturn]] void refuse(std::vector<Quoted> mismatches, std::string_view advice = {}) {
   if (mismatches.size() == 1)
     fail(ErrorCode::kMismatch, "{}{}{}", mismatches[0], advice.empty() ? "" : "; ", advice);
-  constexpr std::size_t kShown = 10;
   std::ranges::sort(mismatches, std::less<std::string>());
   Quoted text = {fmt::format("{} keys do not match:", mismatches.size()), mismatches[0].context};
   for (std::size_t i = 0; i < std::min(mismatches.size(), kShown); ++i) {
@@ -85,22 +93,38 @@ Match match_of(const LocalEntry& local, Directory::Answer answer) {
   fail(ErrorCode::kMismatch, "{}{}{}", text, advice.empty() ? "" : "\n", advice);
 }
 
+/// A key that another rank or tensor asks for is unlikely to be the one that was meant.
+std::string suggestion_for(const Key& absent, const Findings& findings) {
+  const std::optional<Key> nearest = nearest_key(absent.to_string(), findings.unused);
+  if (!nearest) return "";
+  return fmt::format("; the nearest stored key is {}{}", quote(*nearest),
+                     nearest->to_string() == absent.to_string() ? ", which has other steps" : "");
+}
+
 Findings conclude(const PacketMap<Remark>& remarks) {
   Findings findings;
-  std::vector<Quoted> mismatches;
+  std::vector<std::pair<Quoted, const Remark*>> faults;
   for (const auto& [address, remark] : remarks) {
     if (remark.missing) findings.missing.push_back(remark.key);
     if (remark.unused) findings.unused.push_back(remark.key);
     if (remark.cast) findings.cast.push_back(remark.key);
     if (remark.padded) findings.padded.push_back(remark.key);
-    if (!remark.mismatch.empty())
-      mismatches.push_back(phrase("", quote(remark.key), " " + remark.mismatch));
+    if (remark.mismatch.empty()) continue;
+    const Key key = parse_vacated_key(remark.key).value_or(remark.key);
+    faults.emplace_back(phrase("", quote(key), " " + remark.mismatch), &remark);
   }
-  if (!mismatches.empty()) refuse(std::move(mismatches));
   for (auto* keys : {&findings.missing, &findings.unused, &findings.cast, &findings.padded}) {
     sort_by_name(*keys);
   }
-  return findings;
+  if (faults.empty()) return findings;
+  std::ranges::sort(faults, std::less<std::string>(), &std::pair<Quoted, const Remark*>::first);
+  std::vector<Quoted> mismatches;
+  for (auto& [text, remark] : faults) {
+    if (remark->is_absent && mismatches.size() < kShown)
+      text += suggestion_for(remark->key, findings);
+    mismatches.push_back(std::move(text));
+  }
+  refuse(std::move(mismatches));
 }
 
 }  // namespace
@@ -124,10 +148,13 @@ std::string tensor_obstacle(const Entry& entry, const LocalEntry& wanted,
   return {};
 }
 
-void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool complete) {
+void refuse_unused(const Findings& findings, const std::set<Key>& tops,
+                   const LoadOptions& options) {
   std::vector<Quoted> mismatches;
   for (const Key& key : findings.unused) {
-    if (is_note(key) || !(complete || tops.contains(top_of(key)))) continue;
+    const auto renamed = options.rename.find(key);
+    const Key top = top_of(renamed == options.rename.end() ? key : renamed->second);
+    if (is_note(key) || !(options.complete || tops.contains(top))) continue;
     mismatches.push_back(phrase("", quote(key), " is stored, but no rank asks for it"));
   }
   if (!mismatches.empty())
@@ -137,9 +164,10 @@ void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool com
 void refuse_for_nothing_found(const Findings& findings) {
   const auto stored = std::ranges::find_if_not(findings.unused, is_note);
   fail(ErrorCode::kMismatch,
-       "nothing that is asked for is stored, such as {}; the checkpoint has {}",
+       "nothing that is asked for is stored, such as {}; the checkpoint has {}{}",
        quote(findings.missing.at(0)),
-       stored == findings.unused.end() ? "no keys" : "keys such as " + quote(*stored));
+       stored == findings.unused.end() ? "no keys" : "keys such as " + quote(*stored),
+       suggestion_for(findings.missing[0], findings));
 }
 
 Matches match_keys(const Layout& layout, const LoadOptions& options, const Findings& known,

@@ -47,8 +47,9 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, const Findi
 std::string tensor_obstacle(const Entry& entry, const LocalEntry& wanted,
                             const LoadOptions& options);
 
-/// Throws kMismatch for the unused keys whose first step is among `tops`, or for any if `complete`.
-void refuse_unused(const Findings& findings, const std::set<Key>& tops, bool complete);
+/// Throws kMismatch for the unused keys whose first step, once they are renamed, is among `tops`.
+/// With `options.complete` it throws for any.
+void refuse_unused(const Findings& findings, const std::set<Key>& tops, const LoadOptions& options);
 
 /// Throws kMismatch, for a job that asks only for keys that are not stored.
 [[noreturn]] void refuse_for_nothing_found(const Findings& findings);

@@ -5,6 +5,8 @@
 namespace shardkeep {
 namespace {
 
+constexpr std::string_view kVacatedStep = "__vacated__";
+
 const char* last_step(bool is_buffer) { return is_buffer ? "__per_rank_buffer__" : "__per_rank__"; }
 
 Key with_step(const Key& key, const Key::Step& step) {
@@ -30,10 +32,26 @@ std::optional<RankCopiesKey> RankCopiesKey::parse(const Key& key) {
 
 Key RankCopiesKey::key() const { return original.child(last_step(is_buffer)); }
 
+Key vacated_key(const Key& key) { return key.child(kVacatedStep); }
+
+std::optional<Key> parse_vacated_key(const Key& key) {
+  if (!KeyCodec::encode(key).ends_with(kVacatedStep)) return std::nullopt;
+  const std::vector<Key> way = keys_down_to(key);
+  if (way.size() < 2 || vacated_key(way[way.size() - 2]) != key) return std::nullopt;
+  return way[way.size() - 2];
+}
+
 bool is_note(const Key& key) {
   static const Key python = "__python__";
   static const Key safetensors = "__metadata__";
   return key == safetensors || KeyCodec::encode(key).starts_with(KeyCodec::encode(python));
+}
+
+std::vector<Key> keys_down_to(const Key& key) {
+  std::vector<Key> way;
+  for (const Key::Step& step : key.steps())
+    way.push_back(with_step(way.empty() ? Key() : way.back(), step));
+  return way;
 }
 
 Key top_of(const Key& key) { return with_step({}, key.steps().at(0)); }

@@ -3,6 +3,7 @@
 // The keys under which a checkpoint holds what no caller has named.
 
 #include <optional>
+#include <vector>
 
 #include "shardkeep/key.h"
 
@@ -19,8 +20,17 @@ struct RankCopiesKey {
   bool is_buffer = false;  ///< Whether the first rank's will do for any other.
 };
 
+/// What a load asks for in place of `key` if that is stored, but is renamed. No checkpoint has it.
+Key vacated_key(const Key& key);
+
+/// The argument of `vacated_key`, if `key` is its result.
+std::optional<Key> parse_vacated_key(const Key& key);
+
 /// Whether `key` is that of the Python package's notes, or of safetensors' metadata.
 bool is_note(const Key& key);
+
+/// The keys on the way down to `key`, from its first step to itself.
+std::vector<Key> keys_down_to(const Key& key);
 
 /// The first step of `key`.
 Key top_of(const Key& key);

@@ -17,5 +17,6 @@ PendingSave start_save(Session& session, HeldState& held, const SaveOptions& opt
 
 void bind_session(nb::module_& module);
 void bind_manager(nb::module_& module);
+void bind_export(nb::module_& module);
 
 }  // namespace shardkeep::python

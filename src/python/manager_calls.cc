@@ -1,4 +1,5 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -60,21 +61,30 @@ void bind_manager(nb::module_& module) {
       .def(
           "__init__",
           [](BoundManager* self, Session& session, const Path& root, int keep,
-             std::int64_t keep_every, std::vector<int> signals) {
-            new (self) BoundManager(session, root, {keep, keep_every, std::move(signals)});
+             std::int64_t keep_every, std::vector<int> signals, int keep_best, int best) {
+            new (self) BoundManager(session, root,
+                                    {keep, keep_every, std::move(signals), keep_best,
+                                     static_cast<ManagerOptions::Best>(best)});
           },
-          nb::keep_alive<1, 2>())
-      .def("save",
-           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
-             return from_report(self.call(
-                 [&](ManagerImpl& steps) { return steps.save(step, held.state, options); }));
-           })
-      .def("save_async",
-           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options) {
-             return start_save(self.session, held, options, [&](Engine&) {
-               return self.steps->save_async(step, held.state, options);
-             });
-           })
+          "session"_a, "root"_a, "keep"_a, "keep_every"_a, "signals"_a, "keep_best"_a = 0,
+          "best"_a = 0, nb::keep_alive<1, 2>())
+      .def(
+          "save",
+          [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options,
+             std::optional<double> metric) {
+            return from_report(self.call(
+                [&](ManagerImpl& steps) { return steps.save(step, held.state, options, metric); }));
+          },
+          "state"_a, "step"_a, "options"_a, "metric"_a = nb::none())
+      .def(
+          "save_async",
+          [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options,
+             std::optional<double> metric) {
+            return start_save(self.session, held, options, [&](Engine&) {
+              return self.steps->save_async(step, held.state, options, metric);
+            });
+          },
+          "state"_a, "step"_a, "options"_a, "metric"_a = nb::none())
       .def(
           "restoration",
           [](BoundManager& self, std::optional<std::int64_t> step, bool fall_back,
@@ -85,6 +95,14 @@ void bind_manager(nb::module_& module) {
       .def("steps",
            [](BoundManager& self) {
              return self.call([](ManagerImpl& steps) { return steps.steps(); });
+           })
+      .def("metrics",
+           [](BoundManager& self) {
+             return self.call([](ManagerImpl& steps) { return steps.metrics(); });
+           })
+      .def("best",
+           [](BoundManager& self) {
+             return self.call([](ManagerImpl& steps) { return steps.best(); });
            })
       .def("sweep",
            [](BoundManager& self) {

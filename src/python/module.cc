@@ -4,13 +4,16 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "convert/edit.h"
 #include "formats/native/filenames.h"
 #include "plan/layout.h"
+#include "plan/nearest.h"
 #include "plan/reserved_keys.h"
 #include "python/calls.h"
 #include "python/gloo_network.h"
 #include "python/values.h"
 #include "shardkeep/memory.h"
+#include "storage/files.h"
 #include "storage/paths.h"
 
 namespace shardkeep::python {
@@ -77,7 +80,8 @@ void bind_options(nb::module_& module) {
                            [held = share(std::move(on_captured))] {
                              in_python(ErrorCode::kInvalidArgument, [&] { (*held)(); });
                            }};
-      }));
+      }))
+      .def_rw("keep_others", &SaveOptions::keep_others);
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def(nb::new_(
           [](bool strict, bool cast, int per_rank, int replicas, Observer watcher, bool complete) {
@@ -88,7 +92,10 @@ void bind_options(nb::module_& module) {
                                nullptr,
                                std::move(watcher),
                                complete};
-          }));
+          }))
+      .def("rename", [](LoadOptions& options, const nb::dict& keys) {
+        for (const auto [stored, asked] : keys) options.rename[to_key(stored)] = to_key(asked);
+      });
   nb::class_<LoadReport>(module, "LoadReport")
       .def(nb::init())
       .def("fields", [](const LoadReport& report) { return from_report(report); });
@@ -97,6 +104,15 @@ void bind_options(nb::module_& module) {
 /// The names and limits that the package must have just as the engine does.
 void bind_conventions(nb::module_& module) {
   module.attr("SMALL_TENSOR_BYTES") = kSmallTensorBytes;
+  module.attr("DRAFT_PREFIX") = from_text(kDraftPrefix);
+  module.def("glob_matches", [](const std::string& glob, nb::handle key) {
+    return glob_matches(glob, to_key(key).to_string());
+  });
+  module.def("nearest_key", [](nb::handle wanted, const nb::list& stored) {
+    std::vector<Key> keys;
+    for (const nb::handle key : stored) keys.push_back(to_key(key));
+    return from_key(nearest_key(to_key(wanted).to_string(), keys).value_or(Key()));
+  });
   module.def("is_note", [](nb::handle key) { return is_note(to_key(key)); });
   module.def("rank_copies_step",
              [](bool is_buffer) { return RankCopiesKey{{}, is_buffer}.key().steps().back().text; });
@@ -122,6 +138,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_state(module);
   bind_session(module);
   bind_manager(module);
+  bind_export(module);
   bind_network(module);
   module.def("memory_info", memory, nb::arg().none());
   module.def("print_unreported_failures", shardkeep::UnreportedFailure::print_all);

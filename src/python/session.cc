@@ -48,7 +48,24 @@ bool Session::all(bool flag) {
   return number == 1;
 }
 
+Conversion Session::convert(const Path& source, const Path& destination, ConvertOptions options) {
+  Monitor& monitor = conversion_.emplace();
+  options.communicator = communicator_;
+  return call([&](Engine& used) {
+    used.agree(options.action, std::nullopt);
+    options.timeout = used.workspace().timeout();
+    try {
+      return shardkeep::convert(*posix_storage(), source, destination, options, monitor);
+    } catch (const Error& error) {
+      // The Engine must know that it is out of step.
+      if (error.code() == ErrorCode::kCommunication) used.communicate([](ProcessGroup&) { throw; });
+      throw;
+    }
+  });
+}
+
 void Session::set_hurried(bool hurried) {
+  if (hurried && conversion_) conversion_->cancel();
   engine_->interrupt(hurried);
   if (!gloo_.is_none()) gloo_.attr("set_hurried")(hurried);
 }

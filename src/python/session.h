@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "convert/convert.h"
 #include "engine/engine.h"
 #include "python/gil.h"
 
@@ -34,6 +35,9 @@ class Session {
   /// Collective. Whether `flag` is true on every rank. A save may be running in the background.
   bool all(bool flag);
 
+  /// Collective. Converts on the ranks of the Engine, with its timeout.
+  Conversion convert(const Path& source, const Path& destination, ConvertOptions options);
+
   /// Tells the engine and the communicator to give up soon.
   void hurry() { set_hurried(true); }
 
@@ -50,6 +54,7 @@ class Session {
 
   nb::object gloo_;
   std::exception_ptr raised_;
+  std::optional<Monitor> conversion_;  ///< Of the last one.
   std::shared_ptr<Communicator> communicator_;
   std::unique_ptr<Engine> engine_;
 };

@@ -5,6 +5,7 @@
 
 #include "device/device.h"
 #include "python/lent_device.h"
+#include "python/splices.h"
 #include "python/values.h"
 
 namespace shardkeep::python {
@@ -88,6 +89,10 @@ void bind_state(nb::module_& module) {
       .def("set", set, nb::arg(), nb::arg().none(), nb::arg())
       .def("mark_as_buffer",
            [](HeldState& held, nb::handle path) { held.state.mark_as_buffer(to_key(path)); })
+      .def("splice",
+           [](HeldState& held, const nb::list& splices) {
+             held.state = spliced(held.state, to_splices(splices));
+           })
       .def("asked_keys", asked_keys)
       .def("release_tensors",
            [](HeldState& held) {

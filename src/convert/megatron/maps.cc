@@ -114,7 +114,31 @@ void take_apart(Splicer& splicer, const Entry& entry, const Dims& stack, Match m
   }
 }
 
+/// Either name may be in a configuration of either family.
+const char* experts_fact(const Facts& facts) {
+  return facts.known_count("num_experts") ? "num_experts" : "num_local_experts";
+}
+
+/// `entry` has all the experts of a layer, each laid out as Megatron's is.
+void stack_experts(Splicer& splicer, const Entry& entry, const Match& match, const Facts& facts) {
+  check_axes(entry, 1);
+  const std::int64_t layer = match.layer.value_or(0);
+  const std::int64_t layers = facts.count("num_hidden_layers");
+  const std::int64_t experts = facts.count(experts_fact(facts));
+  if (layer >= layers) fail(ErrorCode::kMismatch, "its num_hidden_layers is only {}", layers);
+  if (entry.shape[0] != experts) {
+    fail(ErrorCode::kMismatch, "it has {} experts, and {} is {}", entry.shape[0],
+         experts_fact(facts), experts);
+  }
+  Dims shape = entry.shape;
+  shape.insert(shape.begin(), layers);
+  const Entry& made = splicer.declare(megatron_name(match), entry.dtype, shape);
+  splicer.copy({&made, {layer}}, {&entry}, experts);
+}
+
 void put_together(Splicer& splicer, const Entry& entry, const Match& match, const Facts& facts) {
+  if (match.is_in_memory && match.module->scope == Scope::kExpert)
+    return stack_experts(splicer, entry, match, facts);
   check_axes(entry, 0);
   Dims stack;
   Dims shape;
@@ -124,10 +148,7 @@ void put_together(Splicer& splicer, const Entry& entry, const Match& match, cons
     if (index >= shape.back()) fail(ErrorCode::kMismatch, "its {} is only {}", fact, shape.back());
   };
   if (match.layer) add_axis(*match.layer, "num_hidden_layers");
-  if (match.module->scope == Scope::kExpert) {
-    // Either name may be in a configuration of either family.
-    add_axis(match.expert, facts.known_count("num_experts") ? "num_experts" : "num_local_experts");
-  }
+  if (match.module->scope == Scope::kExpert) add_axis(match.expert, experts_fact(facts));
   const Fusion fusion = fusion_of(*match.module, facts, entry.shape[0], match.part);
   shape.push_back(fusion.groups * fusion.rows_in_group());
   shape.insert(shape.end(), entry.shape.begin() + 1, entry.shape.end());

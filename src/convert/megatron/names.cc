@@ -14,6 +14,8 @@ using enum Cut;
 
 constexpr std::string_view kFusedNorm = "mlp.linear_fc1.layer_norm_";
 constexpr std::string_view kSeparateNorm = "pre_mlp_layernorm.";
+constexpr std::string_view kFusedGateUp = "mlp.experts.gate_up_proj";
+constexpr std::string_view kFusedDown = "mlp.experts.down_proj";
 
 // Where two have the same parts, the first is the one that is written for Megatron.
 constexpr auto kShared = std::to_array<Module>({
@@ -36,12 +38,17 @@ constexpr auto kShared = std::to_array<Module>({
 });
 
 constexpr auto kMixtral = std::to_array<Module>({
-    {"mlp.router.", kLayer, kNone, {"block_sparse_moe.gate."}},
+    {"mlp.router.", kLayer, kNone, {"block_sparse_moe.gate."}, "mlp.gate.weight"},
     {"mlp.experts.experts.linear_fc1.",
      kExpert,
      kGated,
-     {"block_sparse_moe.experts.{}.w1.", "block_sparse_moe.experts.{}.w3."}},
-    {"mlp.experts.experts.linear_fc2.", kExpert, kRow, {"block_sparse_moe.experts.{}.w2."}},
+     {"block_sparse_moe.experts.{}.w1.", "block_sparse_moe.experts.{}.w3."},
+     kFusedGateUp},
+    {"mlp.experts.experts.linear_fc2.",
+     kExpert,
+     kRow,
+     {"block_sparse_moe.experts.{}.w2."},
+     kFusedDown},
 });
 
 constexpr auto kQwenExperts = std::to_array<Module>({
@@ -49,8 +56,9 @@ constexpr auto kQwenExperts = std::to_array<Module>({
     {"mlp.experts.experts.linear_fc1.",
      kExpert,
      kGated,
-     {"mlp.experts.{}.gate_proj.", "mlp.experts.{}.up_proj."}},
-    {"mlp.experts.experts.linear_fc2.", kExpert, kRow, {"mlp.experts.{}.down_proj."}},
+     {"mlp.experts.{}.gate_proj.", "mlp.experts.{}.up_proj."},
+     kFusedGateUp},
+    {"mlp.experts.experts.linear_fc2.", kExpert, kRow, {"mlp.experts.{}.down_proj."}, kFusedDown},
 });
 
 constexpr auto kFamilies = std::to_array<Family>({
@@ -162,6 +170,11 @@ std::optional<Match> match_megatron(std::string_view name, const Family* family)
 
 std::optional<Match> match_hub(std::string_view name, const Family& family) {
   return search(name, kHubLayers, family.modules, [](std::string_view rest, Match& match) {
+    if (match.layer && !rest.empty() && rest == match.module->in_memory) {
+      match = {
+          .module = match.module, .suffix = "weight", .layer = match.layer, .is_in_memory = true};
+      return true;
+    }
     for (match.part = 0; match.part < match.module->parts.size(); ++match.part) {
       if (fits(rest, match.module->parts.at(match.part), match))
         return is_in_layer(*match.module) == match.layer.has_value();

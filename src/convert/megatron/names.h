@@ -26,6 +26,9 @@ struct Module {
   /// In Hugging Face's terms: three for a fused QKV and two for a gated layer. A family adds those
   /// of its router and experts, in which "{}" is the expert.
   std::array<std::string_view, 3> parts = {};
+  /// The whole name of its weight in the memory of transformers, if that is none of the `parts`.
+  /// There, all the experts are one stack, and their parts are fused as Megatron's are.
+  std::string_view in_memory = {};
 };
 
 const Module& embedding();
@@ -58,7 +61,8 @@ struct Match {
   std::string suffix;                      ///< "weight" or "bias".
   std::optional<std::int64_t> layer = {};  ///< Unless the layers are stacked.
   std::int64_t expert = 0;                 ///< Only in a name of Hugging Face's,
-  std::size_t part = 0;                    ///< as is this.
+  std::size_t part = 0;                    ///< as is this,
+  bool is_in_memory = false;               ///< and this, which is for Module::in_memory.
 };
 
 /// With no `family`, any will do for the router and the experts.

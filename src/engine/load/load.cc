@@ -25,8 +25,13 @@ std::string describe(const LoadOptions& options) {
 
 }  // namespace
 
-LoadReport Load::run(State& state, const Path& path, const std::optional<std::string>& version) {
+LoadReport Load::run(State& asked, const Path& path, const std::optional<std::string>& version) {
+  const auto bad_rename = error_from([&] {
+    if (!options_.rename.empty()) renaming_.emplace(asked, options_.rename);
+  });
+  State& state = renaming_ ? renaming_->stored() : asked;
   Call call = describe_call("load", state, path);
+  if (bad_rename) call.error = bad_rename;
   choose_replicas();
   call.options = describe(options_);
   if (!call.error) {
@@ -41,7 +46,8 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   open_directory();
   turn_to_own_copies(state);
   plan(options_, own_copies_ ? own_copies_->findings() : Findings());
-  check_findings();
+  if (renaming_) restore_names(findings_.missing, options_.rename);
+  check_findings(asked);
   open_data(readings_);
   group_.run("opening the data", step(&Load::check_files));
   if (shares_chunks()) chunk_exchange_.plan(fetches_, router_, group_, workspace_->staging(false));
@@ -54,6 +60,7 @@ LoadReport Load::run(State& state, const Path& path, const std::optional<std::st
   }
   set_values(state);
   if (own_copies_) own_copies_->set_values(state);
+  if (renaming_) renaming_->set_values(asked);
   return {recorder_.finish(), std::move(findings_.missing), std::move(findings_.unused),
           std::move(findings_.cast), std::move(findings_.padded)};
 }
@@ -195,21 +202,21 @@ void Load::plan(const LoadOptions& options, const Findings& known) {
 }
 
 /// The mismatches that are not about a key which is asked for.
-void Load::check_findings() {
+void Load::check_findings(const State& asked) {
   directory_.reset();
   std::erase_if(findings_.cast,
                 [](const Key& key) { return RankCopiesKey::parse(key).has_value(); });
-  const std::vector<Key> redirected = own_copies_ ? own_copies_->keys() : std::vector<Key>();
-  if (!findings_.missing.empty() && group_.sum(has_found_ || !redirected.empty() ? 1 : 0) == 0) {
+  const bool is_redirected = own_copies_ && !own_copies_->keys().empty();
+  if (!findings_.missing.empty() && group_.sum(has_found_ || is_redirected ? 1 : 0) == 0) {
     group_.attempt([&] { refuse_for_nothing_found(findings_); }, ProcessGroup::Blame::kNobody);
   }
   if (!options_.strict || findings_.unused.empty()) return;
   group_.attempt(
       [&] {
         std::set<Key> tops;
-        for (const LocalEntry& local : layout().entries()) tops.insert(top_of(local.key));
-        for (const Key& key : redirected) tops.insert(top_of(key));
-        refuse_unused(findings_, tops, options_.complete);
+        for (const State::Shard& shard : asked.shards()) tops.insert(top_of(shard.key));
+        for (const auto& [key, item] : asked.values()) tops.insert(top_of(key));
+        refuse_unused(findings_, tops, options_);
       },
       ProcessGroup::Blame::kNobody);
 }

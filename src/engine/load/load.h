@@ -7,6 +7,7 @@
 #include "engine/load/chunk_exchange.h"
 #include "engine/load/opening.h"
 #include "engine/load/own_copies.h"
+#include "engine/load/renaming.h"
 #include "engine/load/replica_exchange.h"
 #include "plan/load_plan.h"
 #include "shardkeep/checkpointer.h"
@@ -22,7 +23,7 @@ class Load final : public Opening {
       : Opening(group, std::move(workspace), options.observer), options_(options) {}
 
   /// With `version`, which is from an Inventory, it loads that checkpoint or none.
-  LoadReport run(State& state, const Path& path, const std::optional<std::string>& version);
+  LoadReport run(State& asked, const Path& path, const std::optional<std::string>& version);
 
   // For when `run` has thrown.
   bool has_modified() const { return modified_; }
@@ -41,7 +42,7 @@ class Load final : public Opening {
   void turn_to_own_copies(const State& state);
   void load_values(State& values, LoadOptions::PerRank per_rank);
   void plan(const LoadOptions& options, const Findings& known);
-  void check_findings();
+  void check_findings(const State& asked);
   void fill_destinations();
   void share_chunks();
 
@@ -64,6 +65,7 @@ class Load final : public Opening {
   void broadcast_data(Monitor& monitor);
 
   LoadOptions options_;
+  std::optional<Renaming> renaming_;
   std::optional<Directory> directory_;
   std::optional<OwnCopies> own_copies_;
 

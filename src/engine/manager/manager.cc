@@ -20,12 +20,14 @@ Manager::Manager(Manager&& other) noexcept = default;
 Manager& Manager::operator=(Manager&& other) noexcept = default;
 Manager::~Manager() = default;
 
-Report Manager::save(std::int64_t step, const State& state, const SaveOptions& options) {
-  return usable(impl_).save(step, state, options);
+Report Manager::save(std::int64_t step, const State& state, const SaveOptions& options,
+                     std::optional<double> metric) {
+  return usable(impl_).save(step, state, options, metric);
 }
 
-Saving Manager::save_async(std::int64_t step, const State& state, const SaveOptions& options) {
-  return usable(impl_).save_async(step, state, options);
+Saving Manager::save_async(std::int64_t step, const State& state, const SaveOptions& options,
+                           std::optional<double> metric) {
+  return usable(impl_).save_async(step, state, options, metric);
 }
 
 std::vector<std::int64_t> Manager::steps() { return usable(impl_).steps(); }
@@ -34,6 +36,10 @@ std::optional<std::int64_t> Manager::latest() {
   const std::vector<std::int64_t> all = steps();
   return all.empty() ? std::nullopt : std::optional(all.back());
 }
+
+std::map<std::int64_t, double> Manager::metrics() { return usable(impl_).metrics(); }
+
+std::optional<std::int64_t> Manager::best() { return usable(impl_).best(); }
 
 RestoreReport Manager::restore(State& state, const RestoreOptions& options) {
   return usable(impl_).restore(state, options);

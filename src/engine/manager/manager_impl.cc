@@ -21,7 +21,10 @@ ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
                          const ManagerOptions& options)
     : engine_(std::move(engine)),
       root_(checked_root(root)),
-      retention_{.keep = options.keep, .keep_every = options.keep_every} {
+      retention_{.keep = options.keep,
+                 .keep_every = options.keep_every,
+                 .keep_best = options.keep_best,
+                 .best = options.best} {
   if (options.keep < 0 || options.keep_every < 0) {
     fail(ErrorCode::kInvalidArgument,
          "keep is {} and keep_every is {}, but neither may be negative", options.keep,
@@ -29,6 +32,12 @@ ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
   }
   if (options.keep == 0 && options.keep_every > 0) {
     fail(ErrorCode::kInvalidArgument, "keep_every means nothing while keep is 0, which keeps all");
+  }
+  if (options.keep_best < 0)
+    fail(ErrorCode::kInvalidArgument, "keep_best is {}, but may not be negative",
+         options.keep_best);
+  if (options.keep == 0 && options.keep_best > 0) {
+    fail(ErrorCode::kInvalidArgument, "keep_best means nothing while keep is 0, which keeps all");
   }
   if (options.save_on_signals.empty()) return;
   signals_ = std::make_unique<SignalWatch>(options.save_on_signals);
@@ -40,18 +49,22 @@ ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
 template <typename Result>
 Result ManagerImpl::save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
                                                      const std::optional<native::Retention>&),
-                              std::int64_t step, const State& state, const SaveOptions& options) {
+                              std::int64_t step, const State& state, const SaveOptions& options,
+                              std::optional<double> metric) {
   native::Retention retention = retention_;
   retention.step = step;
+  retention.metric = metric;
   return (engine_().*call)(state, path_of(step), options, retention);
 }
 
-Report ManagerImpl::save(std::int64_t step, const State& state, const SaveOptions& options) {
-  return save_with(&Engine::save, step, state, options);
+Report ManagerImpl::save(std::int64_t step, const State& state, const SaveOptions& options,
+                         std::optional<double> metric) {
+  return save_with(&Engine::save, step, state, options, metric);
 }
 
-Saving ManagerImpl::save_async(std::int64_t step, const State& state, const SaveOptions& options) {
-  return save_with(&Engine::save_async, step, state, options);
+Saving ManagerImpl::save_async(std::int64_t step, const State& state, const SaveOptions& options,
+                               std::optional<double> metric) {
+  return save_with(&Engine::save_async, step, state, options, metric);
 }
 
 std::vector<std::int64_t> ManagerImpl::steps() {
@@ -63,6 +76,17 @@ std::vector<std::int64_t> ManagerImpl::steps() {
     numbers.push_back(step.number);
   }
   return numbers;
+}
+
+std::map<std::int64_t, double> ManagerImpl::metrics() {
+  const native::Survey found = survey(" with their metrics");
+  found.check_latest();
+  return found.metrics(retention_.damaged);
+}
+
+std::optional<std::int64_t> ManagerImpl::best() {
+  const std::vector<std::int64_t> steps = native::best_steps(metrics(), retention_.best, 1);
+  return steps.empty() ? std::nullopt : std::optional(steps[0]);
 }
 
 // The other ranks look only if the coordinator finds nothing, so a run with steps is listed once.

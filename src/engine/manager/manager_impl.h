@@ -16,9 +16,13 @@ class ManagerImpl {
   /// `engine` is asked at every call, and throws if there is none to use.
   ManagerImpl(std::function<Engine&()> engine, const Path& root, const ManagerOptions& options);
 
-  Report save(std::int64_t step, const State& state, const SaveOptions& options = {});
-  Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {});
+  Report save(std::int64_t step, const State& state, const SaveOptions& options = {},
+              std::optional<double> metric = {});
+  Saving save_async(std::int64_t step, const State& state, const SaveOptions& options = {},
+                    std::optional<double> metric = {});
   std::vector<std::int64_t> steps();
+  std::map<std::int64_t, double> metrics();
+  std::optional<std::int64_t> best();
   RestoreReport restore(State& state, const RestoreOptions& options = {});
   SweepReport sweep();
   bool save_requested();
@@ -42,13 +46,14 @@ class ManagerImpl {
   template <typename Result>
   Result save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
                                           const std::optional<native::Retention>&),
-                   std::int64_t step, const State& state, const SaveOptions& options);
+                   std::int64_t step, const State& state, const SaveOptions& options,
+                   std::optional<double> metric);
 
   void refuse_unshared_steps();
 
   const std::function<Engine&()> engine_;
   const Path root_;
-  native::Retention retention_;  ///< For every save, but for its step.
+  native::Retention retention_;  ///< For every save, but for its step and metric.
   std::unique_ptr<SignalWatch> signals_;
   std::shared_ptr<Communicator>
       signal_communicator_;  ///< For signals: a save may be using the engine's.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "engine/save/metric.h"
 #include "formats/native/catalog.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
@@ -22,9 +23,15 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
       fmt::format("{}{}{}{}{}", async_ ? " asynchronously" : "", lazy_ ? " and lazily" : "",
                   overwrite_ ? " with overwrite" : "", compress_ ? ", compressing" : "",
                   check_replicas_ ? ", checking replicas" : "");
+  if (keep_others_) call.options += ", beside other files";
   if (retention_) {
     call.options += fmt::format(", keeping {} steps and the multiples of {}", retention_->keep,
                                 retention_->keep_every);
+    if (retention_->keep_best > 0) {
+      call.options +=
+          fmt::format(", and the {} with the {} metric", retention_->keep_best,
+                      retention_->best == ManagerOptions::Best::kMin ? "least" : "greatest");
+    }
     if (retention_->step < 0)
       call.error = Error(ErrorCode::kInvalidArgument, "the step is negative");
   }
@@ -41,6 +48,7 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
     replica_check_ = std::make_unique<ReplicaCheck>(state, layout(), *plan_, check_replicas_,
                                                     checksum(bytes_of(id_)));
     commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
+    if (keep_others_) commit_->keep_others();
     if (retention_) run_.emplace(storage(), parent_of(folder_), *retention_);
   });
   if (replicas_differ()) keep_own_copies(state, plans.separated);
@@ -148,6 +156,7 @@ void Save::confirm() {
   announce_file();
   group_.run("writing the index", step(&Save::witness_and_index));
   collect_index_parts();
+  if (retention_) metric_ = mean_metric(retention_->metric, router_);
   group_.run("writing the manifest", step(&Save::stage_manifest, is_coordinator()));
 }
 
@@ -285,7 +294,7 @@ void Save::witness_and_index(Monitor& monitor) {
 }
 
 void Save::stage_manifest(Monitor& monitor) {
-  if (run_) run_->complete(manifest_, [&] { monitor.advance(); });
+  if (run_) run_->complete(manifest_, metric_, [&] { monitor.advance(); });
   commit_->stage(manifest_);
 }
 

@@ -25,6 +25,7 @@ class Save final : public Operation, private Transaction {
        Mode mode, std::optional<native::Retention> retention)
       : Operation("save", group, std::move(workspace), options.observer),
         overwrite_(options.overwrite),
+        keep_others_(options.keep_others),
         compress_(options.compress),
         async_(mode == Mode::kAsync),
         lazy_(async_ && options.lazy),
@@ -91,6 +92,7 @@ class Save final : public Operation, private Transaction {
   void remove_remains(Monitor& monitor);
 
   const bool overwrite_;
+  const bool keep_others_;
   const bool compress_;
   const bool async_;
   const bool lazy_;
@@ -115,6 +117,7 @@ class Save final : public Operation, private Transaction {
   std::vector<native::DataFile> witnessed_files_;
   std::vector<native::DataFile> indexed_files_;
   native::IndexPart own_part_;
+  std::optional<double> metric_;  ///< Of the whole job, on the coordinator.
   native::Manifest manifest_;
   native::Leftovers leftovers_;
   std::vector<std::string> commit_warnings_;

@@ -65,8 +65,9 @@ std::vector<std::string> Commit::check_destination() {
     const auto id = save_id_of(name);
     if (id && id != replaced_id_ && remains++ == 0) example = name;
     if (id || name == kSpareName) return;
+    if (keeps_others_ && name != kManifestName && !is_dcp_file(name)) return;
     if (overwrite_) return others.push_back(name);
-    if (name == kManifestName) refuse_existing(folder_);
+    if (name == kManifestName || keeps_others_) refuse_existing(folder_);
     fail(ErrorCode::kAlreadyExists,
          "{} is not empty: it has {}; set overwrite to save beside what is there", quote(folder_),
          quote(name));

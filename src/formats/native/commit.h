@@ -19,6 +19,9 @@ class Commit {
   /// As `overwrite`, but only for the save that `prepare` finds. Call it first.
   void replace_current() { overwrite_ = spares_newcomer_ = true; }
 
+  /// See SaveOptions::keep_others. Call it first.
+  void keep_others() { keeps_others_ = true; }
+
   /// Refuses a destination that is taken. It changes nothing.
   void check();
 
@@ -60,6 +63,7 @@ class Commit {
   const std::string save_id_;
   bool overwrite_;
   bool spares_newcomer_ = false;
+  bool keeps_others_ = false;
   std::vector<Path> made_folders_;
   std::unique_ptr<FileLock> claim_;
   std::vector<std::string> superseded_;  ///< See superseded.h.

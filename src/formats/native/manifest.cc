@@ -1,5 +1,7 @@
 #include "formats/native/manifest.h"
 
+#include <cmath>
+
 #include "codec/envelope.h"
 #include "formats/damage.h"
 #include "formats/native/filenames.h"
@@ -55,9 +57,10 @@ Bytes encode_manifest(const Manifest& manifest) {
     abandoned.push_back(fb::CreateStepIdDirect(builder, id.folder.c_str(), id.save_id.c_str()));
   }
   fb::FinishManifestBuffer(
-      builder, fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
-                                        manifest.ranks, std::string(kRouting).c_str(), &parts,
-                                        manifest.step, abandoned.empty() ? nullptr : &abandoned));
+      builder,
+      fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
+                               manifest.ranks, std::string(kRouting).c_str(), &parts, manifest.step,
+                               abandoned.empty() ? nullptr : &abandoned, manifest.metric));
   Bytes bytes = finished_bytes(builder);
   const std::uint64_t sum = checksum(bytes);
   const ByteSpan trailer = std::as_bytes(std::span(&sum, 1));
@@ -80,6 +83,7 @@ Manifest decode_manifest(ByteSpan bytes) {
   check_limit("ranks", stored.ranks(), kMaxRanks);
   Manifest manifest = {stored.save_id()->str(), static_cast<int>(stored.ranks()), {}};
   manifest.step = stored.step();
+  if (!std::isnan(stored.metric().value_or(0))) manifest.metric = stored.metric();
   for (std::size_t i = 0; i < stored.index()->size(); ++i) {
     const fb::IndexPart part = load_struct(*stored.index(), i);
     if (part.length() < 0) fail(ErrorCode::kCorrupt, "an index part has {} bytes", part.length());

@@ -29,7 +29,7 @@ struct StepId {
 };
 
 struct Manifest {
-  /// Without `abandoned`, which no load needs.
+  /// Without `abandoned` and `metric`, which no load needs.
   static auto fields(auto& self) {
     return std::tie(self.save_id, self.ranks, self.index, self.step);
   }
@@ -39,6 +39,7 @@ struct Manifest {
   std::vector<IndexPart> index;
   std::optional<std::int64_t> step = {};  ///< If a Manager saved it.
   std::vector<StepId> abandoned = {};     ///< The steps that a rollback has left behind.
+  std::optional<double> metric = {};      ///< Never NaN.
 };
 
 Bytes encode_manifest(const Manifest& manifest);

@@ -1,6 +1,7 @@
 #include "formats/native/retention.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/errors.h"
 #include "formats/native/filenames.h"
@@ -8,6 +9,18 @@
 #include "storage/files.h"
 
 namespace shardkeep::native {
+
+std::vector<std::int64_t> best_steps(const std::map<std::int64_t, double>& metrics,
+                                     ManagerOptions::Best best, int count) {
+  const double sign = best == ManagerOptions::Best::kMin ? 1 : -1;
+  std::vector<std::int64_t> steps;
+  steps.reserve(metrics.size());
+  for (const auto& [step, metric] : metrics) steps.push_back(step);
+  std::ranges::sort(steps, {},
+                    [&](std::int64_t step) { return std::pair(sign * metrics.at(step), step); });
+  steps.resize(std::min<std::size_t>(steps.size(), count));
+  return steps;
+}
 
 Leftovers RunUpdate::find_crash_leftovers(const Tick& tick) {
   Leftovers leftovers;
@@ -37,10 +50,12 @@ bool RunUpdate::replaces_abandoned(const Tick& tick) {
   });
 }
 
-void RunUpdate::complete(Manifest& manifest, const Tick& tick) {
+void RunUpdate::complete(Manifest& manifest, std::optional<double> metric, const Tick& tick) {
   survey_ = survey_once(storage_, root_, tick);
   survey_.abandon(retention_.abandons);
   manifest.step = retention_.step;
+  metric_was_nan_ = std::isnan(metric.value_or(0));
+  if (!metric_was_nan_) manifest.metric = metric;
   manifest.abandoned = survey_.abandoned;
   std::erase_if(manifest.abandoned, [name = step_name(retention_.step)](const StepId& id) {
     return id.folder == name;
@@ -59,7 +74,10 @@ void RunUpdate::finish(const Manifest& manifest, const Tick& tick, Leftovers& le
     warnings.push_back(
         fmt::format("step {} is below step {}, which is still the latest", saved, latest->number));
   }
-  withdraw_expired(survey_, saved, tick, leftovers);
+  if (metric_was_nan_)
+    warnings.push_back(
+        fmt::format("the metric of step {} is NaN, so it is saved without one", saved));
+  withdraw_expired(survey_, saved, manifest.metric, tick, leftovers);
   const auto error = error_from([&] { write_commit_marker(root_ / step_name(saved), manifest); });
   if (error && error->code() != ErrorCode::kAlreadyExists) {  // See resume_retention.
     warnings.push_back(
@@ -88,13 +106,19 @@ std::vector<Step> RunUpdate::in_order_of_worth(const Survey& survey, std::int64_
   return steps;
 }
 
-void RunUpdate::withdraw_expired(const Survey& survey, std::int64_t newest, const Tick& tick,
+void RunUpdate::withdraw_expired(const Survey& survey, std::int64_t newest,
+                                 std::optional<double> newest_metric, const Tick& tick,
                                  Leftovers& leftovers) const {
   if (retention_.keep == 0) return;
+  std::map<std::int64_t, double> metrics = survey.metrics(retention_.damaged);
+  metrics.erase(newest);  // The survey may have seen the step that it replaced.
+  if (newest_metric) metrics[newest] = *newest_metric;
+  const std::vector<std::int64_t> best = best_steps(metrics, retention_.best, retention_.keep_best);
   int kept = 1;
   const auto consider = [&](const Step& step) {
     const bool is_milestone = retention_.keep_every > 0 && step.number % retention_.keep_every == 0;
-    if (kept == retention_.keep && is_milestone) return;
+    if (kept == retention_.keep && (is_milestone || std::ranges::count(best, step.number) > 0))
+      return;
     const bool is_known = step.is_abandoned && step.is_managed && !step.id.save_id.empty();
     if (step.fault_code && !is_known) throw Error(*step.fault_code, step.fault);
     if (!step.is_managed) return;
@@ -137,7 +161,7 @@ void RunUpdate::resume_retention(const Survey& survey, const Tick& tick,
   if (storage_.status(folder / commit_marker_name(latest->id.save_id))) return;
   if (read_spare(storage_, folder)) return;  // Its bytes cannot be made durable from here.
   storage_.sync_folder(folder);
-  withdraw_expired(survey, latest->number, tick, leftovers);
+  withdraw_expired(survey, latest->number, latest->metric, tick, leftovers);
   error_from([&] { write_commit_marker(folder, read_manifest(storage_, folder)); });
 }
 

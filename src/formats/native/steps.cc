@@ -96,6 +96,7 @@ void examine(Storage& storage, const Path& folder, Candidate& found) {
     if (!error) {
       step.id.save_id = manifest.save_id;
       step.is_managed = may_be_managed && manifest.step == step.number;
+      step.metric = manifest.metric;
       found.abandons = std::move(manifest.abandoned);
       return;
     }
@@ -140,6 +141,15 @@ void Survey::check_latest() const {
     // An older folder that cannot even be entered fails only whoever uses it.
     if (step.is_native || &step == latest()) throw Error(*step.fault_code, step.fault);
   }
+}
+
+std::map<std::int64_t, double> Survey::metrics(const std::vector<StepId>& damaged) const {
+  std::map<std::int64_t, double> found;
+  for (const Step& step : steps) {
+    if (!step.metric || !step.is_managed || step.is_abandoned) continue;
+    if (std::ranges::count(damaged, step.id) == 0) found[step.number] = *step.metric;
+  }
+  return found;
 }
 
 void Survey::abandon(const std::vector<StepId>& ids) {

@@ -3,6 +3,7 @@
 // The folder of a run: checkpoints named by their steps. docs/format.md has the rules.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,7 +18,7 @@ namespace shardkeep::native {
 struct Step {
   static auto fields(auto& self) {
     return std::tie(self.number, self.id, self.is_native, self.is_managed, self.is_abandoned,
-                    self.fault_code, self.fault);
+                    self.fault_code, self.fault, self.metric);
   }
   bool operator==(const Step&) const = default;
 
@@ -29,6 +30,7 @@ struct Step {
   bool is_abandoned = false;
   std::optional<ErrorCode> fault_code = {};  ///< If its manifest cannot be read,
   std::string fault = {};                    ///< and why.
+  std::optional<double> metric = {};
 };
 
 struct Survey {
@@ -40,6 +42,9 @@ struct Survey {
 
   /// Throws if `latest` may be wrong, because a manifest that is not damaged cannot be read.
   void check_latest() const;
+
+  /// Of the steps that a Manager saved with one, but for the abandoned and the `damaged`.
+  std::map<std::int64_t, double> metrics(const std::vector<StepId>& damaged) const;
 
   /// Marks the steps `ids` as abandoned, if they are still there.
   void abandon(const std::vector<StepId>& ids);

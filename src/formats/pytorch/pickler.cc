@@ -190,6 +190,8 @@ void Pickler::write(const Tagged& item) {
   if (tag == "device") return call("torch", tag, all);
   if (tag == "ndarray" || tag == "scalar") return write_numpy(item);
   if (tag == "object" && fields.size() == 6) return write_opaque(fields);
+  if (tag == "enum" && fields.size() == 3) return write_enum(fields);
+  if (tag == "instance" && fields.size() == 3) return write_instance(fields);
   if (tag == "tensor") {
     const InlineArray array = array_in(item);
     storages_.push_back(array.bytes);
@@ -259,6 +261,35 @@ void Pickler::write_numpy(const Tagged& item) {
     value(item.fields[2]);
   });
   put(Op::kBuild);
+}
+
+// A member is stored by its name, and a combination of flags by its number.
+void Pickler::write_enum(std::span<const Value> fields) {
+  const Value type = tagged("global", {fields[0], fields[1]});
+  if (std::holds_alternative<std::string>(fields[2].variant())) {
+    return call("__builtin__", "getattr", [&] {
+      value(type);
+      value(fields[2]);
+    });
+  }
+  value(type);
+  tuple([&] { value(fields[2]); });
+  put(Op::kReduce);
+}
+
+// Its attributes are stored as names and values in turn.
+void Pickler::write_instance(std::span<const Value> fields) {
+  const Value::List& items = items_of(fields[2]);
+  if (items.size() % 2 != 0) fail(ErrorCode::kUnsupported, "it has a malformed instance");
+  if (!items.empty() && items[0] == Value("__encoded__")) {
+    fail(ErrorCode::kUnsupported, "it has a {}, which only a program that registers it can make",
+         abbreviate(quote(fields[1].as<std::string>())));
+  }
+  Value::Map attributes;
+  for (std::size_t i = 0; i < items.size(); i += 2) attributes.emplace_back(items[i], items[i + 1]);
+  const Value none = Value::Tuple{};
+  write_opaque(Value::List{tagged("global", {fields[0], fields[1]}), none, true,
+                           std::move(attributes), none, none});
 }
 
 void Pickler::write_opaque(std::span<const Value> fields) {

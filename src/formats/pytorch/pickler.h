@@ -67,6 +67,8 @@ class Pickler {
   void write(const Tagged& item);
   void write_pairs(const Value::Map& map);
   void write_numpy(const Tagged& item);
+  void write_enum(std::span<const Value> fields);
+  void write_instance(std::span<const Value> fields);
   void write_opaque(std::span<const Value> fields);
 
   Bytes bytes_;
