@@ -1,7 +1,6 @@
-"""Loads a PEFT LoRA adapter into a model that FSDP2 has sharded, and saves it again.
+"""Loads a PEFT LoRA adapter into a model that FSDP2 has sharded, and exports it again.
 
-torchrun --nproc-per-node 2 lora.py MODEL_FOLDER ADAPTER_FOLDER CHECKPOINT
-ckpt-convert CHECKPOINT NEW_ADAPTER --to safetensors --config ADAPTER_FOLDER/adapter_config.json
+torchrun --nproc-per-node 2 lora.py MODEL_FOLDER ADAPTER_FOLDER NEW_ADAPTER_FOLDER
 """
 
 import os
@@ -29,7 +28,7 @@ def adapter_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def main(model_folder: str, adapter_folder: str, checkpoint: str) -> None:
+def main(model_folder: str, adapter_folder: str, new_folder: str) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
     base = AutoModelForCausalLM.from_pretrained(model_folder)
@@ -46,7 +45,7 @@ def main(model_folder: str, adapter_folder: str, checkpoint: str) -> None:
     if sums is not None:
         print("sum of the logits on each rank:", *sums.tolist())
 
-    shardkeep.save(adapter_of(model), checkpoint)
+    shardkeep.export(model, new_folder)
     torch.distributed.destroy_process_group()
 
 

@@ -7,7 +7,7 @@ import peft
 import torch
 import transformers
 from ranks import script_on_ranks
-from tools import DATA, ROOT, convert, run
+from tools import DATA, ROOT, run
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -49,8 +49,6 @@ def test_a_sharded_adapter_gives_the_logits_that_peft_does_and_goes_back_to_it(t
     peft.get_peft_model(base(), config).save_pretrained(tmp_path)
     expected = logits(peft.PeftModel.from_pretrained(base(), tmp_path))
     assert expected != logits(base())
-    shown = forked(2, "lora.py", DATA / "hf-llama-tiny", tmp_path, tmp_path / "saved")
+    shown = forked(2, "lora.py", DATA / "hf-llama-tiny", tmp_path, tmp_path / "again")
     assert shown.split(":")[1].split() == [str(expected)] * 2
-    options = ["--to", "safetensors", "--config", tmp_path / "adapter_config.json"]
-    convert(tmp_path / "saved", tmp_path / "again", *options)
     assert logits(peft.PeftModel.from_pretrained(base(), tmp_path / "again")) == expected

@@ -10,7 +10,16 @@ For example::
 from shardkeep import _core
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer
 from shardkeep._core import ErrorCode
-from shardkeep._defaults import default_checkpointer, gather, inspect, load, read, save, save_async
+from shardkeep._defaults import (
+    default_checkpointer,
+    export,
+    gather,
+    inspect,
+    load,
+    read,
+    save,
+    save_async,
+)
 from shardkeep._errors import Error
 from shardkeep._listing import Listing, TensorInfo, commit_time
 from shardkeep._manager import Manager
@@ -45,6 +54,7 @@ __all__ = [
     "TensorInfo",
     "commit_time",
     "default_checkpointer",
+    "export",
     "from_opaque",
     "gather",
     "inspect",

@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias, TypeVar
 from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
+from shardkeep._hub._export import Export, ExportKeywords
+from shardkeep._hub._loading import join_parts
 from shardkeep._listing import Listing, listing_of
-from shardkeep._paths import is_step
+from shardkeep._paths import Step, dotted, is_step
 from shardkeep._runtime import _gather
 from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
 from shardkeep._runtime._options import (
@@ -77,17 +79,28 @@ def _limits(staging_bytes: int | None, timeout: Timeout) -> Limits:
     return Limits(staging_bytes or 0, math.ceil(_seconds(timeout) * 1000))
 
 
+def _wants(state: object) -> Callable[[Step], bool]:
+    """Whether anything below a stored top-level key may have a dotted name that `state` has."""
+    if not isinstance(state, Mapping):
+        return lambda step: True
+    starts = functools.cache(lambda: {str(name).partition(".")[0] for name in state})
+    return lambda step: dotted((step,)).partition(".")[0] in starts()
+
+
 def planner_for(state: object) -> Planner:
     if isinstance(state, FlatState):
         return Planner(
             functools.partial(_flat_state.plan_load, state),
             claims=lambda: Claims([(name,) for name in state if is_step(name)], []),
+            state=state,
         )
     return Planner(
         lambda stored, requests: Unflattener(requests).plan(state, stored),
-        lambda step: not isinstance(state, Mapping) or step in state,
+        _wants(state),
         may_ask_for_nothing=False,
         claims=functools.partial(claims_of, state),
+        state=state,
+        join_parts=functools.partial(join_parts, state),
     )
 
 
@@ -157,6 +170,8 @@ class Checkpointer:
 
         Keyword Args:
             overwrite: Replace a checkpoint at `path`. It stays whole until the new one is.
+            keep_others: The folder may hold other files, which all stay, even if they look like a
+                model. Only a checkpoint of Shardkeep or DCP needs `overwrite`, and is replaced.
             compress: Compress tensors without loss, bfloat16 weights to about two thirds. A load
                 needs no option.
             check_replicas: Compare in full what several ranks hold, and fail unless it is equal,
@@ -200,12 +215,21 @@ class Checkpointer:
     ) -> LoadReport:
         """Fills `state` in place from a checkpoint of any layout, or of another format.
 
+        Keys are found by their dotted names, so `{"model.bias": tensor}` loads from what
+        `{"model": module}` saved. A model of transformers also loads from what `save_pretrained`
+        wrote, where that has other tensors than it has in memory, as it does for experts.
+
         Keyword Args:
             strict: Whether it is an error if a key is not stored, or if no rank asks for one that
                 is stored below a top-level key of `state`. If not, the report lists them. The
                 default is True.
             cast: Whether float16, bfloat16, float32 and float64 may be loaded as one another.
                 The default is True.
+            rename: From regular expressions to their replacements, as for `re.sub`. They change the
+                stored dotted names, one after the other, and the load is as if the result had been
+                stored. An optimizer's names have those of its parameters in them, so
+                `{r"\\bold\\.": "new."}` renames a layer, or the whole model, in both. Errors and
+                the report, `missing` apart, give the stored names. Every rank hears of every key.
             per_rank: For a PerRank, or what differed between the ranks, from another number of
                 ranks. With "own", the default, that is an error. With "own_or_skip" it counts as
                 missing, and with "first" every rank gets the first one's. With "all", a PerRank
@@ -219,6 +243,44 @@ class Checkpointer:
             options = LoadOptions(**keywords)
             report, _ = calls.load(planner_for(state), path, options)
             return LoadReport(**with_dotted_keys(report.fields()))
+
+    def export(self, source: object, folder: PathLike, **keywords: Unpack[ExportKeywords]) -> None:
+        """Writes a model as a folder that `from_pretrained` of transformers or PEFT opens.
+
+        The tensors are those that `save_pretrained` would write: experts that are fused in memory
+        are taken apart, and tied weights are there once. Of a model with an adapter, only the
+        adapter is written. Save the tokenizer yourself, afterwards.
+
+        No rank holds the model. The ranks share the files, and each streams its own in bounded
+        memory, though each lists all the tensors. A live model is first saved as it is sharded,
+        within `folder`, so the disk needs room for it twice. After an error, `folder` is as it was.
+
+        Args:
+            source: A module, however it is sharded or wrapped; a dict of tensors; or the path of a
+                checkpoint in any format, or of a run, which stands for its latest step.
+            folder: All ranks must share it.
+
+        Keyword Args:
+            key: The dotted name of the model in `source`, such as "model". With a configuration,
+                it is needed only if there are several such models.
+            config: A configuration of transformers or PEFT, or the path of its file or folder. By
+                default it is the model's own, or the one in the checkpoint's folder. The tensors
+                are checked against it. With none, or with one for code that transformers lacks,
+                they are written under the names that they have. Without the live model, an adapter
+                must be a LoRA named "default", and no weights of the base model go with it.
+            dtype: Such as `torch.bfloat16`. Floats are cast as by `ckpt-convert --dtype`.
+            max_file_bytes: Of the tensors in one file. The default is 5 GB.
+            overwrite: Write into a folder that is not empty. Only a model in it is replaced, along
+                with its tokenizer if the new one has another configuration.
+
+        Raises:
+            Error: With the code UNSUPPORTED for what only `save_pretrained` can write: a quantized
+                model, several adapters, or tensors that are reshaped or computed on their way to
+                the disk.
+        """
+        calls = self._calls
+        with calls.turn():
+            Export(calls, folder, **keywords).run(source)
 
     def gather(self, tensor: Any, dst: int = 0) -> Any:
         """Returns a CPU tensor on the rank `dst`, counted within the group, and None elsewhere.

@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from shardkeep._checkpointer import SINGLE_PROCESS, Checkpointer, Group, Timeout, resolve
+from shardkeep._hub._export import ExportKeywords
 from shardkeep._listing import Listing
 from shardkeep._runtime._calls import PathLike, Planner
+from shardkeep._runtime._include import keep_included
 from shardkeep._runtime._options import LoadKeywords, LoadOptions, SaveKeywords
 from shardkeep._runtime._reports import LoadReport, OnProgress, Report
 from shardkeep._runtime._saving import Saving
+from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._stored import Node
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -113,6 +118,29 @@ def load(
     return checkpointer.load(state, path, **keywords)
 
 
+def export(
+    source: object,
+    folder: PathLike,
+    *,
+    group: Group = None,
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+    **keywords: Unpack[ExportKeywords],
+) -> None:
+    """Writes a live model, or one in a checkpoint, as a Hugging Face folder. Every rank calls it.
+
+    For example::
+
+        shardkeep.export(model, "final", dtype=torch.bfloat16)
+        shardkeep.export("run/step-1000", "earlier", config=model.config)
+
+    `group`, `staging_bytes` and `timeout` are as for `Checkpointer`, and the other keywords as for
+    `Checkpointer.export`.
+    """
+    checkpointer = default_checkpointer(group, staging_bytes=staging_bytes, timeout=timeout)
+    checkpointer.export(source, folder, **keywords)
+
+
 def gather(
     tensor: Any,
     dst: int = 0,
@@ -155,16 +183,31 @@ def inspect(path: PathLike) -> Listing:
     return Checkpointer(SINGLE_PROCESS).inspect(path)
 
 
-def read(path: PathLike, *, progress: OnProgress | None = None) -> Any:
+def read(
+    path: PathLike,
+    *,
+    include: str | Iterable[str] | None = None,
+    progress: OnProgress | None = None,
+) -> Any:
     """Returns the whole nested state at `path`, in host memory. It is not collective.
 
     `path` is a checkpoint of Shardkeep, DCP, safetensors or torch.save. What was saved as a
     PerRank, or differed between the ranks, comes back as a PerRank with a list of every rank's
     value. A module's buffers and extra state are the first rank's.
+
+    With `include`, only the keys that match one of those globs are read, such as "model.*". A glob
+    is for the whole dotted name that `inspect` lists, and a star also matches dots. One that
+    matches nothing is an error. A list that loses some of its first items becomes a dict by index.
     """
     _finish_saves()
     calls = Checkpointer(SINGLE_PROCESS)._calls
-    options = LoadOptions(per_rank="all", progress=progress)
+    options = LoadOptions(strict=include is None, per_rank="all", progress=progress)
+    globs = None if include is None else [include] if isinstance(include, str) else list(include)
+
+    def plan(root: Node, requests: Requests) -> Finish:
+        if globs is not None:
+            keep_included(root, globs)
+        return requests.whole(root) if root.exists else dict
+
     with calls.turn():
-        planner = Planner(lambda root, asks: asks.whole(root) if root.exists else dict)
-        return calls.load(planner, path, options)[1]
+        return calls.load(Planner(plan), path, options)[1]

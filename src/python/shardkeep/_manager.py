@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import pathlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from shardkeep import _core
 from shardkeep._checkpointer import Checkpointer, planner_for
 from shardkeep._defaults import default_checkpointer
-from shardkeep._errors import Error
+from shardkeep._errors import Error, UnfitError, name_of
 from shardkeep._runtime._calls import PathLike, describe
 from shardkeep._runtime._options import (
     LoadKeywords,
     LoadOptions,
     SaveKeywords,
     SaveOptions,
+    number_of,
 )
 from shardkeep._runtime._reports import (
     Report,
@@ -29,6 +32,26 @@ from shardkeep._runtime._saving import Saving
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+Best = Literal["min", "max"]  # In the order of ManagerOptions::Best.
+
+
+@dataclass(frozen=True)
+class _StepOptions(SaveOptions):
+    metric: Any = None
+
+    @functools.cached_property
+    def number(self) -> float | None:
+        number = self.metric.item() if hasattr(self.metric, "item") else self.metric
+        return None if number is None else float(number)
+
+    def for_core(self) -> _core.SaveOptions:
+        """All ranks hear of what this raises."""
+        if not isinstance(self.metric, SupportsFloat | None):
+            reason = f"the metric is a {name_of(type(self.metric))}, not a number"
+            raise UnfitError(reason, _core.ErrorCode.INVALID_ARGUMENT)
+        _ = self.number
+        return super().for_core()
+
 
 class Manager:
     """Keeps the checkpoints of a run as the folders `root`/step-N.
@@ -40,6 +63,8 @@ class Manager:
         root: The folder of the run, which all ranks must share.
         keep: How many steps to keep. None keeps all.
         keep_every: Multiples of this are kept as well.
+        keep_best: So many of the steps with the best metrics are kept as well.
+        best: Whether the best metric is the least, "min", or the greatest, "max".
         save_on_signals: Signals, such as SIGTERM, that make `save_requested` true instead of
             ending the process.
         checkpointer: Give one to choose the group, the pool or the timeout.
@@ -54,6 +79,8 @@ class Manager:
         keep: int | None = 3,
         *,
         keep_every: int | None = None,
+        keep_best: int = 0,
+        best: Best = "min",
         save_on_signals: Iterable[int] = (),
         checkpointer: Checkpointer | None = None,
     ) -> None:
@@ -63,35 +90,47 @@ class Manager:
         calls = self._checkpointer._calls
         with calls.turn():
             signals = [int(signal) for signal in save_on_signals]
-            self._impl = _core.Manager(calls.session, root, keep or 0, keep_every or 0, signals)
+            order = number_of("best", best, Best)
+            self._impl = _core.Manager(
+                calls.session, root, keep or 0, keep_every or 0, signals, keep_best or 0, order
+            )
 
     def save(
         self,
         step: int,
         state: object,
+        *,
+        metric: Any = None,
         **keywords: Unpack[SaveKeywords],
     ) -> Report:
-        """Saves `step`, then removes the steps that need not be kept. See `Checkpointer.save`."""
+        """Saves `step`, then removes the steps that need not be kept. See `Checkpointer.save`.
+
+        Args:
+            metric: A number, or a tensor with one, such as the loss. The step's metric is the mean
+                over the ranks that give one, and is committed with the step. If that is NaN, the
+                step is saved without a metric, and with a warning.
+        """
         calls, step = self._checkpointer._calls, operator.index(step)
         with calls.turn():
-            options = SaveOptions(is_async=False, lazy=False, **keywords)
+            options = _StepOptions(is_async=False, lazy=False, metric=metric, **keywords)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
-            return Report(**self._impl.save(flat, step, core_options))
+            return Report(**self._impl.save(flat, step, core_options, options.number))
 
     def save_async(
         self,
         step: int,
         state: object,
         *,
+        metric: Any = None,
         lazy: bool = False,
         **keywords: Unpack[SaveKeywords],
     ) -> Saving:
         """As `save`, in the background. See `Checkpointer.save_async`."""
         calls, step = self._checkpointer._calls, operator.index(step)
         with calls.turn():
-            options = SaveOptions(is_async=True, lazy=lazy, **keywords)
+            options = _StepOptions(is_async=True, lazy=lazy, metric=metric, **keywords)
             flat, core_options = calls.flatten(state, self.path_of(step), options)
-            pending = self._impl.save_async(flat, step, core_options)
+            pending = self._impl.save_async(flat, step, core_options, options.number)
             return calls.follow(pending, options)
 
     def restore(
@@ -134,6 +173,16 @@ class Manager:
     def latest(self) -> int | None:
         """The highest of `steps`, or None if the run has no step yet."""
         return max(self.steps(), default=None)
+
+    def metrics(self) -> dict[int, float]:
+        """Of those `steps` that were saved with one. It reads only their manifests."""
+        with self._checkpointer._calls.turn():
+            return self._impl.metrics()
+
+    def best(self) -> int | None:
+        """The step with the best of `metrics`, if there are any. Of equals, it is the earliest."""
+        with self._checkpointer._calls.turn():
+            return self._impl.best()
 
     def sweep(self) -> SweepReport:
         """Removes what crashes have left, even where a save cannot tell that it is waste.

@@ -14,6 +14,7 @@ from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, as_error, reworded
 from shardkeep._paths import Key, Step, quoted
 from shardkeep._runtime import _saving
+from shardkeep._runtime._moves import Entries, Moves
 from shardkeep._runtime._options import LoadOptions, SaveOptions
 from shardkeep._runtime._saving import Saving
 from shardkeep._state import _flat_state
@@ -39,6 +40,9 @@ class Planner(NamedTuple):
     wants: Callable[[Step], bool] = lambda step: False
     may_ask_for_nothing: bool = True
     claims: Callable[[], Claims] = lambda: ALL
+    state: object = None  # Stored keys are found in it by their dotted names.
+    # Changes the tree to have tensors that are stored in parts, and returns the Splices for those.
+    join_parts: Callable[[Node], list[Any]] = lambda stored: []
 
 
 class Limits(NamedTuple):
@@ -173,7 +177,7 @@ class Calls:
         self._saving = Saving(pending, options, self._lock, self.session)
         return self._saving
 
-    def _take_inventory(self, planner: Planner, path: PathLike) -> tuple[str, Tree, bool]:
+    def _take_inventory(self, planner: Planner, path: PathLike) -> tuple[str, Entries, Tree, bool]:
         """The version, the stored keys that concern this rank, and whether all ranks have all."""
         claims = ALL
         if self._ranks > 1:
@@ -185,37 +189,51 @@ class Calls:
             keys = [*claims.keys, *claims.optimizers] if lacks else claims.keys
             version, entries, is_whole = self.session.take_inventory(path, keys)
             stored = tree_of(entries)
-        return version, stored, is_whole
+        return version, entries, stored, is_whole
 
     @_without_collections()
     def load_once(
         self, planner: Planner, path: PathLike, options: LoadOptions
     ) -> tuple[_core.LoadReport, Any]:
         action = describe("load", path)
-        version, stored, is_whole = self._take_inventory(planner, path)
+        if options.rename:  # Any stored key may become any other.
+            planner = planner._replace(wants=lambda step: True, claims=lambda: ALL)
+        version, entries, stored, is_whole = self._take_inventory(planner, path)
         preview = Preview(stored, planner.wants, options.per_rank, self._ranks)
         if preview.is_needed if is_whole else self.session.sum(preview.is_needed):
             quiet = LoadOptions(strict=False, per_rank="first").for_core()
             self.session.load(preview.state, path, quiet, version)
 
-        def plan() -> tuple[Requests, Finish, _core.LoadOptions]:
+        def plan() -> tuple[Moves, Requests, Finish, _core.LoadOptions]:
             preview.apply()
-            requests = Requests(stored, options.per_rank, self._ranks)
-            finish = planner.plan(stored, requests)
+            moves = Moves(planner.state, stored, entries, options.rename)
+            splices = planner.join_parts(moves.tree)
+            requests = Requests(moves.tree, options.per_rank, self._ranks)
+            finish = planner.plan(moves.tree, requests)
             requests.settle()
-            return requests, finish, options.for_core(requests.complete)
+            if splices:
+                requests.state.splice(splices)
+            core_options = options.for_core(requests.complete)
+            core_options.rename(moves.leaves)
+            return moves, requests, finish, core_options
 
-        requests, finish, core_options = self.agreed(action, plan)
+        moves, requests, finish, core_options = self.agreed(action, plan)
         report = self.session.load(requests.state, path, core_options, version)
 
         findings = report.fields()
         requests.missing = set(findings["missing"])
-        if is_whole and not planner.may_ask_for_nothing and _is_all_of(stored, findings["unused"]):
+        unused = [moves.leaves.get(key, key) for key in findings["unused"]]
+        if is_whole and not planner.may_ask_for_nothing and _is_all_of(moves.tree, unused):
             reason = (
                 f"the state asks for nothing; the checkpoint has {quoted(findings['unused'][0])}"
             )
             raise Error(ErrorCode.MISMATCH, f"cannot {action}: {reason}")
-        return report, self.agreed(action, finish, "; destinations were modified")
+
+        def conclude() -> Any:
+            moves.move_notes(requests.state)
+            return finish()
+
+        return report, self.agreed(action, conclude, "; destinations were modified")
 
     def load(
         self, planner: Planner, path: PathLike, options: LoadOptions

@@ -8,6 +8,7 @@ from typing import Literal, TypedDict, get_args
 from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error
+from shardkeep._runtime._rename import Renames
 from shardkeep._runtime._reports import OnProgress, observer
 from shardkeep._torch._lazy import LateTensors
 from shardkeep._wrappers import PerRankMode
@@ -15,7 +16,7 @@ from shardkeep._wrappers import PerRankMode
 ReplicaMode = Literal["auto", "read_each", "read_once"]
 
 
-def _number_of(name: str, choice: str, choices: object) -> int:
+def number_of(name: str, choice: str, choices: object) -> int:
     if choice not in get_args(choices):
         known = ", ".join(map(repr, get_args(choices)))
         raise Error(ErrorCode.INVALID_ARGUMENT, f"{name} is {choice!r}, not one of {known}")
@@ -26,6 +27,7 @@ class SaveKeywords(TypedDict, total=False):
     """What every call that saves takes. `Checkpointer.save` explains them."""
 
     overwrite: bool
+    keep_others: bool
     compress: bool
     check_replicas: bool
     progress: OnProgress | None
@@ -36,6 +38,7 @@ class LoadKeywords(TypedDict, total=False):
 
     strict: bool
     cast: bool
+    rename: Renames | None
     per_rank: PerRankMode
     replicas: ReplicaMode
     progress: OnProgress | None
@@ -46,6 +49,7 @@ class SaveOptions:
     is_async: bool
     lazy: bool
     overwrite: bool = False
+    keep_others: bool = False
     compress: bool = False
     check_replicas: bool = False
     progress: OnProgress | None = None
@@ -53,7 +57,7 @@ class SaveOptions:
 
     def for_core(self) -> _core.SaveOptions:
         watcher = observer(self.progress, logs_errors=self.is_async)
-        return _core.SaveOptions(
+        options = _core.SaveOptions(
             bool(self.overwrite),
             bool(self.compress),
             bool(self.lazy),
@@ -61,12 +65,15 @@ class SaveOptions:
             watcher,
             self.late_tensors.confirm_unchanged,
         )
+        options.keep_others = bool(self.keep_others)
+        return options
 
 
 @dataclass(frozen=True)
 class LoadOptions:
     strict: bool = True
     cast: bool = True
+    rename: Renames | None = None
     per_rank: PerRankMode = "own"
     replicas: ReplicaMode = "auto"
     progress: OnProgress | None = None
@@ -75,8 +82,8 @@ class LoadOptions:
         return _core.LoadOptions(
             bool(self.strict),
             bool(self.cast),
-            _number_of("per_rank", self.per_rank, PerRankMode),
-            _number_of("replicas", self.replicas, ReplicaMode),
+            number_of("per_rank", self.per_rank, PerRankMode),
+            number_of("replicas", self.replicas, ReplicaMode),
             observer(self.progress),
             complete,
         )

@@ -11,7 +11,7 @@ from shardkeep import _core
 from shardkeep._paths import dotted
 from shardkeep._state import _notes
 
-_logger = logging.getLogger("shardkeep")
+logger = logging.getLogger("shardkeep")
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def observer(progress: OnProgress | None, logs_errors: bool = False) -> _core.Ob
     def log(level: int, message: str) -> None:
         severity = (logging.DEBUG, logging.WARNING, logging.ERROR)[level]
         if logs_errors or severity < logging.ERROR:
-            _logger.log(severity, "%s", message)
+            logger.log(severity, "%s", message)
 
     if progress is None:
         return _core.Observer(None, log)

@@ -31,6 +31,7 @@ class Saving:
     ) -> None:
         self._pending = pending
         self._is_staged = not options.lazy
+        self._is_done = False
         self._late_tensors = options.late_tensors
         self._lock = lock  # The Checkpointer's.
         self._session = session
@@ -49,11 +50,11 @@ class Saving:
     def done(self) -> bool:
         """Whether `wait` would return at once. It never blocks, and ranks may disagree."""
         if not self._lock.acquire(blocking=False):
-            return not self._at_exit.still_active()
+            return self._is_done
         try:
             if not self._pending.done():
                 return False
-            self._is_staged = True
+            self._is_staged = self._is_done = True
             self._late_tensors.release()
             self._at_exit.cancel()
             if self._fence is not None:

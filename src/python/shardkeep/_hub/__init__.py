@@ -1,0 +1,1 @@
+"""Models as the folders of Hugging Face have them."""

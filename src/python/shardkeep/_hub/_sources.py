@@ -1,0 +1,108 @@
+"""Makes sense of the `source`, `key` and `config` of an export."""
+
+from __future__ import annotations
+
+import json
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+from shardkeep._core import ErrorCode
+from shardkeep._errors import UnfitError, name_of
+from shardkeep._hub import _adapters, _models, _pretrained
+from shardkeep._hub._weights import Contents, as_they_are
+from shardkeep._torch._dtensor import local_of
+from shardkeep._torch._kinds import Kind, is_dtensor, kind_of
+
+_CONFIG_NAME = "config.json"
+_GENERATION_NAME = "generation_config.json"
+
+
+class Source(NamedTuple):
+    contents: Contents
+    key: str | None  # Of the model in the checkpoint, if that is known.
+    state: Any = None  # To be saved first, if there is no checkpoint yet.
+
+
+def _config_in(folder: pathlib.Path) -> pathlib.Path | None:
+    paths = (folder / name for name in (_adapters.CONFIG_NAME, _CONFIG_NAME))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _contents_for_file(given: pathlib.Path) -> Contents:
+    path = _config_in(given) or given
+    if not path.is_file():
+        raise UnfitError(f"there is no configuration at {str(given)!r}", ErrorCode.NOT_FOUND)
+    text = path.read_text("utf-8-sig")
+    fields = json.loads(text)
+    if "peft_type" in fields:
+        return _adapters.of_config({_adapters.CONFIG_NAME: text})
+    files = {_CONFIG_NAME: text}
+    if (generation := path.with_name(_GENERATION_NAME)).is_file():
+        files[_GENERATION_NAME] = generation.read_text("utf-8-sig")
+
+    import transformers
+
+    if fields.get("model_type") not in transformers.CONFIG_MAPPING:  # Its code is not run.
+        return Contents(files, as_they_are)
+    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_json_file(path)
+    return _pretrained.of_config(config, files)
+
+
+def _contents_for(config: Any) -> Contents:
+    if config is None:
+        return Contents({}, as_they_are)
+    if isinstance(config, str | os.PathLike):
+        return _contents_for_file(pathlib.Path(config))
+    if hasattr(config, "peft_type"):
+        return _adapters.of_config(_adapters.files_of(config))
+    if hasattr(config, "architectures"):
+        return _pretrained.of_config(config)
+    raise UnfitError(
+        f"config is a {name_of(type(config))}, and not a configuration or the path of one",
+        ErrorCode.INVALID_ARGUMENT,
+    )
+
+
+def of_checkpoint(path: pathlib.Path, key: str | None, config: Any) -> Source:
+    return Source(_contents_for(_config_in(path) if config is None else config), key)
+
+
+def _descend(item: Any, key: str) -> tuple[Any, str]:
+    """The object at as much of `key` as leads to one, and the rest of `key`."""
+    kind = kind_of(item)
+    inner = dict(_models.unwrap(item).named_children()) if kind is Kind.MODULE else item
+    step, _, rest = key.partition(".")
+    if kind in (Kind.MODULE, Kind.DICT) and step in inner:
+        return _descend(inner[step], rest)
+    return item, key
+
+
+def _refuse_subclasses(model: Any) -> None:
+    """A checkpoint has the tensors that those are made of, under names that no loader knows."""
+    for name, parameter in model.named_parameters():
+        local = local_of(parameter) if is_dtensor(parameter) else parameter
+        if hasattr(local, "__tensor_flatten__"):
+            raise UnfitError(f"{name!r} is a {name_of(type(local))}; use save_pretrained")
+
+
+def of_live(source: Any, key: str | None, config: Any) -> Source:
+    item, rest = _descend(source, key or "")
+    if kind_of(item) not in (Kind.MODULE, Kind.DICT):
+        raise UnfitError(
+            f"it is given a {name_of(type(item))}, and not a module, a dict or a path",
+            ErrorCode.INVALID_ARGUMENT,
+        )
+    model = _models.unwrap(item) if kind_of(item) is Kind.MODULE else None
+    if model is None or rest:
+        return Source(_contents_for(config), rest or ("" if key else None), item)
+    if config is None and _adapters.has_adapter(model):
+        tensors, contents = _adapters.of_model(item)
+        return Source(contents, "", tensors)
+    _refuse_subclasses(model)
+    if config is not None:
+        contents = _contents_for(config)
+    else:
+        is_known = _models.is_pretrained(model)
+        contents = _pretrained.of_model(model) if is_known else _contents_for(None)
+    return Source(contents, "", item)
