@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import describe, on_ranks, refusal
-from tools import entries
+from tools import convert, entries
 from torch import nn, optim
 
 import shardkeep
@@ -274,6 +274,17 @@ def test_what_pytorch_has_pickled_loads_into_objects_of_its_classes(path, writer
     state = {"config": Config(), "level": Level.LOW, "args": argparse.Namespace()}
     shardkeep.load(state, path)
     assert (state, state["config"].area) == (saved, 9)
+
+
+def test_stock_dcp_loads_them_after_a_conversion(tmp_path, path):
+    saved = {"standard": tuple(STANDARD), "configs": [Config(2, Level.HIGH)], "phase": Phase.WARM}
+    shardkeep.save(saved, path)
+    convert(path, tmp_path / "dcp", "--to", "dcp")
+    loaded = dict.fromkeys(saved)
+    dcp.load(loaded, checkpoint_id=tmp_path / "dcp")
+    assert describe(loaded) == describe(saved)
+    shardkeep.save({"b": Buffer(1)}, tmp_path / "coded")
+    assert "'b'" in convert(tmp_path / "coded", tmp_path / "no", "--to", "dcp", status=1).stderr
 
 
 def test_a_pickled_array_of_objects_is_still_only_described(path):

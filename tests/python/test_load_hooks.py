@@ -113,6 +113,14 @@ def test_a_load_state_dict_of_the_programs_own_sees_old_keys(path):
     assert describe(fresh.state_dict()) == describe(old[0].state_dict())
 
 
+def test_hooks_see_keys_as_a_load_has_renamed_them(path):
+    old, expected, fresh = apart(), Fused(), Fused()
+    expected.load_state_dict(old.state_dict())
+    shardkeep.save({"old": old}, path)
+    shardkeep.load({"new": fresh}, path, rename={r"^old\.": "new."})
+    assert describe(fresh.state_dict()) == describe(expected.state_dict())
+
+
 def test_batch_norm_takes_weights_from_before_it_counted(path):
     torch.save(without_a_count(), path)
     shardkeep.load(norm := nn.BatchNorm1d(2), path)
