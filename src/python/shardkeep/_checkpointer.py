@@ -19,7 +19,7 @@ from shardkeep._errors import Error
 from shardkeep._hub._export import Export, ExportKeywords
 from shardkeep._hub._loading import join_parts
 from shardkeep._listing import Listing, listing_of
-from shardkeep._paths import Step, dotted, is_step
+from shardkeep._paths import Step, dotted
 from shardkeep._runtime import _gather
 from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
 from shardkeep._runtime._options import (
@@ -31,7 +31,7 @@ from shardkeep._runtime._options import (
 from shardkeep._runtime._reports import LoadReport, Report, with_dotted_keys
 from shardkeep._runtime._saving import Saving
 from shardkeep._state import _flat_state, _values
-from shardkeep._state._claims import Claims, claims_of
+from shardkeep._state._claims import claims_of
 from shardkeep._state._unflatten import Unflattener
 from shardkeep._wrappers import FlatState
 
@@ -91,7 +91,7 @@ def planner_for(state: object) -> Planner:
     if isinstance(state, FlatState):
         return Planner(
             functools.partial(_flat_state.plan_load, state),
-            claims=lambda: Claims([(name,) for name in state if is_step(name)], []),
+            claims=functools.partial(_flat_state.claims_of, state),
             state=state,
         )
     return Planner(
@@ -242,7 +242,7 @@ class Checkpointer:
         with calls.turn():
             options = LoadOptions(**keywords)
             report, _ = calls.load(planner_for(state), path, options)
-            return LoadReport(**with_dotted_keys(report.fields()))
+            return LoadReport(**with_dotted_keys(report.fields(), calls.late_findings))
 
     def export(self, source: object, folder: PathLike, **keywords: Unpack[ExportKeywords]) -> None:
         """Writes a model as a folder that `from_pretrained` of transformers or PEFT opens.

@@ -102,6 +102,8 @@ class Calls:
         self._lock = threading.RLock()
         self._is_busy = False
         self._saving: Saving | None = None
+        # For the last load's report: the keys that only its objects found missing or unused.
+        self.late_findings: dict[str, list[Key]] = {}
 
     @contextlib.contextmanager
     def turn(self, waits: bool = True, is_collective: bool = True) -> Iterator[None]:
@@ -208,7 +210,7 @@ class Calls:
             preview.apply()
             moves = Moves(planner.state, stored, entries, options.rename)
             splices = planner.join_parts(moves.tree)
-            requests = Requests(moves.tree, options.per_rank, self._ranks)
+            requests = Requests(moves.tree, options.per_rank, self._ranks, options.strict)
             finish = planner.plan(moves.tree, requests)
             requests.settle()
             if splices:
@@ -222,6 +224,7 @@ class Calls:
 
         findings = report.fields()
         requests.missing = set(findings["missing"])
+        self.late_findings = requests.late_findings
         unused = [moves.leaves.get(key, key) for key in findings["unused"]]
         if is_whole and not planner.may_ask_for_nothing and _is_all_of(moves.tree, unused):
             reason = (

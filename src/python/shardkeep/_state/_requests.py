@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from shardkeep._core import ErrorCode
 from shardkeep._errors import Error, UnfitError, as_error, naming
 from shardkeep._paths import LIST, TUPLE, Key, Step, dotted, in_order, quoted
-from shardkeep._state import _notes, _values
+from shardkeep._state import _decode, _notes
 from shardkeep._state._absorb import Absorber
 from shardkeep._state._stored import Entry, Node, Tree
-from shardkeep._torch import _dtypes
-from shardkeep._torch._kinds import Kind, is_dtensor, is_plain, kind_of
+from shardkeep._state._subclass_plan import plan_subclass, refuse_without_template
+from shardkeep._state._types import Classes
+from shardkeep._torch import _dtypes, _subclasses
+from shardkeep._torch._kinds import Kind, is_dtensor, is_plain, is_sharded_tensor, kind_of
 from shardkeep._torch._names import is_extra_state
 from shardkeep._torch._tensors import Views
 from shardkeep._wrappers import PerRank, PerRankMode
@@ -46,12 +49,18 @@ def _merged(node: Node, value: Any, items: Any) -> Any:
 class Requests:
     """Asks for the leaves of a state, and for whole subtrees that it has no objects for."""
 
-    def __init__(self, root: Tree, per_rank: PerRankMode, ranks: int) -> None:
+    def __init__(self, root: Tree, per_rank: PerRankMode, ranks: int, is_strict: bool) -> None:
         self._views = Views(writable=True)
         self.state = self._views.state
         self.missing: set[Key] = set()  # To be set before anything is finished.
         self.complete = False  # Whether a strict load must leave no top-level key out.
+        self.is_strict = is_strict
+        # For the report: what shows only when the objects are given their state.
+        self.late_findings: dict[str, list[Key]] = {"missing": [], "unused": []}
         self.absorber = Absorber()
+        self.needs_classes = False  # Whether a description will not do in place of an object.
+        self.templates: dict[Key, Any] = {}  # They show the classes of what is below their keys.
+        self.per_rank_mode, self.ranks = per_rank, ranks
         self._all_ranks = per_rank == "all"
         self._saved_ranks = root.saved_ranks or ranks
         # What becomes of the keys that differed. "same" is for as many ranks as saved them.
@@ -81,8 +90,14 @@ class Requests:
     def tensor(self, node: Node, item: Any) -> Finish:
         if node.differs and self._policy == "all":
             return self.per_rank(node, PerRank())
-        self._views.add(node.key, item)
-        self._has_dtensors |= is_dtensor(item)
+        self._has_dtensors = self._has_dtensors or is_dtensor(item) or is_sharded_tensor(item)
+        inner = item
+        if node.children or _subclasses.is_subclass(item):
+            inner = _subclasses.unwrapped(item)
+            if _subclasses.is_subclass(inner) or _subclasses.DESCRIPTION in node.children:
+                filled = plan_subclass(node, inner, self.tensor, self.value)
+                return lambda: filled(item)
+        self._views.add(node.key, inner)
         return lambda: item
 
     def value(self, node: Node, old: Any) -> Finish:
@@ -109,6 +124,8 @@ class Requests:
 
     def whole(self, node: Node, old: Any = None) -> Finish:
         """All that is stored at `node`, in place of `old`. Tensors are made on the host."""
+        if _subclasses.DESCRIPTION in node.children and kind_of(old) is Kind.TENSOR:
+            return self.tensor(node, old)
         if node.children and not (node.own_steps == [] and self._takes_own_steps(node)):
             return self._container(node, old)
         if node.children:  # They are other ranks'.
@@ -179,7 +196,8 @@ class Requests:
 
     def ask_for_notes(self) -> None:
         if not self._asked_notes:
-            self._asked_notes = [note.key for note in self._stored_notes.children.values()]
+            notes = self._stored_notes.children.items()
+            self._asked_notes = [n.key for s, n in notes if not str(s).startswith(_notes.GROUPS)]
             for key in self._asked_notes:
                 self.state.set(key, None, False)
 
@@ -189,6 +207,12 @@ class Requests:
         for key in sorted(self._asked_notes, key=repr):
             notes.add_stored(self.state.value(key))
         return notes
+
+    def classes_at(self, node: Node, old: Any) -> Classes:
+        """Those that may be made for `node`, where the state has `old`."""
+        key, templates = node.key, self.templates
+        around = (templates.get(key[:length]) for length in range(len(key) + 1))
+        return Classes(itertools.chain([old], around), self.needs_classes)
 
     def saved_order(self, node: Node) -> list[Step]:
         """Empty if the checkpoint does not say."""
@@ -206,7 +230,8 @@ class Requests:
         def finish() -> Any:
             if node.key in self.missing:
                 return old
-            new = naming(node.key, lambda: _values.decode(self.state.value(node.key)))
+            classes = self.classes_at(node, old)
+            new = naming(node.key, lambda: _decode.decode(self.state.value(node.key), classes))
             is_exact = self.notes.is_exact.get(node.key) if has_objects else None
             return self.absorber.absorb(old, new, is_exact) if is_absorbed else new
 
@@ -234,7 +259,10 @@ class Requests:
                 )
             self.pass_over(node)
             return lambda: old
+        if self.needs_classes:
+            refuse_without_template(node)
         self.ask_for_notes()
+        self.templates.setdefault(node.key, old)
         parts = {step: self.whole(node[step]) for step in self.steps_to_take(node)}
         if node.entry is not None and node.own_steps and self._policy != "same":
             self.pass_over(node)
@@ -265,11 +293,13 @@ class Requests:
             indices = [step[1] for step in parts if isinstance(step, tuple) and step[0] == kind]
             if parts and sorted(indices) == list(range(len(parts))):
                 return make(parts[kind, index]() for index in range(len(parts)))
-        items = {
+        items: dict[Any, Any] = {
             step[1] if isinstance(step, tuple) else step: parts[step]()
             for step in self.order_of(node)
             if step in parts
         }
         if len(items) < len(parts):
             raise as_error(UnfitError("it is both a list and a dict"), node.key)
-        return items
+        if (name := self.notes.classes.get(node.key)) is None:
+            return items
+        return naming(node.key, lambda: self.classes_at(node, None).make(name, items, items))
