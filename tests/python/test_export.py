@@ -1,6 +1,7 @@
 """Exports models, and loads their folders. What `save_pretrained` writes is the reference."""
 
 import copy
+import importlib
 import json
 
 import peft
@@ -13,7 +14,7 @@ from ranks import describe, on_ranks, preload, refusal
 from tools import convert
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
 from transformers import conversion_mapping
 from transformers import core_model_loading as ops
@@ -24,6 +25,26 @@ preload("peft", "transformers.models.mixtral.modeling_mixtral")
 
 SIZES = {"vocab_size": 33, "hidden_size": 16, "intermediate_size": 10, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+
+OWN_CODE = """
+import torch, transformers
+
+class OwnConfig(transformers.PretrainedConfig):
+    model_type = "own"
+
+class OwnModel(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.fc = torch.nn.Linear(2, 2)
+        self.post_init()
+
+def make():
+    OwnConfig.register_for_auto_class()
+    OwnModel.register_for_auto_class("AutoModel")
+    return OwnModel(OwnConfig())
+"""
 
 
 def llama(seed=0, **more):
@@ -239,6 +260,30 @@ def test_an_adapter_is_written_as_peft_writes_it(more, tmp_path):
     assert same(peft.PeftModel.from_pretrained(llama(), tmp_path / "live"), model)
 
 
+def test_embeddings_that_were_resized_go_with_an_adapter(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(40)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "theirs")
+    shardkeep.save({"model": model}, tmp_path / "step")
+    shardkeep.export(model, tmp_path / "live")
+    shardkeep.export(tmp_path / "step", tmp_path / "stored", config=tmp_path / "theirs")
+    shardkeep.export(tmp_path / "theirs", tmp_path / "again")
+    for name in ("live", "stored", "again"):
+        assert weights_in(tmp_path / name) == weights_in(tmp_path / "theirs"), name
+
+
+def test_a_model_with_code_of_its_own_takes_that_along(tmp_path, monkeypatch):
+    (tmp_path / "own_model.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    model = importlib.import_module("own_model").make()
+    shardkeep.export(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    assert contents_of(tmp_path / "ours") == contents_of(tmp_path / "theirs")
+    assert (tmp_path / "ours/own_model.py").read_text() == OWN_CODE
+
+
 def test_an_adapter_within_a_model_of_transformers_is_written_alone(tmp_path):
     model = llama()
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
@@ -271,6 +316,8 @@ def export_on_ranks(folder):
         shardkeep.load(model, folder / "theirs")
         shardkeep.export(model, folder / f"axis-{axis}", max_file_bytes=5000)
     shardkeep.export(nn.parallel.DistributedDataParallel(mixtral()), folder / "replicated")
+    outer = FullyShardedDataParallel(nn.Sequential(mixtral()), device_id=torch.device("cpu"))
+    shardkeep.export(outer, folder / "flattened", key="0")
     stage = mixtral()
     stage.model.layers = nn.ModuleDict({str(i): stage.model.layers[i] for i in [dist.get_rank()]})
     shardkeep.export(stage, folder / "pipeline")
@@ -284,6 +331,6 @@ def test_sharded_models_go_both_ways(tmp_path):
     lora(modules_to_save=["lm_head"]).save_pretrained(tmp_path / "their-adapter")
     first, second = on_ranks(2, export_on_ranks, tmp_path)
     assert first == second
-    for name in ("axis-0", "axis-1", "replicated", "pipeline"):
+    for name in ("axis-0", "axis-1", "replicated", "flattened", "pipeline"):
         assert contents_of(tmp_path / name) == contents_of(tmp_path / "theirs"), name
     assert contents_of(tmp_path / "adapter") == contents_of(tmp_path / "their-adapter")

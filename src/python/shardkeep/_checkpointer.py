@@ -267,7 +267,7 @@ class Checkpointer:
                 default it is the model's own, or the one in the checkpoint's folder. The tensors
                 are checked against it. With none, or with one for code that transformers lacks,
                 they are written under the names that they have. Without the live model, an adapter
-                must be a LoRA named "default", and no weights of the base model go with it.
+                must be a LoRA named "default".
             dtype: Such as `torch.bfloat16`. Floats are cast as by `ckpt-convert --dtype`.
             max_file_bytes: Of the tensors in one file. The default is 5 GB.
             overwrite: Write into a folder that is not empty. Only a model in it is replaced, along

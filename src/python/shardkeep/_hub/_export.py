@@ -87,8 +87,16 @@ class Export:
         try:
             yield draft
         finally:
-            with contextlib.suppress(Error):  # The ranks have lost contact.
-                _core.remove_draft(self.calls.session, draft, not keeps_folder)
+            self._remove(draft, with_folder=not keeps_folder)
+
+    def _remove(self, draft: pathlib.Path, with_folder: bool) -> None:
+        try:
+            _core.remove_draft(self.calls.session, draft, with_folder)
+        except Error as error:
+            if error.code is ErrorCode.INTERRUPTED:  # Each Ctrl-C fails one call.
+                self._remove(draft, with_folder)
+            else:
+                logger.warning("export: %s", error)
 
     def _convert(self, path: pathlib.Path, source: _sources.Source) -> None:
         options = self.calls.agreed(self._action, lambda: self._plan(Weights(path), source))

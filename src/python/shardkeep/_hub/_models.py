@@ -22,6 +22,17 @@ def unwrap(module: Any) -> Any:
     return unwrap(inner[0]) if inner else module
 
 
+def model_at(module: Any, key: str) -> Any:
+    return unwrap(unwrap(module).get_submodule(key))
+
+
+def is_flattened(module: Any) -> bool:
+    """Whether it is in a wrapper of FSDP1, which keeps the parameters of the modules within it."""
+    wrappers = getattr(module, "_modules", {})
+    inner = wrappers.get("_orig_mod")
+    return "_fsdp_wrapped_module" in wrappers or (inner is not None and is_flattened(inner))
+
+
 def is_pretrained(model: object) -> bool:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     return base is not None and isinstance(model, base)

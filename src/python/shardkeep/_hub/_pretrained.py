@@ -54,11 +54,11 @@ def _converted(blueprint: Any, stored: dict[str, Weight]) -> dict[str, Traced]:
     return _models.on_disk(blueprint, tensors)
 
 
-def of_model(model: Any) -> Contents:
+def of_model(model: Any, dtype: Any) -> Contents:
     """For a checkpoint that has just been saved of it."""
     _refuse_quantized(model.config)
     config, blueprint = copy.deepcopy(model.config), _models.blueprint_of(model)
-    config.dtype = model.dtype
+    config.dtype = dtype
     return Contents(
         _files_of(model, config),
         lambda weights, key: _converted(blueprint, weights.under(key or "")),

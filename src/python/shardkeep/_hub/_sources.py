@@ -73,7 +73,7 @@ def _descend(item: Any, key: str) -> tuple[Any, str]:
     kind = kind_of(item)
     inner = dict(_models.unwrap(item).named_children()) if kind is Kind.MODULE else item
     step, _, rest = key.partition(".")
-    if kind in (Kind.MODULE, Kind.DICT) and step in inner:
+    if kind in (Kind.MODULE, Kind.DICT) and step in inner and not _models.is_flattened(item):
         return _descend(inner[step], rest)
     return item, key
 
@@ -86,23 +86,25 @@ def _refuse_subclasses(model: Any) -> None:
             raise UnfitError(f"{name!r} is a {name_of(type(local))}; use save_pretrained")
 
 
-def of_live(source: Any, key: str | None, config: Any) -> Source:
-    item, rest = _descend(source, key or "")
-    if kind_of(item) not in (Kind.MODULE, Kind.DICT):
-        raise UnfitError(
-            f"it is given a {name_of(type(item))}, and not a module, a dict or a path",
-            ErrorCode.INVALID_ARGUMENT,
-        )
-    model = _models.unwrap(item) if kind_of(item) is Kind.MODULE else None
-    if model is None or rest:
-        return Source(_contents_for(config), rest or ("" if key else None), item)
+def _of_module(module: Any, key: str, config: Any) -> Source:
+    model = _models.model_at(module, key)
     if config is None and _adapters.has_adapter(model):
-        tensors, contents = _adapters.of_model(item)
+        tensors, contents = _adapters.of_model(module, key)
         return Source(contents, "", tensors)
     _refuse_subclasses(model)
-    if config is not None:
-        contents = _contents_for(config)
-    else:
-        is_known = _models.is_pretrained(model)
-        contents = _pretrained.of_model(model) if is_known else _contents_for(None)
-    return Source(contents, "", item)
+    if config is None and _models.is_pretrained(model):
+        dtypes = (each.dtype for each in module.parameters() if each.is_floating_point())
+        return Source(_pretrained.of_model(model, next(dtypes, None)), key, module)
+    return Source(_contents_for(config), key, module)
+
+
+def of_live(source: Any, key: str | None, config: Any) -> Source:
+    item, rest = _descend(source, key or "")
+    if kind_of(item) is Kind.MODULE:
+        return _of_module(item, rest, config)
+    if kind_of(item) is Kind.DICT:
+        return Source(_contents_for(config), None if key is None else rest, item)
+    raise UnfitError(
+        f"it is given a {name_of(type(item))}, and not a module, a dict or a path",
+        ErrorCode.INVALID_ARGUMENT,
+    )
