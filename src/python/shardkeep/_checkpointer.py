@@ -19,7 +19,7 @@ from shardkeep._errors import Error
 from shardkeep._hub._export import Export, ExportKeywords
 from shardkeep._hub._loading import join_parts
 from shardkeep._listing import Listing, listing_of
-from shardkeep._paths import Step, dotted, is_step
+from shardkeep._paths import Step, dotted
 from shardkeep._runtime import _gather
 from shardkeep._runtime._calls import Calls, Limits, PathLike, Planner
 from shardkeep._runtime._options import (
@@ -31,7 +31,7 @@ from shardkeep._runtime._options import (
 from shardkeep._runtime._reports import LoadReport, Report, with_dotted_keys
 from shardkeep._runtime._saving import Saving
 from shardkeep._state import _flat_state, _values
-from shardkeep._state._claims import Claims, claims_of
+from shardkeep._state._claims import claims_of
 from shardkeep._state._unflatten import Unflattener
 from shardkeep._wrappers import FlatState
 
@@ -91,7 +91,7 @@ def planner_for(state: object) -> Planner:
     if isinstance(state, FlatState):
         return Planner(
             functools.partial(_flat_state.plan_load, state),
-            claims=lambda: Claims([(name,) for name in state if is_step(name)], []),
+            claims=functools.partial(_flat_state.claims_of, state),
             state=state,
         )
     return Planner(
@@ -267,7 +267,7 @@ class Checkpointer:
                 default it is the model's own, or the one in the checkpoint's folder. The tensors
                 are checked against it. With none, or with one for code that transformers lacks,
                 they are written under the names that they have. Without the live model, an adapter
-                must be a LoRA named "default", and no weights of the base model go with it.
+                must be a LoRA named "default".
             dtype: Such as `torch.bfloat16`. Floats are cast as by `ckpt-convert --dtype`.
             max_file_bytes: Of the tensors in one file. The default is 5 GB.
             overwrite: Write into a folder that is not empty. Only a model in it is replaced, along
