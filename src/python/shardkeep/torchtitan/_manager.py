@@ -1,0 +1,162 @@
+"""The subclass of torchtitan's CheckpointManager."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import shutil
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.distributed as dist
+from torchtitan.components import checkpointer as stock
+from torchtitan.tools import filesystem
+
+from shardkeep import Error, ErrorCode, FlatState, Saving, commit_time, default_checkpointer
+from shardkeep.torchtitan import _states
+from shardkeep.torchtitan._states import Flattened
+
+_logger = logging.getLogger("shardkeep")
+_CONFIGURATIONS = ("config.json", "generation_config.json")
+
+
+def _is_ours(folder: str) -> bool:
+    return not filesystem.is_remote(folder) and commit_time(folder) is not None
+
+
+class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
+    """Takes the place of torchtitan's, with the same configuration, folders and retention.
+
+    It resumes from the latest step that is whole, and leaves a step of DCP or a Hugging Face model
+    to torchtitan's own loading. Each rank's PyTorch generators are saved too, and are restored on
+    the same number of ranks. torchtitan's data loader refuses another data-parallel degree, so
+    then put "dataloader" in `exclude_from_loading`.
+
+    With `last_save_in_hf`, torchtitan writes the final model, and this adds the configuration from
+    `hf_assets_path`, so that `from_pretrained` opens the folder.
+
+    torchtitan's own manager takes these steps for unfinished ones, and deletes them. Do not go back
+    to it in the same folder.
+
+    Raises:
+        Error: If the folder is a URL.
+    """
+
+    @dataclasses.dataclass(kw_only=True, slots=True)
+    class Config(stock.CheckpointManager.Config):  # type: ignore[misc]
+        """As torchtitan's, but it saves in the background by default."""
+
+        async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
+        """With "async_with_pinned_mem", saves are lazy. With "disabled", they block."""
+
+    def __init__(self, config: Config, **components: Any) -> None:
+        folder = filesystem.join(components.get("base_folder", ""), config.folder)
+        if filesystem.is_remote(folder):
+            reason = f"{folder!r} is a URL; shardkeep.torchtitan needs the path of a file system"
+            raise Error(ErrorCode.UNSUPPORTED, reason, file=folder)
+        self._mode = config.async_mode
+        self._saving: Saving | None = None
+        self._loaded_step: int | None = None
+        # In another mode, it would make a process group for DCP.
+        super().__init__(dataclasses.replace(config, async_mode="disabled"), **components)
+
+    def dcp_save(
+        self,
+        state_dict: dict[str, Any],
+        checkpoint_id: str,
+        async_mode: Any,
+        enable_garbage_collection: bool = False,
+        to_hf: bool = False,
+    ) -> None:
+        """Returns once the step is durable. The last step always comes here."""
+        if to_hf:
+            super().dcp_save(state_dict, checkpoint_id, async_mode, enable_garbage_collection, True)
+            default_checkpointer().agree("export the model", lambda: self._configure(checkpoint_id))
+        else:
+            default_checkpointer().save(self._flatten(state_dict), checkpoint_id, overwrite=True)
+            if stock.OPTIMIZER in state_dict:
+                self._loaded_step = None
+
+    def maybe_wait_for_saving(self) -> None:
+        """Returns once the save in the background is durable, or raises its error."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.wait()
+            self._loaded_step = None
+
+    def _maybe_wait_for_staging(self) -> None:
+        if self._saving is not None:
+            self._saving.wait_staged()
+
+    def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        if last_step or self._mode == "disabled":
+            return bool(super()._save(curr_step, last_step))
+        if not self._should_save(curr_step):
+            return False
+        self._save_in_background(curr_step)
+        return True
+
+    def _save_in_background(self, step: int) -> None:
+        start = time.monotonic()
+        self.maybe_wait_for_saving()
+        self._purge_stale_checkpoints(saving_step=step)
+        self._saving = default_checkpointer().save_async(
+            self._flatten(self._flattened_model_states_sd()),
+            self._create_checkpoint_id(step),
+            lazy=self._mode == "async_with_pinned_mem",
+            overwrite=True,
+        )
+        _logger.info("Step %d held up training for %.2f s.", step, time.monotonic() - start)
+
+    def _flatten(self, states: dict[str, Any]) -> FlatState:
+        state = default_checkpointer().agree("collect the state", lambda: Flattened(states).state)
+        if stock.OPTIMIZER in states:
+            state[_states.RANDOM] = _states.random_states()
+        return state
+
+    def _configure(self, folder: str) -> None:
+        assets = self.sd_adapter.hf_assets_path
+        for name in _CONFIGURATIONS if assets and dist.get_rank() == 0 else ():
+            if Path(assets, name).exists():
+                shutil.copyfile(Path(assets, name), Path(folder, name))
+
+    def _load_checkpoint(
+        self, states: dict[str, Any], checkpoint_id: str, *, from_hf: bool, from_quantized: bool
+    ) -> None:
+        self.maybe_wait_for_saving()
+        if from_hf or not _is_ours(checkpoint_id):
+            super()._load_checkpoint(
+                states, checkpoint_id, from_hf=from_hf, from_quantized=from_quantized
+            )
+        else:
+            self._load_ours(states, checkpoint_id)
+        if Path(checkpoint_id).parent == Path(self.folder):
+            self._loaded_step = self._parse_step(Path(checkpoint_id).name)
+
+    def _load_ours(self, states: dict[str, Any], folder: str) -> None:
+        checkpointer, action = default_checkpointer(), f"load {folder!r}"
+        flat = checkpointer.agree(
+            action, lambda: Flattened(self._flattened_model_states_sd(states))
+        )
+        checkpointer.load(flat.state, folder, per_rank="first")
+        generators = FlatState({_states.RANDOM: None})
+        if stock.OPTIMIZER in states:
+            checkpointer.load(generators, folder, strict=False, per_rank="first")
+
+        def hand_over() -> None:
+            flat.hand_over()
+            model = states[stock.MODEL]
+            model.load_state_dict({name: flat.state[name] for name in model.cached_state_dict})
+            if generators[_states.RANDOM] is not None:
+                _states.restore_random_states(generators[_states.RANDOM])
+
+        checkpointer.agree(action, hand_over)
+
+    def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
+        return _is_ours(checkpoint_dir) or super()._is_resumable_checkpoint(checkpoint_dir)
+
+    def _is_purge_exempt(self, step: int) -> bool:
+        """torchtitan counts an exported model among the steps that it keeps, though no run can
+        resume from that. So the step that this run came from stays until it has saved another."""
+        return step == self._loaded_step or super()._is_purge_exempt(step)
