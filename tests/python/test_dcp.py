@@ -5,6 +5,7 @@ import concurrent.futures
 import dataclasses
 import inspect
 import pickle
+import resource
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint import _extension, _version, format_utils, sta
 from torch.distributed.checkpoint import state_dict_loader as loader
 from torch.distributed.checkpoint import state_dict_saver as saver
 from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.testing._internal.two_tensor import TwoTensor
 
 import shardkeep
 import shardkeep.dcp as ours
@@ -120,7 +122,7 @@ def test_a_missing_key_fails_before_any_change_unless_the_load_is_partial(save, 
     wanted = {"m": {"weight": torch.ones(2), "weights": torch.zeros(2), "step": 4}, "new": 5}
     assert describe(state) == describe(wanted)
     ours.load({"nothing": torch.zeros(1)}, checkpoint_id=path, planner=partial)
-    assert "shapes differ" in refusal(
+    assert "Size mismatch" in refusal(
         "MISMATCH",
         ours.load,
         {"m": {"weight": torch.zeros(3)}},
@@ -151,6 +153,17 @@ def test_a_planner_that_does_not_flatten_keeps_each_item_whole(save, path):
     state = {"w": torch.zeros(2), "d": {"other": 0}}
     ours.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False))
     assert describe(state) == describe(saved)
+
+
+def test_a_tensor_subclass_loads_in_whole_and_in_partial_loads(path):
+    def pair(n):
+        return TwoTensor(torch.full([2], n), torch.full([2], 2 * n))
+
+    ours.save({"m": {"pair": pair(1), "n": 1}}, checkpoint_id=path)
+    for others in [{"n": 0}, {}]:
+        target = pair(0)
+        ours.load({"m": {"pair": target} | others}, checkpoint_id=path)
+        assert (target.a.tolist(), target.b.tolist()) == ([1, 1], [2, 2])
 
 
 class Counter:
@@ -232,6 +245,25 @@ def test_what_cannot_be_honoured_is_refused_by_name(path):
     assert not path.exists()
 
 
+def test_a_writer_says_whether_to_overwrite_and_other_files_stay(path):
+    path.mkdir()
+    others = ["meta.pt", "model.safetensors", "scheduler.pt"]
+    for name in others:
+        torch.save({}, path / name)
+    careful = dcp.FileSystemWriter(path, overwrite=False)
+    ours.save({"n": 1}, storage_writer=careful)
+    said = refusal("ALREADY_EXISTS", ours.save, {"n": 2}, storage_writer=careful)
+    assert said.startswith("Checkpoint already exists")
+    assert shardkeep.read(path) == {"n": 1}
+    (path / "manifest").unlink()
+    dcp.save({"n": 3}, checkpoint_id=path)
+    refusal("ALREADY_EXISTS", ours.save, {"n": 4}, storage_writer=careful)
+    ours.save({"n": 5}, storage_writer=dcp.FsspecWriter(f"file://{path}"))
+    assert shardkeep.read(path) == {"n": 5}
+    assert not [*path.glob("*.distcp"), *path.glob(".metadata")]
+    assert all((path / name).exists() for name in others)
+
+
 def test_the_zstandard_extension_and_install_turn_compression_on(tmp_path):
     state, extensions = {"w": torch.zeros(1 << 18)}, [_extension.ZStandard()]
     ours.save(state, storage_writer=dcp.FileSystemWriter(tmp_path / "a", _extensions=extensions))
@@ -275,6 +307,20 @@ def test_a_fault_of_the_storage_comes_from_the_future_and_is_logged(path, caplog
     future = ours.async_save({"n": 2}, storage_writer=dcp.FileSystemWriter(path, overwrite=False))
     assert isinstance(future.exception(), dcp.CheckpointException)
     assert "already holds a checkpoint" in caplog.text
+
+
+def test_a_save_that_fails_in_the_background_spares_the_old_step_and_the_next_save(path):
+    ours.save({"n": 1}, checkpoint_id=path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 24, limits[1]))
+    try:
+        error = ours.async_save({"w": torch.ones(5 << 20)}, checkpoint_id=path).exception()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(error, dcp.CheckpointException)
+    assert error.code.name == "STORAGE"
+    assert shardkeep.read(path) == {"n": 1}
+    ours.save({"n": 2}, checkpoint_id=path)
 
 
 def test_install_holds_for_functions_taken_at_any_time_until_uninstall(tmp_path):

@@ -59,7 +59,7 @@ def destination_of(writer: Any, checkpoint_id: CheckpointId) -> tuple[str, dict[
     """The path, and the keywords for the save."""
     _check_class("storage_writer", writer, "FileSystemWriter", "FsspecWriter")
     path = _path_of("storage_writer", writer, checkpoint_id)
-    options = {"overwrite": True, "compress": settings.compress}
+    options = {"overwrite": True, "keep_others": True, "compress": settings.compress}
     if writer is None:
         return path, options
     if writer.serialization_format.name != "TORCH_SAVE":

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from shardkeep import Error
+from shardkeep import Error, ErrorCode
+
+# Programs look for these words of DCP's. Each goes before the engine's message that has the second.
+_DCP_WORDS = {
+    ErrorCode.ALREADY_EXISTS: ("Checkpoint already exists", "already holds"),
+    ErrorCode.MISMATCH: ("Size mismatch", "the shapes differ"),
+}
 
 
 class DcpError(Error, CheckpointException):  # type: ignore[misc]
@@ -22,7 +28,9 @@ class DcpError(Error, CheckpointException):  # type: ignore[misc]
 
 
 def as_dcp_error(error: Error) -> DcpError:
-    converted = DcpError(error.code, str(error), error.rank, error.key, error.file)
+    words, sign = _DCP_WORDS.get(error.code, ("", None))
+    message = f"{words}: {error}" if sign and sign in str(error) else str(error)
+    converted = DcpError(error.code, message, error.rank, error.key, error.file)
     converted.__cause__ = error.__cause__
     return converted.with_traceback(error.__traceback__)
 

@@ -55,7 +55,7 @@ def _load_state_dict(
 
 def _replacements() -> list[tuple[Any, Callable[..., Any]]]:
     """Each function of PyTorch's, without its decorators, and ours."""
-    pairs = []
+    pairs: list[tuple[Any, Callable[..., Any]]] = []
     for module, name, ours in (
         (state_dict_saver, "save", save),
         (state_dict_saver, "async_save", async_save),
@@ -63,15 +63,16 @@ def _replacements() -> list[tuple[Any, Callable[..., Any]]]:
         (state_dict_loader, "load", load),
         (state_dict_loader, "_load_state_dict", _load_state_dict),  # All other loads call it.
     ):
-        theirs = inspect.unwrap(getattr(module, name, None))  # type: ignore[arg-type]
-        if not _fits(theirs, ours):  # type: ignore[arg-type]
+        decorated: Any = getattr(module, name, None)
+        theirs = inspect.unwrap(decorated)
+        if not _fits(theirs, ours):
             raise Error(
                 ErrorCode.UNSUPPORTED,
                 f"{module.__name__}.{name} of PyTorch {torch.__version__} is not as shardkeep.dcp "
                 f"knows it from {_TESTED}, so nothing was changed",
             )
         pairs.append((theirs, ours))
-    return pairs  # type: ignore[return-value]
+    return pairs
 
 
 def _fits(theirs: Any, ours: Callable[..., Any]) -> bool:
@@ -101,7 +102,9 @@ def _reading_ours_too(stock: Callable[..., Any]) -> Callable[..., Any]:
             if _arguments.is_stock(self, "FileSystemReader", "FsspecReader"):
                 path = os.fspath(self.checkpoint_id).removeprefix("file://")
                 if shardkeep.commit_time(path) is not None:
-                    return metadata_of(shardkeep.inspect(path), path)
+                    metadata = metadata_of(shardkeep.inspect(path), path)
+                    metadata.storage_meta.load_id = self.load_id
+                    return metadata
         return stock(self, *arguments, **keywords)
 
     return read_metadata

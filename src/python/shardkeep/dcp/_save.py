@@ -57,7 +57,8 @@ def save(
     Args:
         state_dict: Tensors, values and `Stateful` objects. A tensor may be a DTensor, a
             ShardedTensor or a `CheckpointableTensor`, or have `__create_write_items__`.
-        checkpoint_id: The folder. A checkpoint that is there stays whole until it is replaced.
+        checkpoint_id: The folder. A checkpoint that is there stays whole until it is replaced, and
+            other files are left alone.
         storage_writer: A `FileSystemWriter`, or an `FsspecWriter` for a local path. Its path and
             `overwrite` count, and its `ZStandard` extension turns compression on. Its options for
             threads, files and syncing have no effect.
