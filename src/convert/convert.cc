@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "convert/conversion_group.h"
+#include "convert/dcp_optimizers.h"
 #include "convert/fit_config.h"
 #include "convert/megatron/maps.h"
 #include "convert/target.h"
@@ -111,11 +112,14 @@ class Converter final : private Transaction {
     for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
     notes_ = checkpoint_.notes;
     companions_.emplace(storage_, source_, options_);
+    std::optional<DcpOptimizers> optimizers;
+    if (options_.target == Kind::kDcp) optimizers.emplace(checkpoint_);
     edited_ = edit(checkpoint_, options_.edits, hub::read_config(companions_->config()),
                    mapping(monitor));
-    add_all(notes_, edited_.notes);
     if (options_.target != Kind::kShardkeep)
       drop_rank_copies(checkpoint_.entries, options_.target == Kind::kDcp);
+    if (optimizers) optimizers->apply(checkpoint_.entries, edited_);
+    add_all(notes_, edited_.notes);
     if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
       companions_->supply_megatrons_mark();
     job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,

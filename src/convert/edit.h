@@ -45,6 +45,7 @@ struct Edited {
   Origin origin_of(const Entry& entry) const;
 
   std::map<Key, Origin> origins;  ///< Of those that changed.
+  std::map<Key, Value> added;     ///< Values that a DCP destination has, and the source lacks.
   bool same_bytes = true;         ///< Whether every stored piece is still wanted, as it is.
   std::vector<std::string> notes;
 };

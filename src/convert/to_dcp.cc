@@ -21,6 +21,7 @@ class DcpTarget final : public Target {
     for (const Entry& entry : entries_) {
       if (!is_bookkeeping(entry)) about([&] { return quote(entry.key); }, [&] { add(entry); });
     }
+    for (const auto& [key, value] : job.edited.added) add_small(key, value);
     std::erase_if(entries_, [](const Entry& entry) { return entry.kind != EntryKind::kTensor; });
     by_rank_ = pieces_by_rank(entries_, job.ranks());
     if (!per_rank_.empty()) {
