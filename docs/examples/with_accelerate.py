@@ -4,12 +4,16 @@ accelerate launch --num_processes 2 with_accelerate.py RUN_FOLDER EPOCHS
 """
 
 import sys
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import ProjectConfiguration
 from torch.utils.data import DataLoader, TensorDataset
 
-import shardkeep
+import shardkeep.accelerate
+
+shardkeep.accelerate.install()
 
 
 def batches(rows: int) -> DataLoader:
@@ -22,6 +26,9 @@ def main(folder: str, epochs: int) -> None:
     accelerator = Accelerator(
         cpu=not torch.cuda.is_available(),
         dataloader_config=DataLoaderConfiguration(even_batches=False),
+        project_config=ProjectConfiguration(
+            folder, automatic_checkpoint_naming=True, total_limit=3
+        ),
     )
     torch.manual_seed(0)
     network = torch.nn.Sequential(
@@ -34,22 +41,15 @@ def main(folder: str, epochs: int) -> None:
     )
     torch.manual_seed(accelerator.process_index)
 
-    # In place of accelerator.save_state and load_state.
-    state = {
-        "model": model,
-        "optimizer": optimizer,
-        "scheduler": scheduler,
-        "scaler": accelerator.scaler,  # None without float16.
-        "rng": shardkeep.PerRank([torch.default_generator, *torch.cuda.default_generators]),
-    }
-    manager = shardkeep.Manager(folder)
-    for epoch in range((manager.restore(state) or 0) + 1, epochs + 1):
+    if any(map(shardkeep.commit_time, Path(folder).glob("checkpoints/*"))):
+        accelerator.load_state()  # The latest whole one. There is one for each epoch.
+    for _ in range(accelerator.save_iteration, epochs):
         for points, labels in training:
             accelerator.backward(torch.nn.functional.cross_entropy(model(points), labels))
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
-        manager.save(epoch, state)
+        accelerator.save_state()  # It returns once the state is captured.
 
     # In place of accelerator.gather_for_metrics, which gives every rank a copy on its device.
     network.eval()

@@ -4,6 +4,7 @@ import re
 import sys
 
 import peft
+import pytest
 import torch
 import transformers
 from ranks import script_on_ranks
@@ -30,12 +31,20 @@ def test_fsdp2_carries_on_with_another_number_of_ranks(tmp_path):
     assert sorted(step.name for step in tmp_path.iterdir()) == ["step-15", "step-16"]
 
 
-def test_accelerate_resumes_exactly_and_evaluates_each_example_once(tmp_path):
-    unbroken = forked(2, "with_accelerate.py", tmp_path, 3)
+@pytest.mark.parametrize(
+    ("script", "last"),
+    [
+        (EXAMPLES / "with_accelerate.py", "checkpoints/checkpoint_2"),
+        (ROOT / "tests/compatibility/api/with_accelerate.py", "step-3"),
+    ],
+    ids=["hook", "manager"],
+)
+def test_accelerate_resumes_exactly_and_evaluates_each_example_once(tmp_path, script, last):
+    unbroken = script_on_ranks(2, script, tmp_path, 3)
     assert int(re.fullmatch(r"(\d+) of 101 right, loss \S+\n", unbroken)[1]) > 90
-    (tmp_path / "step-3").rename(tmp_path / "aside")
-    assert forked(2, "with_accelerate.py", tmp_path, 3) == unbroken
-    assert (tmp_path / "step-3").exists()
+    (tmp_path / last).rename(tmp_path / "aside")
+    assert script_on_ranks(2, script, tmp_path, 3) == unbroken
+    assert (tmp_path / last).exists()
 
 
 def test_a_sharded_adapter_gives_the_logits_that_peft_does_and_goes_back_to_it(tmp_path):

@@ -1,0 +1,138 @@
+"""Saves in the background, with what must follow each once it is durable."""
+
+from __future__ import annotations
+
+import datetime
+import logging
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import shardkeep
+from shardkeep import Checkpointer, Saving
+
+_log = logging.getLogger("shardkeep")
+
+
+class _Finisher(threading.Thread):
+    """Calls `finish` once `saving` has succeeded. A failure that nobody takes fails the process."""
+
+    def __init__(self, saving: Saving, finish: Callable[[], None]) -> None:
+        super().__init__(name="shardkeep-finisher")
+        self._saving, self._finish = saving, finish
+        self._failure: Exception | None = None
+        # Unlike atexit, this runs in the workers of multiprocessing, and not in forked children.
+        self._at_exit = multiprocessing.util.Finalize(None, self._fail_the_exit, exitpriority=-999)
+        self.start()
+
+    def run(self) -> None:
+        try:
+            # `wait` would hold the Checkpointer, which the optimizer needs during a lazy save.
+            while not self._saving.done():
+                time.sleep(0.01)
+            self._saving.wait()
+            self._finish()
+        except Exception as failure:
+            _log.error("a save in the background has failed: %s", failure)
+            self._failure = failure
+
+    def take_failure(self) -> Exception | None:
+        self.join()
+        self._at_exit.cancel()
+        return self._failure
+
+    def _fail_the_exit(self) -> None:
+        self.join()
+        if self._failure is not None:
+            print(f"shardkeep: the last save failed: {self._failure}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+
+class Saver:
+    """Saves in the background, one at a time, and tidies up after each once it is durable.
+
+    The `accelerator` that a method takes says which ranks there are. The attributes are options of
+    `shardkeep.save_async`. A failure that no method has raised fails the process when it exits.
+    """
+
+    lazy = False
+    compress = False
+    staging_bytes: int | None = None
+    timeout: float | datetime.timedelta | None = None
+
+    def __init__(self) -> None:
+        self._finisher: _Finisher | None = None
+
+    def checkpointer(self, accelerator: Any) -> Checkpointer:
+        """The default Checkpointer for those ranks."""
+        return shardkeep.default_checkpointer(
+            None if accelerator.num_processes > 1 else shardkeep.SINGLE_PROCESS,
+            staging_bytes=self.staging_bytes,
+            timeout=self.timeout,
+        )
+
+    def wait(self) -> None:
+        """Returns once the last save has ended here, or raises its failure. Not collective."""
+        if failure := self._take_failure():
+            raise failure
+
+    def ask_first_rank(self, accelerator: Any, action: str, work: Callable[[], int | None]) -> Any:
+        """Collective. Returns what `work` gives on rank 0, after `wait_on_all_ranks`.
+
+        Ranks that each looked at the folders could see different things, and then part ways.
+
+        Args:
+            action: What an error says could not be done.
+            work: It returns None, a bool or a number that is not negative.
+        """
+
+        def answer() -> int:
+            number = work() if accelerator.is_main_process else None
+            return 0 if number is None else number + 1
+
+        own = self._agree(accelerator, action, answer)
+        total = self.checkpointer(accelerator).sum(own)
+        return total - 1 if total else None
+
+    def wait_on_all_ranks(self, accelerator: Any) -> None:
+        """Collective. Returns once the last save has ended everywhere, or raises on all ranks."""
+        self._agree(accelerator, "go on", lambda: None)
+
+    def start(
+        self,
+        accelerator: Any,
+        collect: Callable[[], dict[str, Any]],
+        folder: Path,
+        finish: Callable[[], None],
+    ) -> None:
+        """Collective. After `wait_on_all_ranks`, saves what `collect` returns.
+
+        It replaces a checkpoint in `folder`, and leaves other files there. Once the save is
+        durable, rank 0 calls `finish` on another thread.
+        """
+        state = self._agree(accelerator, f"save {str(folder)!r}", collect)
+        saving = self.checkpointer(accelerator).save_async(
+            state, folder, lazy=self.lazy, compress=self.compress, overwrite=True, keep_others=True
+        )
+        self._finisher = _Finisher(saving, finish if accelerator.is_main_process else lambda: None)
+
+    def _agree(self, accelerator: Any, action: str, work: Callable[[], Any]) -> Any:
+        failure = self._take_failure()  # Not in `agree`, which holds what the finisher needs.
+
+        def unless_failed() -> Any:
+            if failure is not None:
+                raise failure
+            return work()
+
+        return self.checkpointer(accelerator).agree(action, unless_failed)
+
+    def _take_failure(self) -> Exception | None:
+        failure = self._finisher.take_failure() if self._finisher else None
+        self._finisher = None
+        return failure
