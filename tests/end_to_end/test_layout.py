@@ -68,6 +68,17 @@ def private_names():
     return set(filter(is_private, names))
 
 
+def public_names_of_hooks():
+    """Those in the `__all__` of each, which is read without importing its framework."""
+    return {
+        f"shardkeep.{file.parent.name}.{name}"
+        for file in PACKAGE.glob("[!_]*/__init__.py")
+        for node in ast.parse(file.read_text()).body
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"
+        for name in ast.literal_eval(node.value)
+    }
+
+
 def private_uses(source, hook, private):
     """What `source` takes from the package that is not public. A hook's own modules are its own."""
     paths, attributes = [], set()
@@ -86,7 +97,11 @@ def private_uses(source, hook, private):
             paths.append(str(node.value))  # For import_module,
             attributes.add(node.value)  # or getattr.
     public = {*shardkeep.__all__, "__version__", hook}
-    inner = {name for path in paths for name in re.findall(r"^shardkeep\.(\w+)", path)}
+    inner = {
+        name
+        for path in set(paths) - public_names_of_hooks()
+        for name in re.findall(r"^shardkeep\.(\w+)", path)
+    }
     return (inner - public) | (attributes & private)
 
 
@@ -113,11 +128,15 @@ def test_each_way_to_a_private_name_is_noticed():
         "importlib.import_module('shardkeep._state')": "_state",
         "shardkeep.default_checkpointer()._calls": "_calls",
         "self._saving._pending": "_pending",
+        "from shardkeep.accelerate import _steps": "accelerate",
+        "from shardkeep.accelerate._steps import Steps": "accelerate",
+        "import shardkeep.accelerate as other; other._steps": "accelerate",
         "getattr(opaque, '_stored')": "_stored",
     }.items():
         assert private_uses(source, "megatron", private) == {name}, source
     allowed = "from shardkeep.megatron._load import load; from . import _save; tensor._base"
     assert not private_uses(allowed, "megatron", private)
+    assert not private_uses("from shardkeep.accelerate import Steps", "megatron", private)
 
 
 def test_every_public_name_has_a_docstring():

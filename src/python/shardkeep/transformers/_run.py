@@ -1,0 +1,170 @@
+"""Saves and loads the steps of one Trainer."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from shardkeep import Error, ErrorCode, PerRank
+from shardkeep.accelerate import Saver, Steps, random_state, set_random_state
+from shardkeep.transformers import _files, _weights
+
+_log = logging.getLogger("shardkeep")
+
+STEPS = Steps(
+    prefix="checkpoint-",
+    last_file=_files.TRAINER_STATE,
+    stock_mark="scheduler.pt",
+    stock_files=(
+        "model*.safetensors*",
+        "adapter_model.*",
+        "pytorch_model*",
+        "optimizer*",
+        "scheduler.pt",
+        "scaler.pt",
+        "training_args.bin",
+    ),
+    late_files=("rng_state*.pth",),
+)
+
+
+def _choose(named: Path | None, root: Path) -> int | None:
+    """The step to take in place of `named`, or of the latest. None if the run never saved one."""
+    folders = list(STEPS.folders(root).values())
+    if named is not None and [named] != folders[:1]:
+        reason = f"the save to {str(named)!r} never finished"
+        raise Error(ErrorCode.NOT_FOUND, reason, file=str(named))
+    latest = STEPS.latest(root)
+    if latest is None and not (folders and all(map(STEPS.was_cut_short, folders))):
+        reason = f"{str(root)!r} has no checkpoint whose save has finished"
+        raise Error(ErrorCode.NOT_FOUND, reason, file=str(root))
+    return latest
+
+
+class Run:
+    """One call of `train`. The methods are collective, but for `restore_random_state`."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+        self._with_embeddings: bool | None = None
+        self._processor_files: dict[Path, bytes] = {}
+        self._random_state: dict[str, Any] | None = None
+        self.resumed: str | None = None  # A step of ours, whose model loads with its optimizer.
+
+    def is_ours(self, trainer: Any, folder: str) -> bool:
+        return folder == self.resumed or bool(
+            self._saver.ask_first_rank(
+                trainer.accelerator, f"load {folder!r}", lambda: STEPS.is_ours(Path(folder))
+            )
+        )
+
+    def find_step(self, trainer: Any, wanted: Any) -> str | None:
+        """The whole step that `resume_from_checkpoint=wanted` stands for, ready to be resumed."""
+
+        def ask(work: Any) -> Any:
+            return self._saver.ask_first_rank(trainer.accelerator, "resume", work)
+
+        named = None if wanted is True else Path(wanted)
+        if named is None and not ask(lambda: len(STEPS.folders(Path(trainer.args.output_dir)))):
+            raise ValueError(f"{trainer.args.output_dir!r} has no checkpoint to resume from")
+        folder = named or Path(trainer.args.output_dir)
+        # `get_last_checkpoint` names the highest folder, even if a kill cut its save short.
+        if named is None or ask(lambda: STEPS.was_cut_short(named)):
+            root = named.parent if named else folder
+            if (number := ask(lambda: _choose(named, root))) is None:
+                _log.warning("starting afresh, since no save to %r ever finished", str(root))
+                return None
+            folder = root / f"{STEPS.prefix}{number}"
+        if self.is_ours(trainer, str(folder)):
+            ask(lambda: _files.recover_trainer_state(folder, STEPS.has_last_file(folder)))
+            self.resumed = str(folder)
+        return str(folder)
+
+    def save(self, trainer: Any, folder: Path) -> None:
+        self._note_best(trainer, folder)
+        accelerator, model = trainer.accelerator, trainer.model
+        with_embeddings = _weights.is_adapted(model) and self._needs_embeddings(trainer)
+        best = Path(trainer.state.best_model_checkpoint or folder).absolute()
+        folder, limit = folder.absolute(), max(trainer.args.save_total_limit or 0, 0) or None
+        files = _files.SideFiles()
+
+        def collect() -> dict[str, Any]:
+            state = {
+                "model": _weights.weights_of(model, with_embeddings),
+                "optimizer": trainer.optimizer,
+                "scheduler": trainer.lr_scheduler,
+                "random": PerRank(random_state(accelerator.device)),
+                "trainer": {
+                    "ranks": accelerator.num_processes,
+                    "scaler": accelerator.scaler and accelerator.scaler.state_dict(),
+                    "total_batch_size": trainer.get_total_train_batch_size(trainer.args),
+                    "has_embeddings": with_embeddings,
+                },
+            }
+            if accelerator.is_main_process:
+                self._processor_files = self._processor_files or _files.processor_files(trainer)
+                files.capture(trainer, self._processor_files)
+                state["trainer_state"] = files.trainer_state
+            return state
+
+        def finish() -> None:
+            STEPS.remove_stock_state(folder)
+            files.write(folder)
+            STEPS.rotate(folder, limit, best)
+
+        self._saver.start(accelerator, collect, folder, finish)
+
+    def _note_best(self, trainer: Any, folder: Path) -> None:
+        """The best evaluation may have been at a step that was not saved."""
+        state = trainer.state
+        best = folder.with_name(f"{STEPS.prefix}{state.best_global_step}")
+        if not state.best_global_step or state.best_model_checkpoint == str(best):
+            return
+        if best == folder or self._saver.ask_first_rank(
+            trainer.accelerator, "find the best step", lambda: STEPS.is_whole(best)
+        ):
+            state.best_model_checkpoint = str(best)
+
+    def _needs_embeddings(self, trainer: Any) -> bool:
+        if self._with_embeddings is None:
+            self._with_embeddings = not self._saver.ask_first_rank(
+                trainer.accelerator,
+                "find the base model",
+                lambda: _weights.has_base_vocabulary(trainer.model),
+            )
+        return self._with_embeddings
+
+    def load_model(self, trainer: Any, folder: str, model: Any) -> None:
+        self._load(trainer, folder, model, {})
+
+    def load_all(self, trainer: Any, folder: str) -> None:
+        accelerator, random = trainer.accelerator, PerRank()
+        others = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        saved = self._load(trainer, folder, trainer.model, others | {"random": random})
+        if accelerator.scaler is not None and saved["scaler"]:
+            accelerator.scaler.load_state_dict(saved["scaler"])
+        # One rank's on all would give them the same dropout and noise.
+        self._random_state = random.value if saved["ranks"] == accelerator.num_processes else None
+        batch = trainer.get_total_train_batch_size(trainer.args)
+        if batch != saved["total_batch_size"] and accelerator.is_main_process:
+            _log.warning(
+                "a step had %d samples over all ranks and now has %d, so the Trainer will repeat "
+                "or skip some; change the batch size or the gradient accumulation to match",
+                saved["total_batch_size"],
+                batch,
+            )
+
+    def restore_random_state(self, trainer: Any) -> bool:
+        """Whether `load_all` had found one for this rank."""
+        if self._random_state is not None:
+            set_random_state(self._random_state, trainer.accelerator.device)
+        return self._random_state is not None
+
+    def _load(self, trainer: Any, folder: str, model: Any, others: dict[str, Any]) -> Any:
+        checkpointer = self._saver.checkpointer(trainer.accelerator)
+        small: dict[str, Any] = {"trainer": None}
+        checkpointer.load(small, folder)
+        weights = _weights.weights_of(model, small["trainer"]["has_embeddings"])
+        checkpointer.load({"model": weights} | others, folder, per_rank="first")
+        return small["trainer"]
