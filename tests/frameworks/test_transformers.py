@@ -16,6 +16,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import DistributedType
 from on_accelerate import (
+    FSDP1,
     before_commit,
     is_sharded,
     killed_while_saving,
@@ -302,6 +303,12 @@ def train_adapters(root):
         assert outcome(trainer) == unbroken
     assert is_sharded(trainer.model)
     trainer.save_model(root / "final")
+
+    model = adapted(0)
+    model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"]))
+    trainer = make_trainer(root / "two", model=model, fsdp={}, max_steps=1)
+    trainer.train()
+    trainer.save_model()  # Only PEFT can write several.
     return unbroken["model"]
 
 
@@ -311,6 +318,8 @@ def test_an_adapter_is_saved_without_its_base_and_opens_in_peft(tmp_path):
         names = " ".join(shardkeep.inspect(tmp_path / name / "checkpoint-3").tensors)
         assert ("lora_A" in names, "k_proj" in names) == (True, False)
         assert ("embed_tokens" in names) == has_embeddings
+    assert "lora_A.other" in " ".join(shardkeep.inspect(tmp_path / "two/checkpoint-1").tensors)
+    assert "v_proj" in " ".join(shardkeep.inspect(tmp_path / "two/other").tensors)
     shardkeep.export(tmp_path / "fsdp/checkpoint-3", tmp_path / "step", key="model")
     for name in "final", "step":
         assert whole(peft.PeftModel.from_pretrained(pretrained(), tmp_path / name)) == weights
@@ -336,7 +345,9 @@ def test_a_model_that_the_program_has_sharded_resumes_and_opens_in_from_pretrain
 
 def save_only_models(folder):
     train(folder, None, {"fsdp": {}, "max_steps": 2})
-    return train(folder, None, {"fsdp": {}, "max_steps": 2, "save_only_model": True, "seed": 1})
+    options = {"max_steps": 2, "save_only_model": True, "learning_rate": 0.1}
+    train(folder / "flat", None, options | {"fsdp": FSDP1})
+    return train(folder, None, options | {"fsdp": {}})
 
 
 def test_a_step_of_save_only_model_opens_in_from_pretrained(tmp_path):
@@ -344,6 +355,8 @@ def test_a_step_of_save_only_model_opens_in_from_pretrained(tmp_path):
     step = tmp_path / "checkpoint-2"
     assert shardkeep.commit_time(step) is None
     assert whole(transformers.AutoModelForCausalLM.from_pretrained(step)) == weights
+    flat = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "flat/checkpoint-2")
+    torch.testing.assert_close(flat.state_dict(), type(flat).from_pretrained(step).state_dict())
 
 
 def resume_from_odd_folders(folder):

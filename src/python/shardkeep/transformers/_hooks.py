@@ -138,7 +138,9 @@ def _export(self: Any, folder: str) -> None:
 def _save_model(
     stock: Stock, self: Any, output_dir: Any = None, _internal_call: bool = False
 ) -> None:
-    is_sharded = any(isinstance(each, DTensor) for each in self.model.parameters())
+    is_sharded = self.is_fsdp_enabled or any(
+        isinstance(each, DTensor) for each in self.model.parameters()
+    )
     # transformers reorders some weights of a model that it has sharded itself.
     has_own_way = _setups.overrides(self, "_save") or self.is_distributed_loading_by_transformers
     if not is_sharded or has_own_way:
@@ -175,8 +177,8 @@ def install(
     batch size over all ranks, since the Trainer counts its place in the data in steps. The random
     generators then stay as they were seeded.
 
-    `save_model` writes a model that FSDP2 has sharded with no gather, whatever its
-    `state_dict_type`.
+    `save_model` writes a model that FSDP has sharded with no gather, whatever its
+    `state_dict_type`. What `shardkeep.export` refuses is gathered as before, with a warning.
 
     To call `install` again only changes the options.
 
