@@ -402,8 +402,8 @@ def meet_misfits(root):
     stock = dict(vars(Accelerator))
     with mock.patch.object(Accelerator, "load_state", mock.Mock()):
         assert "load_state" in refusal("UNSUPPORTED", shardkeep.accelerate.install)
-    with mock.patch.object(accelerate, "__version__", "1.9.0"):
-        assert "1.9.0" in refusal("UNSUPPORTED", shardkeep.accelerate.install)
+    with mock.patch.object(accelerate, "__version__", "1.10.1"):
+        assert "1.10.1" in refusal("UNSUPPORTED", shardkeep.accelerate.install)
     assert dict(vars(Accelerator)) == stock
 
 

@@ -412,7 +412,7 @@ def meet_misfits(folder):
     stock = dict(vars(transformers.Trainer))
     with mock.patch.object(transformers.Trainer, "_load_best_model", mock.Mock()):
         assert "_load_best_model" in refusal("UNSUPPORTED", shardkeep.transformers.install)
-    for version in "4.57.1", "6.0.0.dev0":
+    for version in "5.10.1", "6.0.0.dev0":
         with mock.patch.object(transformers, "__version__", version):
             assert version in refusal("UNSUPPORTED", shardkeep.transformers.install)
     assert dict(vars(transformers.Trainer)) == stock

@@ -39,7 +39,7 @@ _OWN_CHECKPOINTS = {
     DistributedType.XLA: "XLA",
 }
 
-_patches = Patches(accelerate, oldest="1.10")
+_patches = Patches(accelerate, oldest="1.16")
 _saver = Saver()
 
 

@@ -22,7 +22,7 @@ from shardkeep.transformers._run import STEPS, Run
 Stock = Callable[..., Any]
 
 _log = logging.getLogger("shardkeep")
-_patches = Patches(transformers, oldest="5.0")
+_patches = Patches(transformers, oldest="5.27")
 _saver = Saver()
 _runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 _waits_for_callbacks = True
