@@ -24,7 +24,15 @@ html_show_copyright = False
 
 napoleon_use_ivar = True  # Otherwise the fields of a dataclass would be defined twice.
 autodoc_member_order = "bysource"
-autodoc_mock_imports = ["megatron", "torch"]  # They take longer to import than the site to build.
+# These take longer to import than the site to build.
+autodoc_mock_imports = [
+    "accelerate",
+    "lightning",
+    "megatron",
+    "torch",
+    "torchtitan",
+    "transformers",
+]
 
 breathe_default_project = "shardkeep"
 

@@ -64,8 +64,8 @@ Remark judge(const Entry* entry, const LocalEntry& wanted, int rank, const LoadO
     remark.missing = true;
     if (options.per_rank == PerRank::kOwn) {
       remark.mismatch = fmt::format(
-          "has a value for each of {} ranks, but this job has {}; the per_rank option can skip it, "
-          "take the first or load them all",
+          "has a value for each of {} ranks, but this job has {}; the per_rank option can skip it "
+          "(own_or_skip), take the first (first) or load them all (all)",
           entry->shape[0], wanted.shape[0]);
     }
   }

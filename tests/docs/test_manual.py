@@ -84,6 +84,10 @@ def test_the_python_and_the_tool_samples_run(page, tmp_path, monkeypatch):
         exec("\n".join(python_of(page)), names)
     finally:
         names.clear()  # A Manager holds its signals for as long as it lives.
+        for hook in re.findall(
+            r"^shardkeep\.(\w+)\.install", "".join(python_of(page)), re.MULTILINE
+        ):
+            getattr(shardkeep, hook).uninstall()
     if commands := tool_commands_of(page):
         make_sources(tmp_path)
         launcher = f'mpirun() {{ {ROOT}/scripts/mpirun "${{@:2}}"; }}\n'

@@ -32,7 +32,9 @@ def documented(site):
 
 def test_the_reference_has_every_python_name(documented):
     assert {f"shardkeep.{name}" for name in shardkeep.__all__} <= documented
-    assert {"shardkeep.Manager.restore", "shardkeep.megatron.install"} <= documented
+    assert {"shardkeep.Manager.restore", "shardkeep.torchtitan.CheckpointManager"} <= documented
+    for hook in "accelerate", "dcp", "lightning", "megatron", "transformers":
+        assert f"shardkeep.{hook}.install" in documented
 
 
 def test_the_reference_has_every_cpp_type(documented):

@@ -111,10 +111,10 @@ void Restoration::refuse_mixture() const {
 /// So that a run never goes back, or starts afresh, without a word.
 void Restoration::warn_of_unusable() {
   if (!found_.uncommitted.empty() && found_.uncommitted.back() > report_.step.value_or(-1)) {
-    report_.warnings.push_back(
-        fmt::format("step {} has no manifest, so it was passed over: its save was cut short, or "
-                    "is still under way",
-                    found_.uncommitted.back()));
+    report_.warnings.push_back(fmt::format(
+        "in {}, step {} has no manifest, so it was passed over: its save was cut short, "
+        "or is still under way",
+        quote(manager_.root()), found_.uncommitted.back()));
   }
   if (report_.step) return;
   if (const auto other = manager_.find_other_checkpoint()) {

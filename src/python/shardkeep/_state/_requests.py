@@ -253,8 +253,8 @@ class Requests:
                 raise Error(
                     ErrorCode.MISMATCH,
                     f"{quoted(node.key)} had other keys on each of {self._saved_ranks} ranks, and "
-                    "this job has another number; the per_rank option can skip it, take the first "
-                    "or load them all",
+                    "this job has another number; the per_rank option can skip it "
+                    "(own_or_skip), take the first (first) or load them all (all)",
                     key=dotted(node.key),
                 )
             self.pass_over(node)
