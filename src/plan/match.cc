@@ -49,8 +49,9 @@ Remark judge(const Entry* entry, const LocalEntry& wanted, int rank, const LoadO
     const bool renamed = parse_vacated_key(wanted.key).has_value();
     remark.is_absent = !renamed;
     if (options.strict) {
-      remark.mismatch = fmt::format("is {}, but rank {} asks for it",
-                                    renamed ? "renamed to something else" : "not stored", rank);
+      remark.mismatch =
+          renamed ? fmt::format("is renamed to something else, but rank {} asks for it", rank)
+                  : fmt::format("is not stored, but rank {} asks for it", rank);
     }
   } else if (entry->kind != wanted.kind) {
     remark.mismatch = contrast();

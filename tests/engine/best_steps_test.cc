@@ -27,7 +27,7 @@ TEST_F(BestSteps, AreKeptBesideTheLatestAcrossRestarts) {
   for (const double loss : {5.0, 1.0, 4.0, 2.0, 3.0, 2.0, 6.0}) {
     Manager run = manager({.keep = 1, .keep_best = 2});
     ++step;
-    run.save_async(step, version(step).state, {}, loss);
+    run.save_async(step, version(step).state, {}, loss).wait();
   }
   Manager run = manager({.keep = 1, .keep_best = 2});
   EXPECT_EQ(run.metrics(), (Metrics{{2, 1}, {4, 2}, {7, 6}})) << "of equals, the earlier stays";

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 from shardkeep._paths import Key, Step, dotted, index_step, is_step, plain_steps
 from shardkeep._state._stored import Node
+from shardkeep._torch import _instances
 from shardkeep._torch._kinds import Kind, kind_of
 from shardkeep._torch._names import Unwrapper
 
 
 def items_of(container: Any) -> Iterator[tuple[Step, Any]]:
-    """Of a dict or a sequence. Anything else has none."""
+    """Of a dict, a sequence or a dataclass. Anything else has none."""
     kind = kind_of(container)
     if kind is Kind.DICT:
         yield from ((name, item) for name, item in container.items() if is_step(name))
     elif kind is Kind.SEQUENCE:
         yield from ((index_step(container, index), item) for index, item in enumerate(container))
+    elif kind is Kind.INSTANCE and type(container) not in _instances.codecs:
+        yield from _instances.contents_of(container).items()
 
 
 def tensors_of(module: Any) -> dict[str, Any]:
