@@ -56,7 +56,7 @@ class SplicedScan final : public Scan {
     Batch batch;
     for (; done_ < fetches_.size(); ++done_, next_cell_ = 0) {
       const Fetch& fetch = fetches_[done_];
-      const Grid cells = slabs(fetch.dtype, wanted_box(fetch), kMaxBlockBytes / 2);
+      const Grid cells = slabs(fetch.dtype, wanted_box(fetch), kMaxBlockBytes);
       for (; next_cell_ < cells.size(); ++next_cell_) {
         const Block block = {done_, fetch.dtype, cells.cell(next_cell_), batch.size};
         if (!batch.add(block, target_bytes)) return batch;
