@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import shardkeep
+import shardkeep.dcp
 from compare.state import State, page_aligned
 
 Wait = Callable[[], object]
@@ -110,6 +111,25 @@ class Shardkeep(Library):
 
     def save_async(self, state: State, path: Path) -> Wait:
         return self._checkpointer.save_async(state.tensors, path, compress=self._compress).wait
+
+
+class ShardkeepDcp(Library):
+    """Shardkeep through DCP's signatures."""
+
+    family, name = "shardkeep", "shardkeep.dcp"
+
+    def __init__(self) -> None:
+        shardkeep.default_checkpointer().release()  # So it starts with no pool, as others do.
+
+    def save(self, state: State, path: Path) -> None:
+        shardkeep.dcp.save(state.tensors, checkpoint_id=path)
+
+    def load(self, state: State, path: Path) -> None:
+        shardkeep.dcp.load(state.tensors, checkpoint_id=path)
+
+    def save_async(self, state: State, path: Path) -> Wait:
+        future = shardkeep.dcp.async_save(state.tensors, checkpoint_id=path)
+        return lambda: future.result()
 
 
 class Dcp(Library):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from compare.race import Row
@@ -48,7 +49,7 @@ def draw(races: list[list[Row]], caption: str, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     races = [rows for rows in races if sum(row["contender"] in CHARTED for row in rows) > 1]
-    races = [rows for rows in races if "BF16" not in rows[0]["scenario"]]
+    races = [rows for rows in races if not re.search("BF16|interface", rows[0]["scenario"])]
     if not races:
         return
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9})

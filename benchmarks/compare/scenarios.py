@@ -12,8 +12,18 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+import shardkeep
 from compare import shapes
-from compare.libraries import Dcp, Library, Memcpy, Plain, Safetensors, Shardkeep, Wait
+from compare.libraries import (
+    Dcp,
+    Library,
+    Memcpy,
+    Plain,
+    Safetensors,
+    Shardkeep,
+    ShardkeepDcp,
+    Wait,
+)
 from compare.race import Contender, Row, race, touch_memory
 from compare.state import State
 
@@ -137,6 +147,24 @@ def loads(
     return labelled(title, source, race(contenders, rounds))
 
 
+def stalls(title: str, state: State, folder: Path, field: list[Library], rounds: int) -> list[Row]:
+    waits: list[Wait] = []
+
+    def start(library: Library) -> None:
+        waits.append(library.save_async(state, folder / "save"))
+
+    def before() -> None:
+        clear(folder)
+        touch_memory(len(state.memory) * 3 // 2)
+
+    def finish() -> Row:
+        waits.pop()()
+        return {}
+
+    contenders = [Contender(each.name, partial(start, each), before, finish) for each in field]
+    return labelled(title, state, race(contenders, rounds))
+
+
 def save(setup: Setup) -> Iterator[list[Row]]:
     state = State(setup.state()).randomize()
     for title, folder in [("Save to disk", setup.disk), ("Save to tmpfs", setup.tmpfs)]:
@@ -168,26 +196,24 @@ def reshard(setup: Setup) -> Iterator[list[Row]]:
 def stall(setup: Setup) -> Iterator[list[Row]]:
     """Orbax is left out: JAX arrays never change, so on the host it has nothing to capture."""
     state = State(setup.state()).randomize()
-    waits: list[Wait] = []
-
-    def start(library: Library) -> None:
-        waits.append(library.save_async(state, setup.disk / "save"))
-
-    def before() -> None:
-        clear(setup.disk)
-        touch_memory(len(state.memory) * 3 // 2)
-
-    def finish() -> Row:
-        waits.pop()()
-        return {}
-
     field = [Memcpy(len(state.memory)), Shardkeep(), Dcp(), Dcp(tuned=True)]
-    contenders = [
-        Contender(each.name, partial(start, each), before, finish)
-        for each in field
-        if each.family in setup.families
-    ]
-    yield labelled("Stall of a background save", state, race(contenders, setup.rounds))
+    field = [each for each in field if each.family in setup.families]
+    yield stalls("Stall of a background save", state, setup.disk, field, setup.rounds)
+
+
+def switch(setup: Setup) -> Iterator[list[Row]]:
+    """A program that calls DCP, before and after it switches, beside a direct call."""
+    state = State(setup.state()).randomize()
+
+    def field(*more: Library) -> list[Library]:
+        made = [Shardkeep(), ShardkeepDcp(), Dcp(), *more]
+        return [each for each in made if each.family in setup.families]
+
+    disk, rounds = setup.disk, setup.rounds
+    yield stalls("Stall through DCP's interface", state, disk, field(Dcp(tuned=True)), rounds)
+    yield saves("Save through DCP's interface", state, disk, field(), rounds)
+    yield loads("Warm load through DCP's interface", state, state, disk, field(), rounds)
+    shardkeep.default_checkpointer().release()
 
 
 def small(setup: Setup) -> Iterator[list[Row]]:
@@ -214,4 +240,6 @@ def growth(setup: Setup) -> Iterator[list[Row]]:
         yield loads(f"Cold load, {name}", state, state, setup.disk, [Shardkeep()], rounds, True)
 
 
-ALL = {each.__name__: each for each in (save, compress, load, reshard, stall, small, growth)}
+ALL = {
+    each.__name__: each for each in (save, compress, load, reshard, stall, switch, small, growth)
+}

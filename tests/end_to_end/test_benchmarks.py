@@ -47,6 +47,7 @@ def test_every_contender_runs_in_the_comparison(in_memory):
     assert {"Plain, buffered", "Shardkeep", "DCP, tuned", "safetensors", "Orbax"} <= saves.keys()
     for name in ["Shardkeep", "DCP", "safetensors", "Orbax, uncompressed"]:
         assert saves[name]["stored_bytes"] >= saves[name]["bytes"]
+    assert sum(row["contender"] == "shardkeep.dcp" for row in rows) == 3
     conversions = [row for row in rows if row["scenario"].startswith("Convert")]
     contenders = ["Plain cat", "Shardkeep", "DCP", "DCP, tuned"]
     assert [row["contender"] for row in conversions] == contenders * 2
