@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 from torch.distributed.checkpoint import state_dict_saver
@@ -83,7 +85,9 @@ def save(
         return SavedMetadata(path)
 
 
-def _complete(future: Future[Any], saving: Saving, metadata: Any) -> None:
+def _complete(future: Future[Any], started: SimpleQueue[Saving | None], metadata: Any) -> None:
+    if (saving := started.get()) is None:
+        return
     try:
         with as_dcp_errors():
             saving.wait()
@@ -91,6 +95,25 @@ def _complete(future: Future[Any], saving: Saving, metadata: Any) -> None:
         future.set_exception(error)
     else:
         future.set_result(metadata)
+
+
+def _future_of(start: Callable[[], Saving], metadata: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    started: SimpleQueue[Saving | None] = SimpleQueue()
+    saving = None
+    try:
+        # To start a thread waits for it to get a core, so that comes before the engine is busy.
+        Thread(target=_complete, args=(future, started, metadata), name="shardkeep.dcp").start()
+        saving = start()
+    except Error as error:
+        if error.code not in _STORAGE_FAULTS:
+            raise
+        _logger.error("%s", error)
+        future.set_exception(as_dcp_error(error))
+    finally:
+        started.put(saving)
+    return future
 
 
 def _response(upload: Future[Any], stager: Any) -> Any:
@@ -137,16 +160,5 @@ def async_save(
         path, options = _arguments.destination_of(storage_writer, checkpoint_id)
         checkpointer = _arguments.checkpointer_for(process_group, no_dist)
         state = _collect(checkpointer, state_dict, path, planner)
-        upload: Future[Any] = Future()
-        upload.set_running_or_notify_cancel()
-        try:
-            saving = checkpointer.save_async(state, path, **options)
-        except Error as error:
-            if error.code not in _STORAGE_FAULTS:
-                raise
-            _logger.error("%s", error)
-            upload.set_exception(as_dcp_error(error))
-        else:
-            arguments = (upload, saving, SavedMetadata(path))
-            threading.Thread(target=_complete, args=arguments, name="shardkeep.dcp").start()
-        return _response(upload, async_stager)
+        start = functools.partial(checkpointer.save_async, state, path, **options)
+        return _response(_future_of(start, SavedMetadata(path)), async_stager)
