@@ -177,7 +177,8 @@ def keep_what_differs(folder):
     rank = dist.get_rank()
 
     def state(n):
-        return {"w": torch.ones(2) * bool(n), "seen": n, "mean": torch.full([2], n)}
+        own = {"seen": n, "mean": torch.full([2], n), "norm.running_var": torch.ones(2) * n}
+        return {"w": torch.ones(2) * bool(n), **own}
 
     dcp.save(state(rank + 1) | {"loader": {f"rank_{rank}": rank}}, checkpoint_id=folder / "all")
     found = state(0) | {"loader": {f"rank_{2 - rank}": None}}
@@ -187,8 +188,13 @@ def keep_what_differs(folder):
 
     pair, found = dist.new_group([1, 2]), state(0)
     if rank > 0:
-        with pytest.warns(UserWarning, match=r"mean \(and 1 more\) differed between the ranks"):
-            dcp.load(found, checkpoint_id=folder / "all", process_group=pair)
+        source = {"checkpoint_id": folder / "all", "process_group": pair}
+        assert "mean (and 1 more) differed" in refusal("MISMATCH", dcp.load, found, **source)
+        statistics = {"norm.running_var": torch.zeros(2)}
+        dcp.load(statistics, **source)
+        assert statistics["norm.running_var"].tolist() == [1, 1]
+        shardkeep.dcp.install(per_rank="first")
+        dcp.load(found, **source)
         assert describe(found) == describe(state(1))
         dcp.async_save({"n": 2}, checkpoint_id=folder / "pair", process_group=pair).result()
     else:

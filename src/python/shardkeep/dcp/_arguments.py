@@ -18,6 +18,7 @@ Timeout = float | datetime.timedelta | None
 class Settings:
     timeout: Timeout = None
     compress: bool = False
+    per_rank: str = "own"
 
 
 settings = Settings()  # `install` changes them.

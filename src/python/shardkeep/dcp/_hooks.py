@@ -10,7 +10,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.distributed.checkpoint import FileSystemReader, state_dict_loader, state_dict_saver
@@ -110,7 +110,9 @@ def _reading_ours_too(stock: Callable[..., Any]) -> Callable[..., Any]:
     return read_metadata
 
 
-def install(*, compress: bool = False, timeout: Timeout = None) -> None:
+def install(
+    *, compress: bool = False, per_rank: Literal["own", "first"] = "own", timeout: Timeout = None
+) -> None:
     """Makes `torch.distributed.checkpoint` save and load through Shardkeep.
 
     Call it on every rank, before the first save. It also holds for functions that were imported
@@ -120,15 +122,19 @@ def install(*, compress: bool = False, timeout: Timeout = None) -> None:
 
     Args:
         compress: Compress tensors without loss.
+        per_rank: With "first", a load on another number of ranks gives all of them the first
+            rank's copy of what differed. With "own", that is an error.
         timeout: How many seconds to wait for a rank that makes no progress. The default is 600.
 
     Raises:
         shardkeep.Error: If this PyTorch's functions take arguments that ours do not.
     """
     Checkpointer(SINGLE_PROCESS, timeout=timeout)  # It refuses a bad timeout now, not at a save.
+    if per_rank not in ("own", "first"):
+        raise Error(ErrorCode.INVALID_ARGUMENT, f"per_rank is {per_rank!r}, not 'own' or 'first'")
     replacements = _replacements()
     uninstall()
-    settings.compress, settings.timeout = compress, timeout
+    settings.compress, settings.per_rank, settings.timeout = compress, per_rank, timeout
     for theirs, ours in replacements:
         _redirect(theirs, ours)
     _set(FileSystemReader, "read_metadata", _reading_ours_too(FileSystemReader.read_metadata))
@@ -137,4 +143,4 @@ def install(*, compress: bool = False, timeout: Timeout = None) -> None:
 def uninstall() -> None:
     """Undoes `install`. A save that is under way goes on."""
     _undo.close()
-    settings.compress, settings.timeout = False, None
+    settings.compress, settings.per_rank, settings.timeout = False, "own", None

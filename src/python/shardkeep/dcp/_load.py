@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import warnings
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
@@ -16,6 +15,9 @@ from shardkeep.dcp._metadata import metadata_of
 from shardkeep.dcp._targets import Target
 
 Targets = dict[str, Target]
+
+# Each replica of a norm layer keeps its own, and any will do. A state_dict does not mark them.
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def _parents_of(names: Iterable[str]) -> set[str]:
@@ -94,14 +96,22 @@ class _Load:
         if absent and not self._is_partial:  # They are parts of tensors, such as their scales.
             raise _missing_keys(absent, listing)
         if differing := [name for name in skipped if name in listing.keys]:
-            names = _parents_of(differing).union(differing) & targets.keys()
-            self._fill((targets[name] for name in sorted(names)), strict=False, per_rank="first")
-            warnings.warn(
-                f"{_and_others(differing)} differed between the ranks that saved {self._path!r}, "
-                "and this job has another number of ranks, so each gets the first one's",
-                stacklevel=4,
-            )
+            self._load_what_differed(differing, targets)
         return targets
+
+    def _load_what_differed(self, differing: list[str], targets: Targets) -> None:
+        """For a job with another number of ranks than the one that saved it."""
+        unsure = [name for name in differing if not name.endswith(_RUNNING_STATISTICS)]
+        if unsure and _arguments.settings.per_rank == "own":
+            raise Error(
+                ErrorCode.MISMATCH,
+                f"cannot {self._action}: {_and_others(unsure)} differed between the ranks that "
+                "saved it, and this job has another number of ranks. Give shardkeep.dcp.install "
+                "per_rank='first' to take the first rank's; destinations were modified",
+                key=unsure[0],
+            )
+        names = _parents_of(differing).union(differing) & targets.keys()
+        self._fill((targets[name] for name in sorted(names)), strict=False, per_rank="first")
 
     def _match(self, listing: Listing) -> Targets:
         # Before PyTorch 2.4, DCP kept a dict without tensors whole, as `shardkeep.save` may.
@@ -141,7 +151,8 @@ def load(
 
     As in DCP, only the keys that `state_dict` has are loaded, and a tensor on the meta device is
     replaced by one with memory. Only floats are cast. What differed between the saving ranks goes
-    back to each; on another number of ranks all get the first one's, with a warning.
+    back to each. On another number of ranks that is an error, unless it is a norm layer's running
+    statistics or `install` was given `per_rank="first"`.
 
     An object that DCP pickled is made only if `shardkeep.load` would make it, or if its class was
     given to `torch.serialization.add_safe_globals`.
