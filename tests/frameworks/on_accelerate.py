@@ -20,11 +20,6 @@ import shardkeep
 preload("transformers.trainer", "peft", "torchdata.stateful_dataloader")
 
 FSDP1 = {"fsdp_version": 1, "use_orig_params": True, "sync_module_states": False}
-on_each_layout = pytest.mark.parametrize(
-    ("ranks", "fsdp"),
-    [(2, {}), (2, FSDP1), (2, None), (1, None)],
-    ids=["fsdp2", "fsdp1", "ddp", "alone"],
-)
 
 
 def start_afresh():

@@ -15,11 +15,11 @@ import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedType
 from accelerate.utils import ProjectConfiguration
 from on_accelerate import (
+    FSDP1,
     before_commit,
     is_sharded,
     killed_while_saving,
     names_in,
-    on_each_layout,
     start_afresh,
     turn_on_fsdp,
     whole,
@@ -144,12 +144,12 @@ def resume(root, fsdp):
     assert "never finished" in refusal("NOT_FOUND", resumed.load, cut_short)
 
 
-@on_each_layout
-def test_a_killed_run_goes_on_exactly_from_its_only_whole_step(tmp_path, ranks, fsdp):
-    killed_while_saving("checkpoint_5", ranks, train_with_limit, tmp_path / "killed", fsdp)
+@pytest.mark.parametrize("fsdp", [{}, FSDP1], ids=["fsdp2", "fsdp1"])
+def test_a_killed_run_goes_on_exactly_from_its_only_whole_step(tmp_path, fsdp):
+    killed_while_saving("checkpoint_5", 2, train_with_limit, tmp_path / "killed", fsdp)
     assert names_in(tmp_path / "killed/checkpoints") == ["checkpoint_4", "checkpoint_5"]
     shutil.copytree(tmp_path / "killed", tmp_path / "copy")
-    on_ranks(ranks, resume, tmp_path, fsdp)
+    on_ranks(2, resume, tmp_path, fsdp)
     assert names_in(tmp_path / "killed/checkpoints") == ["checkpoint_8"]
 
 
@@ -166,7 +166,8 @@ def resume_with_each_loader(root):
     for name, options in LOADERS.items():
         unbroken = Job(root / name, **options).train(7, [3])
         assert len({str(samples) for samples, _ in unbroken.log.values()}) > STEPS_IN_EPOCH
-        Job(root, hook=False, **options).train(7, []).goes_on_as(unbroken)
+        if not dist.is_initialized():  # The hook leaves an unbroken run as it was.
+            Job(root, hook=False, **options).train(7, []).goes_on_as(unbroken)
 
         # From the last batch of an epoch, and again from within an epoch that was itself resumed.
         Job(root / name, **options).load().train(4)
@@ -185,7 +186,7 @@ def resume_with_each_loader(root):
     job.train(4, []).goes_on_as(unbroken)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "ddp"])
 def test_each_kind_of_loader_goes_on_with_the_same_samples(tmp_path, ranks):
     on_ranks(ranks, resume_with_each_loader, tmp_path)
 

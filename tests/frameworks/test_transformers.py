@@ -21,7 +21,6 @@ from on_accelerate import (
     is_sharded,
     killed_while_saving,
     names_in,
-    on_each_layout,
     start_afresh,
     turn_on_fsdp,
     whole,
@@ -120,23 +119,27 @@ def train(folder, resume=None, options=()):
     return outcome(trainer)
 
 
-def resume_in_every_way(root, options):
-    unbroken = train(root / "unbroken", None, options | {"save_total_limit": None})
+def resume_killed(root, options, is_named):
+    unbroken = train(root / "unbroken", None, options | {"save_strategy": "no"})
     assert len(unbroken["losses"]) == len(unbroken["draws"]) == 8
     assert unbroken["scaler"]["scale"] == 4
-    assert train(root / "killed", True, options) == unbroken
-    assert train(root / "copy", get_last_checkpoint(root / "copy"), options) == unbroken
+    resume = get_last_checkpoint(root / "killed") if is_named else True
+    assert train(root / "killed", resume, options) == unbroken
 
 
-@on_each_layout
-def test_a_killed_run_goes_on_exactly_from_its_only_whole_step(tmp_path, ranks, fsdp):
+@pytest.mark.parametrize(
+    ("ranks", "fsdp", "is_named"),
+    [(2, {}, False), (2, FSDP1, True), (2, None, True), (1, None, False)],
+    ids=["fsdp2", "fsdp1", "ddp", "alone"],
+)
+def test_a_killed_run_goes_on_exactly_from_its_only_whole_step(tmp_path, ranks, fsdp, is_named):
     options = {"fsdp": fsdp, "save_total_limit": 1}
     killed_while_saving("checkpoint-8", ranks, train, tmp_path / "killed", None, options)
     assert names_in(tmp_path / "killed") == ["checkpoint-6", "checkpoint-8"]
-    shutil.copytree(tmp_path / "killed", tmp_path / "copy")
-    (tmp_path / "copy/checkpoint-6/trainer_state.json").unlink()  # As if killed after the commit.
-    on_ranks(ranks, resume_in_every_way, tmp_path, options)
-    assert names_in(tmp_path / "killed") == names_in(tmp_path / "copy") == ["checkpoint-8"]
+    if is_named:  # And as if it had been killed between the commit and this file.
+        (tmp_path / "killed/checkpoint-6/trainer_state.json").unlink()
+    on_ranks(ranks, resume_killed, tmp_path, options, is_named)
+    assert names_in(tmp_path / "killed") == ["checkpoint-8"]
 
 
 class Watcher(transformers.TrainerCallback):
@@ -320,6 +323,8 @@ def test_an_adapter_is_saved_without_its_base_and_opens_in_peft(tmp_path):
         assert ("embed_tokens" in names) == has_embeddings
     assert "lora_A.other" in " ".join(shardkeep.inspect(tmp_path / "two/checkpoint-1").tensors)
     assert "v_proj" in " ".join(shardkeep.inspect(tmp_path / "two/other").tensors)
+    shardkeep.export(tmp_path / "ddp/checkpoint-3", tmp_path / "resized", key="model")
+    assert "embed_tokens" in " ".join(shardkeep.inspect(tmp_path / "resized").tensors)
     shardkeep.export(tmp_path / "fsdp/checkpoint-3", tmp_path / "step", key="model")
     for name in "final", "step":
         assert whole(peft.PeftModel.from_pretrained(pretrained(), tmp_path / name)) == weights

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import logging
 import multiprocessing.util
 import os
 import sys
@@ -15,8 +14,6 @@ from typing import Any
 
 import shardkeep
 from shardkeep import Checkpointer, Saving
-
-_log = logging.getLogger("shardkeep")
 
 
 class _Finisher(threading.Thread):
@@ -38,7 +35,6 @@ class _Finisher(threading.Thread):
             self._saving.wait()
             self._finish()
         except Exception as failure:
-            _log.error("a save in the background has failed: %s", failure)
             self._failure = failure
 
     def take_failure(self) -> Exception | None:
