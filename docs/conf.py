@@ -24,13 +24,15 @@ html_show_copyright = False
 
 napoleon_use_ivar = True  # Otherwise the fields of a dataclass would be defined twice.
 autodoc_member_order = "bysource"
-# These take longer to import than the site to build.
+# These take longer to import than the site to build. The hook checks torchtitan's own version.
 autodoc_mock_imports = [
     "accelerate",
     "lightning",
     "megatron",
     "torch",
-    "torchtitan",
+    "torchtitan._torch_compat",
+    "torchtitan.components",
+    "torchtitan.tools",
     "transformers",
 ]
 

@@ -13,7 +13,7 @@ def use_engines(folder):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK="0", WORLD_SIZE="1")
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would run a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
 
     def start(model, stage=None):
         config = {"train_batch_size": 1, "zero_optimization": {"stage": stage or 0}}
