@@ -120,8 +120,10 @@ void run_rank(const Trial& trial, Meter& meter, const std::shared_ptr<Communicat
     own.state->set(own_steps, Value::Map());
     own.state->mark_as_buffer(own_steps);
   }
+  // What a load reads depends on the size of its pool, so that is the default.
+  const std::size_t pool_bytes = trial.action == "load" ? 0 : 4 << 20;
   Engine engine(watched, hollow_storage([&](const Path& file) { meter.note_file(file); }),
-                {.staging_bytes = 4 << 20, .timeout = kPatience});
+                {.staging_bytes = pool_bytes, .timeout = kPatience});
   if (trial.ranks > 0) engine.workspace().open_data = open_data_late;
   const auto measure = [&](const char* name, const std::function<Report(const Observer&)>& call) {
     Costs costs = meter.measure(call);
