@@ -233,6 +233,16 @@ void use_manager(Checkpointer& checkpointer, int rank, const Path& root) {
   CHECK(swept.files == 0 && swept.bytes == 0 && swept.warnings.empty());
 }
 
+void use_best_steps(Checkpointer& checkpointer, int rank, const Path& root) {
+  using Best = ManagerOptions::Best;
+  const Rows rows(rank);
+  Manager manager(checkpointer, root, {.keep = 1, .keep_best = 1, .best = Best::kMin});
+  manager.save(1, rows.state, {.keep_others = true}, 0.5);
+  manager.save_async(2, rows.state, {}, 2.0).wait();
+  CHECK(manager.best() == 1 && manager.metrics().at(2) == 2.0);
+  CHECK(Manager(checkpointer, root, {.best = Best::kMax}).best() == 2);
+}
+
 void use_megatron() {
   using megatron::Cut;
   const megatron::Layout layout(3, 4,
@@ -283,6 +293,7 @@ void use_all(int rank, const Path& folder) {
   use_gathers(checkpointer, rank);
   use_differences(checkpointer, rank, folder / "two");
   use_manager(checkpointer, rank, folder / "run");
+  use_best_steps(checkpointer, rank, folder / "best");
 }
 
 }  // namespace

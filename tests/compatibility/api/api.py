@@ -152,6 +152,25 @@ def use_pieces_for_hooks(rank, path):
     assert half == 0.5
 
 
+class Name:
+    def __init__(self, text):
+        self.text = text
+
+
+def use_types_names_and_exports(folder):
+    shardkeep.register_type(cls=Name, encode=lambda name: name.text, decode=Name)
+    manager = shardkeep.Manager(folder / "run", keep=1, keep_best=1, best="min")
+    manager.save(1, {"old": {"w": torch.ones(2)}, "name": Name("a")}, metric=0.5, keep_others=True)
+    assert (manager.best(), manager.metrics()) == (1, {1: 0.5})
+
+    state = {"new": {"w": torch.zeros(2)}, "name": Name("")}
+    shardkeep.load(state, manager.path_of(1), rename={r"^old\.": "new."})
+    assert (state["new"]["w"].tolist(), state["name"].text) == ([1, 1], "a")
+    assert list(shardkeep.read(manager.path_of(1), include=["old.*"])) == ["old"]
+    shardkeep.export(source=manager.path_of(1), folder=folder / "final", key="old", overwrite=True)
+    assert list(shardkeep.inspect(folder / "final").tensors) == ["w"]
+
+
 def use_all(folder):
     rank = dist.get_rank()
     use_names()
@@ -164,4 +183,5 @@ def use_all(folder):
     shardkeep.Checkpointer(shardkeep.SINGLE_PROCESS).release()
     use_reading(folder / f"rank-{rank}")
     use_pieces_for_hooks(rank, folder / "c")
+    use_types_names_and_exports(folder / "d")
     return "the whole API works"
