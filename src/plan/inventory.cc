@@ -28,13 +28,8 @@ struct EntryList {
 
 /// Those of the root, of each key on the way down, and of `key`.
 std::vector<Address> addresses_down_to(const Key& key) {
-  Key above;
-  std::vector<Address> addresses = {wire::digest(above)};
-  for (const Key::Step& step : key.steps()) {
-    above = step.kind == Key::Step::Kind::kText ? above.child(step.text)
-                                                : above.child(step.number, step.kind);
-    addresses.push_back(wire::digest(above));
-  }
+  std::vector<Address> addresses = {wire::digest(Key())};
+  for (const Key& above : keys_down_to(key)) addresses.push_back(wire::digest(above));
   return addresses;
 }
 

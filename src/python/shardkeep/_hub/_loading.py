@@ -11,10 +11,11 @@ from typing import Any
 from shardkeep._errors import UnfitError
 from shardkeep._hub import _models
 from shardkeep._hub._splices import Splice, Traced
-from shardkeep._runtime._nesting import items_of, tensors_of
+from shardkeep._runtime._nesting import items_of
 from shardkeep._runtime._reports import logger
 from shardkeep._state._stored import Entry, Node
 from shardkeep._torch._kinds import Kind, kind_of
+from shardkeep._torch._names import tensors_of
 
 
 def _splices_by_name(model: Any, node: Node) -> dict[str, list[Splice]]:

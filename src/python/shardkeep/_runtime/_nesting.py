@@ -12,7 +12,7 @@ from shardkeep._paths import Key, Step, dotted, index_step, is_step, plain_steps
 from shardkeep._state._stored import Node
 from shardkeep._torch import _instances
 from shardkeep._torch._kinds import Kind, kind_of
-from shardkeep._torch._names import Unwrapper
+from shardkeep._torch._names import tensors_of
 
 
 def items_of(container: Any) -> Iterator[tuple[Step, Any]]:
@@ -24,16 +24,6 @@ def items_of(container: Any) -> Iterator[tuple[Step, Any]]:
         yield from ((index_step(container, index), item) for index, item in enumerate(container))
     elif kind is Kind.INSTANCE and type(container) not in _instances.codecs:
         yield from _instances.contents_of(container).items()
-
-
-def tensors_of(module: Any) -> dict[str, Any]:
-    """Its parameters and buffers. To ask for its `state_dict` might be collective, or slow."""
-    unwrapped = Unwrapper(module)
-    named = (
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    )
-    return {unwrapped(name): tensor for name, tensor in named}
 
 
 def may_be_nested_otherwise(item: Any, node: Node) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkeep._torch import _dtensor, _subclasses
 from shardkeep._torch._kinds import cached, is_dtensor, is_sharded_tensor, is_torch_tensor
-from shardkeep._torch._names import Unwrapper
+from shardkeep._torch._names import Unwrapper, tensors_of
 from shardkeep._torch._optimizers import is_plain_tensor
 
 # Theirs only deal with wrappers, or pass the call on.
@@ -84,9 +84,7 @@ def guarding(module: Any, hooked: dict[str, Any], unwrapped: Unwrapper) -> Itera
     The hooks are handed those very tensors, already filled. One that they move or transpose is
     copied before anything overwrites it, and a whole one for a DTensor is cut.
     """
-    named = [*module.named_parameters(remove_duplicate=False)]
-    named += module.named_buffers(remove_duplicate=False)
-    own = {unwrapped(name): tensor for name, tensor in named}
+    own = tensors_of(module)
     storages = {_place_of(tensor)[0] for tensor in own.values()} - {None}
 
     def copy_moved(state: dict[str, Any], *_: object) -> None:

@@ -54,6 +54,16 @@ class Unwrapper:
         return renamed
 
 
+def tensors_of(module: Any) -> dict[str, Any]:
+    """Its parameters and buffers. To ask for its `state_dict` might be collective, or slow."""
+    unwrapped = Unwrapper(module)
+    named = (
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    )
+    return {unwrapped(name): tensor for name, tensor in named}
+
+
 def _collision(first: str, second: str, name: str) -> UnfitError:
     return UnfitError(
         f"{first!r} and {second!r} are both {name!r} without their wrappers", ErrorCode.MISMATCH
