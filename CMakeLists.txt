@@ -13,6 +13,7 @@ project(shardkeep VERSION 0.1.0 LANGUAGES C CXX
 
 set(SHARDKEEP_MPI AUTO CACHE STRING "Build shardkeep::mpi: ON, OFF, or AUTO if MPI is found")
 set(SHARDKEEP_CUDA AUTO CACHE STRING "Support CUDA views: ON, OFF, or AUTO if cuda.h is found")
+option(SHARDKEEP_S3 "Support s3:// paths, for which it fetches and builds a client; pip sets it" OFF)
 option(SHARDKEEP_TOOLS "Build ckpt-convert and ckpt-inspect" ON)
 option(SHARDKEEP_PYTHON "Build the Python package; pip sets it" OFF)
 option(SHARDKEEP_EXAMPLES "Build the examples and the benchmarks" OFF)
@@ -34,6 +35,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 include(GNUInstallDirs)
 include(src/dependencies.cmake)
+if(SHARDKEEP_S3)
+  include(src/aws_crt.cmake)
+endif()
 include(src/unity.cmake)
 
 set(MPI_CXX_SKIP_MPICXX ON)
@@ -82,6 +86,9 @@ if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   # The library is static, so a program that links it needs these too. They bring what the tools need.
   set(depends libdeflate-dev libfmt-dev libhwy-dev libxxhash-dev libzstd-dev zlib1g-dev)
+  if(SHARDKEEP_S3)
+    list(APPEND depends libssl-dev)
+  endif()
   if(MPI_CXX_FOUND)
     list(APPEND depends "libopenmpi-dev | libmpich-dev")
   endif()

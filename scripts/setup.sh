@@ -7,6 +7,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+export SHARDKEEP_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/shardkeep
+
 die() {
   echo "$0: $*" >&2
   exit 1
@@ -65,7 +67,7 @@ choose_packages() {
 # The environment takes minutes to make and 7 GB to keep, so checkouts share it through the user's
 # cache, which keeps the three that were linked last.
 link_venv() {
-  local python=$1 cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardkeep venv
+  local python=$1 cache=$SHARDKEEP_CACHE venv
   mkdir -p "$cache"
   {
     flock 8
@@ -128,6 +130,14 @@ install_for() {
     flock -u 9
   } 9>build/install.lock
   export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 # So that checkouts share a cache.
+}
+
+# The S3 servers that the tests and the benchmark start.
+install_stores() {
+  {
+    flock 8
+    conda_install "$SHARDKEEP_CACHE/stores" minio-server seaweedfs
+  } 8>"$SHARDKEEP_CACHE/lock"
 }
 
 llvm_tool() { type -P "$1-${2:-19}" || type -P "$1"; }

@@ -10,7 +10,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      base/*.cc tensor/*.cc codec/*.cc plan/*.cc storage/*.cc device/*.cc formats/*.cc engine/*.cc)
-list(FILTER sources EXCLUDE REGEX "/cuda_[a-z]+\\.cc$")
+list(FILTER sources EXCLUDE REGEX "/(cuda_[a-z]+|s3/[a-z]+)\\.cc$")
 add_library(shardkeep ${sources} comm/relay.cc comm/single_process.cc comm/tree_communicator.cc)
 add_library(shardkeep::shardkeep ALIAS shardkeep)
 add_dependencies(shardkeep shardkeep_schemas)
@@ -49,6 +49,17 @@ if(SHARDKEEP_HAS_CUDA)
   list(APPEND libraries shardkeep_nccl)
 else()
   target_sources(shardkeep PRIVATE device/cuda_absent.cc)
+endif()
+
+if(SHARDKEEP_S3)
+  file(GLOB sources CONFIGURE_DEPENDS storage/s3/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/absent\\.cc$")
+  target_sources(shardkeep PRIVATE ${sources})
+  target_link_libraries(shardkeep PRIVATE AWS::aws-c-s3)
+  # The library is static, so a program that links it needs these too.
+  install(DIRECTORY ${aws_prefix}/ DESTINATION ${CMAKE_INSTALL_LIBDIR}/shardkeep/awscrt)
+else()
+  target_sources(shardkeep PRIVATE storage/s3/absent.cc)
 endif()
 
 if(NVTX_INCLUDE_DIR)

@@ -1,5 +1,5 @@
-if(NOT (MPI_CXX_FOUND AND SHARDKEEP_HAS_CUDA AND NVTX_INCLUDE_DIR AND SHARDKEEP_TOOLS))
-  message(FATAL_ERROR "The tests need MPI, cuda.h, NVTX and the tools; scripts/test installs them")
+if(NOT (MPI_CXX_FOUND AND SHARDKEEP_HAS_CUDA AND NVTX_INCLUDE_DIR AND SHARDKEEP_S3 AND SHARDKEEP_TOOLS))
+  message(FATAL_ERROR "The tests need MPI, cuda.h, NVTX, S3 and the tools; scripts/test installs them")
 endif()
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
@@ -50,6 +50,10 @@ if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
   target_link_libraries(safety_tests PRIVATE shardkeep_convert GTest::gtest_main)
   add_test(NAME safety COMMAND safety_tests)
 endif()
+
+add_test_program(storage_tests storage/back_ends_test.cc storage/conformance.cc)
+target_link_libraries(storage_tests PRIVATE GTest::gtest_main)
+add_test(NAME storage COMMAND storage_tests --gtest_filter=-Bucket/*)
 
 # This one replaces some system calls, so it is a program of its own.
 add_test_program(posix_tests storage/posix_test.cc storage/huge_pages_test.cc safety/mount_test.cc)

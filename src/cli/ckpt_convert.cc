@@ -6,8 +6,8 @@
 #include "cli/progress.h"
 #include "convert/latest.h"
 #include "convert/sizes.h"
+#include "storage/by_scheme.h"
 #include "storage/paths.h"
-#include "storage/posix/storage.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -47,7 +47,7 @@ std::string describe_plan(const ConvertPlan& plan) {
 int run_conversion(const ConvertArguments& arguments, ConvertOptions options) {
   const bool speaks = options.communicator->rank() == 0;
   const Clock::time_point start = Clock::now();
-  const auto storage = posix_storage();
+  const auto storage = storage_by_scheme();
   std::optional<ProgressBar> bar;
   options.on_plan = [&](const ConvertPlan& plan) {
     if (!speaks) return;

@@ -7,8 +7,8 @@
 #include "convert/latest.h"
 #include "convert/sizes.h"
 #include "convert/verify.h"
+#include "storage/by_scheme.h"
 #include "storage/paths.h"
-#include "storage/posix/storage.h"
 
 namespace shardkeep::cli {
 namespace {
@@ -73,7 +73,7 @@ int run(int argc, char** argv) {
 
   return run_command(app, argc, argv, [&] {
     if (app.get_subcommands().empty()) throw CLI::RequiredError("One of list, verify and diff");
-    const auto storage = posix_storage();
+    const auto storage = storage_by_scheme();
     const Checkpoint checkpoint = open_latest(*storage, path);
     if (verifying->parsed()) return run_verify(checkpoint);
     if (diffing->parsed()) return run_diff(checkpoint, open_latest(*storage, other_path));

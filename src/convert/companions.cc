@@ -153,16 +153,15 @@ FileChanges Companions::stage(const Path& folder, const std::string& id, Monitor
     if (status || is_beside_model) {
       const Path draft =
           folder / fmt::format("{}{}-beside-{}", kDraftPrefix, id, changes.arriving.size());
-      copy(file, draft, monitor);
+      copy(file, draft, {}, monitor);
       if (status) changes.leaving.push_back(name);
       changes.arriving.push_back({draft, name});
     } else {
-      const std::vector<Path> subfolders = make_folders(storage_, parent_of(path));
+      const std::vector<Path> subfolders = storage_.make_folders(parent_of(path));
       made_.insert(made_.end(), subfolders.rbegin(), subfolders.rend());
-      copy(file, path, monitor);
+      copy(file, path, {.stands_alone = true}, monitor);
     }
   }
-  sync_parents(storage_, made_);
   return changes;
 }
 
@@ -181,13 +180,12 @@ bool Companions::is_there_already(const File& file, const Path& path, Monitor& m
   return true;
 }
 
-void Companions::copy(const File& file, const Path& to, Monitor& monitor) {
-  const auto copy = storage_.create(to);
+void Companions::copy(const File& file, const Path& to, const NewFile& options, Monitor& monitor) {
+  const auto copy = storage_.create(to, options);
   made_.push_back(to);
   Bytes buffer(kBufferBytes);
   append_file(*copy, *open(file), buffer, [&](std::int64_t /*bytes*/) { monitor.advance(); });
-  copy->sync();
-  copy->close();
+  copy->finish();
 }
 
 void Companions::abandon() { remove_quietly(storage_, {made_.rbegin(), made_.rend()}); }

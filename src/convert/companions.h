@@ -51,7 +51,7 @@ class Companions {
   std::vector<std::string> outdated_in(const Path& folder) const;
   SharedFile open(const File& file) const;
   bool is_there_already(const File& file, const Path& path, Monitor& monitor) const;
-  void copy(const File& file, const Path& to, Monitor& monitor);
+  void copy(const File& file, const Path& to, const NewFile& options, Monitor& monitor);
 
   Storage& storage_;
   const bool has_folder_;

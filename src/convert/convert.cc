@@ -11,27 +11,23 @@
 #include "convert/write_files.h"
 #include "engine/coordinator.h"
 #include "storage/files.h"
+#include "storage/paths.h"
 
 namespace shardkeep {
 namespace {
 
 using Kind = ConvertOptions::Target;
 
-bool same_file(const Path& a, const Path& b) {
-  std::error_code ignored;
-  return std::filesystem::equivalent(a, b, ignored);
-}
-
 /// The source's files may be links, so both the folder that they are named in and the one that they
 /// are really in count. A new file in a source folder would change which model that folder holds.
 void protect_source(const Checkpoint& checkpoint, const Path& source, const Path& destination) {
-  bool clash = same_file(source, destination) || (destination.extension() == ".safetensors" &&
-                                                  same_file(source, parent_of(destination)));
+  bool clash = is_same_file(source, destination) || (destination.extension() == ".safetensors" &&
+                                                     is_same_file(source, parent_of(destination)));
   for (const Path& file : checkpoint.data_files) {
     std::error_code ignored;
     const Path real_folder = std::filesystem::canonical(file, ignored).parent_path();
     for (const Path& taken : {file, parent_of(file), real_folder})
-      clash = clash || same_file(taken, destination);
+      clash = clash || is_same_file(taken, destination);
   }
   if (clash) {
     fail(ErrorCode::kInvalidArgument, "{} is where the source is, and a source is never changed",
@@ -171,7 +167,8 @@ class Converter final : private Transaction {
   void clear_leftovers() {
     const bool is_file = options_.target == Kind::kSafetensorsFile;
     const Path folder = is_file ? parent_of(destination_) : destination_;
-    if (!storage_.status(folder).value_or(FileStatus()).is_folder) return;
+    const bool is_remote = storage_.profile(folder).is_remote;  // It may have nothing but uploads.
+    if (!is_remote && !storage_.status(folder).value_or(FileStatus()).is_folder) return;
     if (!is_file) recover_replacement(storage_, folder);
     remove_drafts(storage_, folder, is_file ? id_start_for(destination_) : "");
   }
@@ -246,9 +243,13 @@ class Converter final : private Transaction {
     if (target_->shares_files()) require_intact(checkpoint_, group_.rank(), group_.size(), monitor);
     if (share_.empty()) return;
     const bool is_file = options_.target == Kind::kSafetensorsFile;
-    await_file({is_file ? parent_of(destination_) : destination_}, monitor);
+    const StorageProfile profile = storage_.profile(destination_);
+    if (!profile.is_remote) await_file({is_file ? parent_of(destination_) : destination_}, monitor);
+    std::int64_t largest = 0;
+    for (const std::size_t file : share_) largest = std::max(largest, files_[file].bytes);
     checkpoint_.reader->postpone_checks();
-    written_ = write_files(*target_, share_, std::max(for_data_, kLeastConvertMemory), monitor);
+    written_ = write_files(*target_, share_, std::max(for_data_, kLeastConvertMemory),
+                           profile.part_bytes(largest), monitor);
     checkpoint_.reader->finish_checks();
     for (Written& file : written_) file.writer = group_.rank();
   }

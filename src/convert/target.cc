@@ -6,6 +6,7 @@
 namespace shardkeep {
 
 void check_room(Storage& storage, const Path& path, std::int64_t bytes) {
+  if (storage.profile(path).is_remote) return;
   Path existing = path;
   while (!storage.status(existing) && existing != parent_of(existing))
     existing = parent_of(existing);

@@ -18,6 +18,11 @@ struct ConvertJob {
     boxes.add_tensor(entry, edited.origin_of(entry).dtype);
   }
 
+  std::unique_ptr<WritableFile> create(const Path& path, std::int64_t expected_bytes,
+                                       const Staging& staging) const {
+    return storage.create(path, {expected_bytes, staging.parts});
+  }
+
   int ranks() const { return options.ranks.value_or(options.communicator->size()); }
 
   Storage& storage;
@@ -31,7 +36,7 @@ struct ConvertJob {
   RunIndexes& indexes;
 };
 
-/// A file that has been written and synced.
+/// A file that has been finished.
 struct Written {
   static auto fields(auto& self) {
     return std::tie(self.file, self.path, self.length, self.summary, self.writer);

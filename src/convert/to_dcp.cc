@@ -51,7 +51,7 @@ class DcpTarget final : public Target {
 
   Written write(std::size_t rank, const Staging& staging, Monitor& monitor) override {
     const Path path = job_.destination / publisher_.data_name(rank);
-    dcp::Writer writer(job_.storage, path);
+    dcp::Writer writer(job_.create(path, tensor_bytes(by_rank_[rank]), staging));
     for (std::size_t i = 0; rank == 0 && i < small_.size(); ++i) writer.add_small(small_[i].item);
     CheckpointSource boxes(*job_.source.reader, job_.indexes);
     for (const auto& [entry, piece] : by_rank_[rank]) {

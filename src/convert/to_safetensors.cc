@@ -171,7 +171,7 @@ class SafetensorsTarget final : public Target {
     }
     if (form_ == Form::kRanks)
       header.metadata[std::string(safetensors::kRankNoteName)] = encode_rank_note(note);
-    safetensors::Writer writer(job_.storage, publisher_.draft(file), header);
+    safetensors::Writer writer(job_.create(publisher_.draft(file), sizes_[file], staging), header);
     run_pipeline(batcher, boxes, writer, staging, monitor);
     return {file, publisher_.draft(file), writer.finish()};
   }

@@ -129,7 +129,7 @@ class NewFiles final : public NativeTarget {
       }
     }
     const auto create = [&](const std::string& name) {
-      return job_.storage.create(job_.destination / name);
+      return job_.create(job_.destination / name, tensor_bytes(by_rank_[rank]), staging);
     };
     native::DataWriter writer(create, job_.id, rank, std::move(pieces));
     run_pipeline(writer, boxes, writer, staging, monitor);
@@ -167,8 +167,10 @@ class SharedFiles final : public NativeTarget {
     if (rows_.empty()) return;
     if (share(0)) {
       job_.notes.emplace_back(
-          "no stored byte changed, so the data files are shared with the source, by reflinks or "
-          "hard links");
+          job_.storage.profile(job_.destination).is_remote
+              ? "no stored byte changed, so the store copies the data files itself"
+              : "no stored byte changed, so the data files are shared with the source, by reflinks "
+                "or hard links");
       return;
     }
     std::int64_t bytes = 0;
@@ -180,11 +182,10 @@ class SharedFiles final : public NativeTarget {
     const native::DataFile& row = rows_[file];
     const bool is_shared = (file == 0 && job_.storage.status(path_of(row))) || share(file);
     if (!is_shared) {
-      const auto copy = job_.storage.create(path_of(row));
+      const auto copy = job_.create(path_of(row), row.length, staging);
       append_file(*copy, *open_source(file), staging.memory.first(staging.batch_bytes),
                   [&](std::int64_t /*bytes*/) { monitor.advance(); });
-      copy->sync();
-      copy->close();
+      copy->finish();
     }
     return {file, path_of(row), row.length, encode_summary(row)};
   }
@@ -194,15 +195,9 @@ class SharedFiles final : public NativeTarget {
     return open_member(job_.storage, job_.source.data_files[file], rows_[file].length);
   }
 
-  /// A reflink is tried first, since harm to one copy then spares the other.
   bool share(std::size_t file) const {
     open_source(file);
-    const Path& from = job_.source.data_files[file];
-    const Path to = path_of(rows_[file]);
-    if (job_.storage.clone(from, to)) return true;
-    const auto status = job_.storage.status(from);
-    return job_.storage.link(status && status->is_link ? std::filesystem::canonical(from) : from,
-                             to);
+    return job_.storage.share(job_.source.data_files[file], path_of(rows_[file]));
   }
 
   std::vector<native::DataFile> rows_;

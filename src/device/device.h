@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/backoff.h"
+#include "base/fence.h"
 #include "shardkeep/view.h"
 #include "tensor/copy.h"
 
@@ -15,20 +16,6 @@ namespace shardkeep {
 
 /// A kind of location for the Python package, whose other accelerators only PyTorch can reach.
 inline constexpr Location::Kind kLentMemory{0xff};
-
-/// A point in a device's queue of copies.
-class Fence {
- public:
-  virtual ~Fence() = default;
-
-  /// Returns once the copies before the fence are done. Throws kDevice or kTimeout.
-  virtual void wait() = 0;
-};
-
-using Fences = std::vector<std::unique_ptr<Fence>>;
-
-/// Waits for all of them, and drops them.
-void wait_for(Fences& fences);
 
 enum class Direction : std::uint8_t { kToHost, kToDevice };
 
@@ -48,6 +35,7 @@ class Device {
   virtual void copy(Direction direction, std::byte* to, const std::byte* from, std::int64_t bytes,
                     const Loop& rows) = 0;
 
+  /// It follows the copies so far, and its wait throws kDevice or kTimeout.
   virtual std::unique_ptr<Fence> fence() = 0;
 
   /// Lets `enqueue` add work of another library to the queue, whose stream it is given.

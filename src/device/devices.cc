@@ -7,11 +7,6 @@
 
 namespace shardkeep {
 
-void wait_for(Fences& fences) {
-  for (const auto& fence : fences) fence->wait();
-  fences.clear();
-}
-
 void Devices::prepare(const Layout& layout) {
   in_use_.clear();
   const auto use = [&](const View& view) {

@@ -1,7 +1,7 @@
 #include "shardkeep/checkpointer.h"
 
 #include "engine/engine.h"
-#include "storage/posix/storage.h"
+#include "storage/by_scheme.h"
 
 namespace shardkeep {
 
@@ -10,7 +10,7 @@ Checkpointer::Checkpointer(const Options& options) : Checkpointer(single_process
 Checkpointer::Checkpointer(const std::shared_ptr<Communicator>& communicator,
                            const Options& options) {
   if (!communicator) fail(ErrorCode::kInvalidArgument, "the communicator is null");
-  engine_ = std::make_unique<Engine>(communicator, posix_storage(), options);
+  engine_ = std::make_unique<Engine>(communicator, storage_by_scheme(), options);
 }
 
 Checkpointer::Checkpointer(Checkpointer&& other) noexcept = default;

@@ -19,7 +19,7 @@ class Transaction {
   /// Claims the destination.
   virtual void prepare() = 0;
 
-  /// Writes and syncs the data files, where no reader looks yet.
+  /// Writes the data files, where no reader looks yet.
   virtual void write() = 0;
 
   /// Has another rank see each file, and writes the index.

@@ -1,13 +1,13 @@
 #include "shardkeep/listing.h"
 
 #include "formats/checkpoint.h"
+#include "storage/by_scheme.h"
 #include "storage/paths.h"
-#include "storage/posix/storage.h"
 
 namespace shardkeep {
 
 std::vector<EntryInfo> list(const std::filesystem::path& path) {
-  const auto storage = posix_storage();
+  const auto storage = storage_by_scheme();
   const Checkpoint checkpoint = open_checkpoint(*storage, resolve_path(path));
   std::vector<EntryInfo> infos;
   for (const Entry* entry : sorted_by_name(checkpoint.entries)) {

@@ -3,15 +3,6 @@
 #include "storage/paths.h"
 
 namespace shardkeep {
-namespace {
-
-/// One spelling for "run/a", "run/a/" and "./run//a".
-Path normal_form(const Path& path) {
-  const Path normal = path.lexically_normal();
-  return normal.has_filename() ? normal : normal.parent_path();
-}
-
-}  // namespace
 
 void Operation::take_in(const State& state) {
   if (group_.has_straggler(workspace_->timeout() / 2)) {
@@ -21,19 +12,18 @@ void Operation::take_in(const State& state) {
   workspace_->prepare(*layout_);
 }
 
-void Operation::provide_pool(std::int64_t bytes_to_hold) {
-  for (const std::string& warning : workspace_->provide_pool(bytes_to_hold))
+void Operation::provide_pool(std::int64_t bytes_to_hold, std::int64_t request_bytes) {
+  for (const std::string& warning : workspace_->provide_pool(bytes_to_hold, request_bytes))
     recorder_.warn(warning);
 }
 
 Call Operation::describe_call(const char* verb, const State& state, const Path& path) {
-  Call call = {fmt::format("{} {}", verb, quote(normal_form(path))), ""};
+  Call call = {fmt::format("{} {}", verb, quote(normal_path(path))), ""};
   call.error = error_from([&] {
     if (path.empty() || path.native().find('\0') != std::string::npos) {
       fail(ErrorCode::kInvalidArgument, "the path is empty, or has a NUL in it");
     }
-    // Another thread may change the directory.
-    folder_ = std::filesystem::absolute(resolve_path(path));
+    folder_ = storage().resolve(path);
     take_in(state);
   });
   return call;

@@ -43,7 +43,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
   void take_in(const State& state);
 
   /// Readies the pool; see Workspace::provide_pool.
-  void provide_pool(std::int64_t bytes_to_hold = 0);
+  void provide_pool(std::int64_t bytes_to_hold = 0, std::int64_t request_bytes = 0);
 
   /// Sets the folder, and does `take_in`. An error is left in the result, for ProcessGroup::open to
   /// share.

@@ -81,6 +81,9 @@ class Source {
   /// Puts the blocks into the buffer; they are there once the fences have been passed. Several
   /// threads call at once, each with `scratch` of its own, of at least kMaxBlockBytes.
   virtual Fences fill(Batch& batch, std::span<std::byte> scratch) = 0;
+
+  /// If `fill` returned fences, this does what is left of its work once they have been passed.
+  virtual void complete(Batch& /*batch*/, std::span<std::byte> /*scratch*/) {}
 };
 
 class Sink {

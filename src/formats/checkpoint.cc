@@ -17,8 +17,7 @@ namespace {
 /// A tool goes through all the files for each tensor, so it pays to keep many footers.
 constexpr std::int64_t kCacheBytes = 4 << 20;
 
-Checkpoint open_native(Storage& storage, const Path& folder) {
-  const native::Manifest manifest = native::read_manifest(storage, folder);
+Checkpoint open_native(Storage& storage, const Path& folder, const native::Manifest& manifest) {
   native::Index index = native::read_bucket(storage, folder, manifest, Owners(1, 0), 0);
   Checkpoint checkpoint = {.ranks = manifest.ranks, .has_checksums = true};
   native::FileTable files;
@@ -57,6 +56,8 @@ Checkpoint check_for_rank_file(Storage& storage, const Path& path, Checkpoint ch
 }  // namespace
 
 Checkpoint open_checkpoint(Storage& storage, const Path& path) {
+  if (const auto manifest = native::guess_manifest(storage, path))
+    return open_native(storage, path, *manifest);
   switch (detect_format(storage, path)) {
     case Format::kSafetensors:
       return check_for_rank_file(storage, path, safetensors::open(storage, path));
@@ -67,7 +68,7 @@ Checkpoint open_checkpoint(Storage& storage, const Path& path) {
     case Format::kShardkeep:
       break;
   }
-  return open_native(storage, path);
+  return open_native(storage, path, native::read_manifest(storage, path));
 }
 
 bool is_bookkeeping(const Entry& entry) {

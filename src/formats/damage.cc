@@ -16,10 +16,11 @@ void refuse_lfs_pointer(ByteSpan start) {
   }
 }
 
-std::unique_ptr<ReadableFile> open_member(Storage& storage, const Path& path, std::int64_t length) {
+std::unique_ptr<ReadableFile> open_member(Storage& storage, const Path& path, std::int64_t length,
+                                          std::int64_t tail_bytes) {
   std::unique_ptr<ReadableFile> file;
   try {
-    file = storage.open(path);
+    file = storage.open(path, tail_bytes);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kNotFound) throw;
     fail(ErrorCode::kCorrupt, "{} is missing", quote(path));

@@ -26,7 +26,8 @@ Bytes read_start(const ReadableFile& file);
 /// Throws kUnsupported if a file that starts so is what Git LFS leaves in place of the real one.
 void refuse_lfs_pointer(ByteSpan start);
 
-/// Opens a file that a checkpoint says it has, with the length that it says.
-std::unique_ptr<ReadableFile> open_member(Storage& storage, const Path& path, std::int64_t length);
+/// Opens a file that a checkpoint says it has, with the length that it says. See Storage::open.
+std::unique_ptr<ReadableFile> open_member(Storage& storage, const Path& path, std::int64_t length,
+                                          std::int64_t tail_bytes = 0);
 
 }  // namespace shardkeep

@@ -5,8 +5,8 @@
 #include <map>
 
 #include "base/mutex.h"
-#include "formats/file_cache.h"
 #include "storage/derived_files.h"
+#include "storage/file_cache.h"
 
 namespace shardkeep {
 

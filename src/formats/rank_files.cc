@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "storage/files.h"
+#include "storage/paths.h"
 
 namespace shardkeep {
 namespace {
@@ -39,7 +40,7 @@ std::optional<Path> find_peer(Storage& storage, const Path& path) {
 }  // namespace
 
 std::optional<Path> find_other_ranks_file(Storage& storage, const Path& file) {
-  const Path path = std::filesystem::absolute(file).lexically_normal();
+  const Path path = normal_path(absolute_path(file));
   if (auto peer = find_peer(storage, path)) return peer;
   const auto folder = find_peer(storage, path.parent_path());
   if (!folder || !storage.status(*folder / path.filename())) return {};

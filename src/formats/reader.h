@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -23,8 +24,8 @@ struct Fetch {
 /// Block::item is a position in the list.
 class Scan : public Batcher, public Source {
  public:
-  /// Before the first batch: turns to reading past the page cache, if that promises to be faster,
-  /// and says whether it did. Batches are then worth making long.
+  /// Before the first batch: turns to reading past the cache, if that promises to be faster, and
+  /// says whether it did. Batches are then worth making long, and `fill` may return fences.
   virtual bool try_direct_io() { return false; }
 };
 
@@ -38,6 +39,12 @@ class Reader {
 
   /// `fetches` must outlive the scan.
   virtual std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) = 0;
+
+  /// Where each request takes a round trip, these two fetch together what the calls below will
+  /// need: first for all the files, and then for `fetches`. Each calls `tick` as a sign of life.
+  virtual void open_ahead(const std::function<void()>& /*tick*/) {}
+  virtual void check_ahead(const std::vector<Fetch>& /*fetches*/,
+                           const std::function<void()>& /*tick*/) {}
 
   /// Throws if `fetch` is bound to fail, as far as can be told without reading tensor data.
   virtual void check(const Fetch& /*fetch*/) {}

@@ -31,8 +31,7 @@ Path aside(const Path& path) { return path.string() + std::string(kAsideSuffix);
 void write_journal(Storage& storage, const Path& folder, const Journal& journal) {
   const hub::Json json = {
       {"id", journal.id}, {"old_files", journal.leaving}, {"new_files", journal.arriving}};
-  write_file(storage, folder / kJournalName, bytes_of(hub::dump(json, 2)));
-  storage.sync_folder(folder);
+  write_file(storage, folder / kJournalName, bytes_of(hub::dump(json, 2)), {.stands_alone = true});
 }
 
 /// Nothing moves until the journal is durable, so one that is torn stands for no change.
@@ -47,12 +46,6 @@ Journal read_journal(Storage& storage, const Path& path) {
     fail(ErrorCode::kCorrupt, "{} names a file outside its folder", quote(path));
   }
   return journal;
-}
-
-/// Each step is durable before the next, since readers rely on their order.
-void move(Storage& storage, const Path& from, const Path& to) {
-  storage.rename(from, to, false);
-  storage.sync_folder(parent_of(to));
 }
 
 void remove_empty_subfolders(Storage& storage, const Path& folder, const Names& names) {
@@ -71,23 +64,23 @@ void undo(Storage& storage, const Path& folder, const Journal& journal) {
   for (const std::string& name : Names(journal.arriving.rbegin(), journal.arriving.rend())) {
     const bool is_old = old.contains(name) && !storage.status(aside(folder / name));
     if (is_old || !storage.status(folder / name)) continue;
-    storage.remove(folder / name);
-    storage.sync_folder(parent_of(folder / name));
+    storage.erase({folder / name});
   }
   for (const std::string& name : Names(journal.leaving.rbegin(), journal.leaving.rend())) {
     if (!storage.status(aside(folder / name))) continue;
-    storage.rename(aside(folder / name), folder / name, true);
-    storage.sync_folder(parent_of(folder / name));
+    storage.move(aside(folder / name), folder / name, true);
   }
   remove_empty_subfolders(storage, folder, journal.arriving);
-  storage.remove(folder / kJournalName);
-  storage.sync_folder(folder);
+  storage.erase({folder / kJournalName});
 }
 
 void remove_old_files(Storage& storage, const Path& folder, const Journal& journal) {
-  for (const std::string& name : journal.leaving) storage.remove(aside(folder / name));
+  std::vector<Path> files;
+  for (const std::string& name : journal.leaving) {
+    if (storage.status(aside(folder / name))) files.push_back(aside(folder / name));
+  }
+  storage.erase(files);
   remove_empty_subfolders(storage, folder, journal.leaving);
-  storage.sync_folder(folder);
   storage.remove(folder / kCommittedName);
 }
 
@@ -117,19 +110,19 @@ std::vector<std::string> Replacement::run(const FileChanges& weights, const File
   try {
     write_journal(storage_, folder_, journal);
     for (const std::string& name : journal.leaving)
-      move(storage_, folder_ / name, aside(folder_ / name));
+      storage_.move(folder_ / name, aside(folder_ / name), false);
     for (const auto& [draft, name] : arrivals) {
-      sync_parents(storage_, make_folders(storage_, parent_of(folder_ / name)));
-      move(storage_, draft, folder_ / name);
+      storage_.make_folders(parent_of(folder_ / name));
+      storage_.move(draft, folder_ / name, false);
     }
     if (commit_manifest) commit_manifest();
-    storage_.rename(folder_ / kJournalName, folder_ / kCommittedName, true);
-  } catch (const Error&) {
-    error_from([&] { recover_replacement(storage_, folder_); });
+    is_committed_ = true;
+    storage_.move(folder_ / kJournalName, folder_ / kCommittedName, true);
+  } catch (const Error& error) {
+    is_committed_ = is_committed_ && may_have_moved(storage_, folder_ / kJournalName, error);
+    if (!is_committed_) error_from([&] { recover_replacement(storage_, folder_); });
     throw;
   }
-  is_committed_ = true;
-  storage_.sync_folder(folder_);
   const auto error = error_from([&] { remove_old_files(storage_, folder_, journal); });
   if (!error) return {};
   return {fmt::format("the new model is in place, but files of the old one may be left: {}",
@@ -151,13 +144,15 @@ void recover_replacement(Storage& storage, const Path& folder) {
   if (storage.status(folder / kJournalName)) {
     const Journal journal = read_journal(storage, folder / kJournalName);
     if (!has_manifest_of(storage, folder, journal.id)) return undo(storage, folder, journal);
-    move(storage, folder / kJournalName, folder / kCommittedName);
+    storage.move(folder / kJournalName, folder / kCommittedName, true);
   }
   if (storage.status(folder / kCommittedName))
     remove_old_files(storage, folder, read_journal(storage, folder / kCommittedName));
 }
 
 void remove_drafts(Storage& storage, const Path& folder, std::string_view id_start) {
+  error_from(
+      [&] { storage.abort_unfinished(folder, fmt::format("{}{}", kDraftPrefix, id_start)); });
   for (const std::string& name : sorted_names(storage, folder)) {
     if (!name.starts_with(kDraftPrefix)) continue;
     const std::string id = name.substr(kDraftPrefix.size(), kIdDigits);

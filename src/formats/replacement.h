@@ -1,9 +1,9 @@
 #pragma once
 
-// Replaces several files of a folder as one change, which no single rename can do.
+// Replaces several files of a folder as one change, which no single move can do.
 //
 // A journal lists the change. Then the old files are set aside under other names, the new ones take
-// their places, and the journal is renamed, which commits. Weights are the first to leave and the
+// their places, and the journal is moved, which commits. Weights are the first to leave and the
 // last to arrive, so no reader finds one model's weights beside the other's configuration.
 
 #include <functional>
@@ -15,10 +15,10 @@
 
 namespace shardkeep {
 
-/// Names are relative to the folder, and each list is in the order of its renames.
+/// Names are relative to the folder, and each list is in the order of its moves.
 struct FileChanges {
   struct Arrival {
-    Path draft;  ///< Written and synced.
+    Path draft;  ///< Finished.
     std::string name;
   };
 
@@ -34,12 +34,13 @@ class Replacement {
   Replacement(Storage& storage, Path folder, std::string id)
       : storage_(storage), folder_(std::move(folder)), id_(std::move(id)) {}
 
-  /// After an error the old files are back, unless `is_committed`. A Shardkeep checkpoint has a
-  /// commit of its own, which `commit_manifest` makes and which then decides. Returns any warnings.
+  /// After an error the old files are back, unless it `may_be_committed`. A Shardkeep checkpoint
+  /// has a commit of its own, which `commit_manifest` makes and which then decides. Returns any
+  /// warnings.
   std::vector<std::string> run(const FileChanges& weights, const FileChanges& companions,
                                const std::function<void()>& commit_manifest = {});
 
-  bool is_committed() const { return is_committed_; }
+  bool may_be_committed() const { return is_committed_; }
 
  private:
   Storage& storage_;

@@ -11,7 +11,6 @@
 #include "python/values.h"
 #include "storage/files.h"
 #include "storage/paths.h"
-#include "storage/posix/storage.h"
 
 namespace shardkeep::python {
 namespace {

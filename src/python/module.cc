@@ -13,6 +13,7 @@
 #include "python/gloo_network.h"
 #include "python/values.h"
 #include "shardkeep/memory.h"
+#include "storage/by_scheme.h"
 #include "storage/files.h"
 #include "storage/paths.h"
 
@@ -101,6 +102,12 @@ void bind_options(nb::module_& module) {
       .def("fields", [](const LoadReport& report) { return from_report(report); });
 }
 
+std::optional<double> commit_time(const Path& folder) {
+  const auto status = storage_by_scheme()->status(resolve_path(folder) / native::kManifestName);
+  if (!status || !status->modified) return std::nullopt;
+  return std::chrono::duration<double>(status->modified->time_since_epoch()).count();
+}
+
 /// The names and limits that the package must have just as the engine does.
 void bind_conventions(nb::module_& module) {
   module.attr("SMALL_TENSOR_BYTES") = kSmallTensorBytes;
@@ -116,8 +123,7 @@ void bind_conventions(nb::module_& module) {
   module.def("is_note", [](nb::handle key) { return is_note(to_key(key)); });
   module.def("rank_copies_step",
              [](bool is_buffer) { return RankCopiesKey{{}, is_buffer}.key().steps().back().text; });
-  module.def("manifest_path",
-             [](const Path& folder) { return resolve_path(folder) / native::kManifestName; });
+  module.def("commit_time", commit_time, nb::call_guard<nb::gil_scoped_release>());
 }
 
 nb::object memory(std::optional<int> cuda_device) {

@@ -2,7 +2,7 @@
 
 #include "python/gloo_network.h"
 #include "python/lent_device.h"
-#include "storage/posix/storage.h"
+#include "storage/by_scheme.h"
 
 namespace shardkeep::python {
 namespace {
@@ -22,7 +22,7 @@ void await(const std::function<bool()>& wait) {
 Session::Session(nb::object gloo, const Options& options)
     : gloo_(std::move(gloo)),
       communicator_(gloo_.is_none() ? single_process() : tree_communicator(network(gloo_))),
-      engine_(std::make_unique<Engine>(communicator_, posix_storage(), options)) {
+      engine_(std::make_unique<Engine>(communicator_, storage_by_scheme(), options)) {
   engine_->workspace().lend(lent_device());
 }
 
@@ -55,7 +55,7 @@ Conversion Session::convert(const Path& source, const Path& destination, Convert
     used.agree(options.action, std::nullopt);
     options.timeout = used.workspace().timeout();
     try {
-      return shardkeep::convert(*posix_storage(), source, destination, options, monitor);
+      return shardkeep::convert(*storage_by_scheme(), source, destination, options, monitor);
     } catch (const Error& error) {
       // The Engine must know that it is out of step.
       if (error.code() == ErrorCode::kCommunication) used.communicate([](ProcessGroup&) { throw; });

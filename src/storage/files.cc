@@ -1,11 +1,31 @@
 #include "storage/files.h"
 
 #include <algorithm>
+#include <cstring>
 #include <random>
 
 #include "base/errors.h"
 
 namespace shardkeep {
+
+void seal(Bytes& bytes) {
+  const std::uint64_t sum = checksum(bytes);
+  const ByteSpan trailer = std::as_bytes(std::span(&sum, 1));
+  bytes.insert(bytes.end(), trailer.begin(), trailer.end());
+}
+
+bool is_sealed(ByteSpan bytes) {
+  std::uint64_t sum = 0;
+  if (bytes.size() < sizeof sum) return false;
+  std::memcpy(&sum, bytes.last(sizeof sum).data(), sizeof sum);
+  return checksum(bytes.first(bytes.size() - sizeof sum)) == sum;
+}
+
+void check_file_size(const Path& path, std::int64_t bytes, std::int64_t max_bytes) {
+  if (bytes <= max_bytes) return;
+  fail(ErrorCode::kUnsupported, "{} has {} bytes, and the limit for such a file is {}", quote(path),
+       bytes, max_bytes);
+}
 
 Bytes read_bytes(const ReadableFile& file, std::int64_t offset, std::int64_t length) {
   Bytes bytes(length);
@@ -14,11 +34,8 @@ Bytes read_bytes(const ReadableFile& file, std::int64_t offset, std::int64_t len
 }
 
 Bytes read_file(Storage& storage, const Path& path, std::int64_t max_bytes) {
-  const auto file = storage.open(path);
-  if (file->size() > max_bytes) {
-    fail(ErrorCode::kUnsupported, "{} has {} bytes, and the limit for such a file is {}",
-         quote(path), file->size(), max_bytes);
-  }
+  const auto file = storage.open(path, std::min<std::int64_t>(max_bytes, 1 << 20));
+  check_file_size(path, file->size(), max_bytes);
   return read_bytes(*file, 0, file->size());
 }
 
@@ -34,11 +51,10 @@ void append_file(WritableFile& file, const ReadableFile& from, std::span<std::by
   }
 }
 
-void write_file(Storage& storage, const Path& path, ByteSpan bytes) {
-  const auto file = storage.create(path);
+void write_file(Storage& storage, const Path& path, ByteSpan bytes, const NewFile& options) {
+  const auto file = storage.create(path, options);
   append_bytes(*file, bytes);
-  file->sync();
-  file->close();
+  file->finish();
 }
 
 std::vector<std::string> sorted_names(Storage& storage, const Path& folder) {
@@ -64,19 +80,20 @@ Path parent_of(const Path& path) {
   return parent.empty() ? "." : parent;
 }
 
-std::vector<Path> make_folders(Storage& storage, const Path& folder) {
-  if (const auto status = storage.status(folder)) {
-    if (status->is_folder) return {};
-    fail(ErrorCode::kAlreadyExists, "{} exists and is not a folder", quote(folder));
-  }
-  const Path parent = parent_of(folder);
-  std::vector<Path> made = parent == folder ? std::vector<Path>() : make_folders(storage, parent);
-  if (storage.make_folder(folder)) made.insert(made.begin(), folder);
-  return made;
+bool is_folder_or_free(Storage& storage, const Path& path) {
+  const auto status = storage.status(path);
+  if (status && !status->is_folder)
+    fail(ErrorCode::kAlreadyExists, "{} exists and is not a folder", quote(path));
+  return status.has_value();
 }
 
-void sync_parents(Storage& storage, const std::vector<Path>& paths) {
-  for (const Path& path : paths) storage.sync_folder(parent_of(path));
+// A remote storage copies first, and a request that has had no reply may yet be served.
+bool may_have_moved(Storage& storage, const Path& from, const Error& error) {
+  if (error.code() == ErrorCode::kAlreadyExists || error.code() == ErrorCode::kUnsupported)
+    return false;
+  bool is_still_there = false;
+  error_from([&] { is_still_there = !storage.profile(from).is_remote && storage.status(from); });
+  return !is_still_there;
 }
 
 void remove_quietly(Storage& storage, const std::vector<Path>& paths) {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "shardkeep/error.h"
 #include "shardkeep/value.h"
 #include "storage/storage.h"
 
@@ -15,9 +16,19 @@ namespace shardkeep {
 /// How the names of an export's files start until they are complete.
 inline constexpr std::string_view kDraftPrefix = "draft-";
 
+/// No file that is committed is longer.
+inline constexpr std::int64_t kMaxCommittedBytes = 32 << 20;
+
+/// Appends the checksum of `bytes` to them, by which a torn file is told from a whole one.
+void seal(Bytes& bytes);
+bool is_sealed(ByteSpan bytes);
+
+/// Throws kUnsupported if a file of `bytes` is longer than `max_bytes`.
+void check_file_size(const Path& path, std::int64_t bytes, std::int64_t max_bytes);
+
 Bytes read_bytes(const ReadableFile& file, std::int64_t offset, std::int64_t length);
 
-/// Throws kUnsupported, without reading, if the file is longer than `max_bytes`.
+/// Throws kUnsupported if the file is longer than `max_bytes`.
 Bytes read_file(Storage& storage, const Path& path, std::int64_t max_bytes);
 
 void append_bytes(WritableFile& file, ByteSpan bytes);
@@ -26,8 +37,8 @@ void append_bytes(WritableFile& file, ByteSpan bytes);
 void append_file(WritableFile& file, const ReadableFile& from, std::span<std::byte> buffer,
                  const std::function<void(std::int64_t)>& moved);
 
-/// Creates, writes, syncs and closes.
-void write_file(Storage& storage, const Path& path, ByteSpan bytes);
+/// Creates, writes and finishes.
+void write_file(Storage& storage, const Path& path, ByteSpan bytes, const NewFile& options = {});
 
 std::vector<std::string> sorted_names(Storage& storage, const Path& folder);
 
@@ -39,11 +50,11 @@ bool is_plain_folder(Storage& storage, const Path& path);
 /// The folder that has `path` in it; "." for a bare name.
 Path parent_of(const Path& path);
 
-/// Makes `folder` and any missing parents. Returns those it made, innermost first.
-std::vector<Path> make_folders(Storage& storage, const Path& folder);
+/// Whether there is a folder at `path`. Throws kAlreadyExists if there is something else.
+bool is_folder_or_free(Storage& storage, const Path& path);
 
-/// Makes the names of `paths` durable.
-void sync_parents(Storage& storage, const std::vector<Path>& paths);
+/// Whether Storage::move may have given `from` its new name, although it threw `error`.
+bool may_have_moved(Storage& storage, const Path& from, const Error& error);
 
 /// For cleaning up after an error, which must not be replaced by another.
 void remove_quietly(Storage& storage, const std::vector<Path>& paths);

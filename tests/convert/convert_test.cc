@@ -32,7 +32,7 @@ class Convert : public testing::Test {
   }
 
   TempFolder folder_;
-  std::shared_ptr<Storage> posix_ = posix_storage();
+  std::shared_ptr<FileSystem> posix_ = posix_storage();
   std::shared_ptr<Storage> storage_ = posix_;
   Checkpointer checkpointer_;
 };

@@ -34,7 +34,7 @@ def test_cpack_makes_a_package_that_works_wherever_it_is_unpacked(tmp_path):
 
 
 def test_a_build_without_cuda_or_mpi_works_and_says_what_it_lacks(tmp_path):
-    parts = ["CUDA", "MPI", "TOOLS", "PYTHON", "EXAMPLES", "TESTS"]
+    parts = ["CUDA", "MPI", "S3", "TOOLS", "PYTHON", "EXAMPLES", "TESTS"]
     off = [f"-DSHARDKEEP_{part}=OFF" for part in parts]
     run("cmake", "-S", ROOT, "-B", BUILD.parent / "bare", "--preset=release", *off)
     run("cmake", "--build", BUILD.parent / "bare", "--parallel", os.cpu_count())

@@ -29,11 +29,12 @@ class CountedFile final : public ReadableFile {
   void read(std::int64_t offset, std::span<std::byte> buffer) const override {
     real_->read(offset, buffer);
   }
-  void read_direct(std::int64_t offset, std::span<std::byte> buffer) const override {
+  std::unique_ptr<Fence> read_direct(std::int64_t offset,
+                                     std::span<std::byte> buffer) const override {
     disk_.direct_bytes += std::ssize(buffer);
     if ((offset | reinterpret_cast<std::intptr_t>(buffer.data())) % kAlignment != 0)
       ++disk_.unaligned_reads;
-    real_->read_direct(offset, buffer);
+    return real_->read_direct(offset, buffer);
   }
 
  private:
@@ -43,8 +44,8 @@ class CountedFile final : public ReadableFile {
 
 class CountedStorage final : public ForwardingStorage {
  public:
-  std::unique_ptr<ReadableFile> open(const Path& path) override {
-    return std::make_unique<CountedFile>(ForwardingStorage::open(path), disk);
+  std::unique_ptr<ReadableFile> open_file(const Path& path) override {
+    return std::make_unique<CountedFile>(ForwardingStorage::open_file(path), disk);
   }
 
   Disk disk;

@@ -22,7 +22,7 @@ class Contender {
  public:
   using Work = std::function<void(Engine&)>;
 
-  explicit Contender(const std::shared_ptr<Storage>& disk)
+  explicit Contender(const std::shared_ptr<FileSystem>& disk)
       : engine_(single_process(),
                 faulty_storage(
                     [this](auto /*operation*/, const Path& /*path*/, std::int64_t /*bytes*/) {

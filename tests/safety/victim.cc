@@ -1,9 +1,10 @@
 // An MPI job that resumes a run, checks what it got, and saves until it is struck.
 // Usage: victim ROOT SAVES [SIGNAL MICROSECONDS RANK]
 // That rank, or each if it is -1, is sent the signal so long after the resume. ROOT.log gets a line
-// for each resume, commit and error.
+// for each resume, commit and error, or else the file that VICTIM_LOG names.
 
 #include <csignal>
+#include <cstdlib>
 #include <ctime>
 #include <fstream>
 
@@ -34,7 +35,8 @@ void strike_after(int signal, std::int64_t microseconds) {
 }
 
 void log(const std::string& root, const std::string& line) {
-  std::ofstream(root + ".log", std::ios::app) << line + "\n";
+  const char* named = std::getenv("VICTIM_LOG");  // NOLINT(concurrency-mt-unsafe)
+  std::ofstream(named != nullptr ? named : root + ".log", std::ios::app) << line + "\n";
 }
 
 void run(const std::vector<std::string>& arguments, int rank, int ranks) {

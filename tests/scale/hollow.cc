@@ -22,7 +22,7 @@ std::byte hole;
 /// Those of the batch that is being appended, by their offsets in it.
 thread_local std::map<std::int64_t, Bytes> values;
 
-class SparseFile final : public WritableFile {
+class SparseFile final : public OutputStream {
  public:
   explicit SparseFile(Path path)
       : path_(std::move(path)), file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL, 0666)) {
@@ -60,12 +60,12 @@ class HollowStorage final : public test::ForwardingStorage {
  public:
   explicit HollowStorage(std::function<void(const Path&)> opened) : opened_(std::move(opened)) {}
 
-  std::unique_ptr<WritableFile> create(const Path& path) override {
+  std::unique_ptr<OutputStream> create_file(const Path& path) override {
     return std::make_unique<SparseFile>(path);
   }
-  std::unique_ptr<ReadableFile> open(const Path& path) override {
+  std::unique_ptr<ReadableFile> open_file(const Path& path) override {
     opened_(path);
-    return ForwardingStorage::open(path);
+    return ForwardingStorage::open_file(path);
   }
   void sync_folder(const Path& /*folder*/) override {}
 

@@ -30,7 +30,7 @@ TEST_P(FileOnTmpfs, HoldsWhatWasAppendedAndNoMore) {
   std::mt19937 random(1);
   Bytes bytes(15 * kMiB);
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() | 1);
-  const auto file = posix_storage()->create(path_);
+  const auto file = posix_storage()->create_file(path_);
   std::size_t done = 0;
   // The ends lie on, just after and just before the starts of huge pages, and several apart.
   for (const std::size_t end :

@@ -70,7 +70,7 @@ class Posix : public testing::TestWithParam<WriteMode> {
   }
 
   TempFolder folder_;
-  std::shared_ptr<Storage> storage_ = posix_storage(GetParam());
+  std::shared_ptr<FileSystem> storage_ = posix_storage(GetParam());
   Engine engine_ = {single_process(), storage_, {}};
 };
 
@@ -98,7 +98,7 @@ TEST_P(Posix, AppendsOfAnyLengthsArriveInOrderByTheClose) {
   pool.reserve(16 << 20);
   std::mt19937 random(1);
   for (std::byte& byte : pool.memory()) byte = static_cast<std::byte>(random());
-  const auto file = storage_->create(folder_ / "file");
+  const auto file = storage_->create_file(folder_ / "file");
   std::size_t done = 0;
   for (const auto& pages : {std::vector{300, 1, 3}, {2}, {256}, {500, 70}, {257}}) {
     std::vector<ByteSpan> parts;

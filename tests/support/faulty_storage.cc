@@ -5,9 +5,9 @@
 namespace shardkeep::test {
 namespace {
 
-class Writable final : public WritableFile {
+class Writable final : public OutputStream {
  public:
-  Writable(std::unique_ptr<WritableFile> real, Path path, const Hook& hook)
+  Writable(std::unique_ptr<OutputStream> real, Path path, const Hook& hook)
       : real_(std::move(real)), path_(std::move(path)), hook_(hook) {}
 
   void append(std::span<const ByteSpan> parts) override {
@@ -27,7 +27,7 @@ class Writable final : public WritableFile {
   }
 
  private:
-  std::unique_ptr<WritableFile> real_;
+  std::unique_ptr<OutputStream> real_;
   Path path_;
   const Hook& hook_;
 };
@@ -50,16 +50,16 @@ class HookedReadable final : public ReadableFile {
   const Hook& hook_;
 };
 
-class FaultyStorage final : public Storage {
+class FaultyStorage final : public FileSystem {
  public:
-  FaultyStorage(Hook hook, std::shared_ptr<Storage> real)
+  FaultyStorage(Hook hook, std::shared_ptr<FileSystem> real)
       : hook_(std::move(hook)), real_(std::move(real)) {}
 
-  std::unique_ptr<WritableFile> create(const Path& path) override {
-    return std::make_unique<Writable>(before("create", path).create(path), path, hook_);
+  std::unique_ptr<OutputStream> create_file(const Path& path) override {
+    return std::make_unique<Writable>(before("create", path).create_file(path), path, hook_);
   }
-  std::unique_ptr<ReadableFile> open(const Path& path) override {
-    return std::make_unique<HookedReadable>(before("open", path).open(path), path, hook_);
+  std::unique_ptr<ReadableFile> open_file(const Path& path) override {
+    return std::make_unique<HookedReadable>(before("open", path).open_file(path), path, hook_);
   }
   std::unique_ptr<FileLock> create_locked(const Path& path) override {
     return before("create_locked", path).create_locked(path);
@@ -89,18 +89,18 @@ class FaultyStorage final : public Storage {
   void remove(const Path& path) override { before("remove", path).remove(path); }
 
  private:
-  Storage& before(std::string_view operation, const Path& path) {
+  FileSystem& before(std::string_view operation, const Path& path) {
     hook_(operation, path, 0);
     return *real_;
   }
 
   Hook hook_;
-  std::shared_ptr<Storage> real_;
+  std::shared_ptr<FileSystem> real_;
 };
 
 }  // namespace
 
-std::shared_ptr<Storage> faulty_storage(Hook hook, std::shared_ptr<Storage> real) {
+std::shared_ptr<FileSystem> faulty_storage(Hook hook, std::shared_ptr<FileSystem> real) {
   return std::make_shared<FaultyStorage>(std::move(hook), std::move(real));
 }
 

@@ -5,10 +5,14 @@
 namespace shardkeep::test {
 
 /// The real file system, for a stand-in to change a part of.
-class ForwardingStorage : public Storage {
+class ForwardingStorage : public FileSystem {
  public:
-  std::unique_ptr<WritableFile> create(const Path& path) override { return real_->create(path); }
-  std::unique_ptr<ReadableFile> open(const Path& path) override { return real_->open(path); }
+  std::unique_ptr<OutputStream> create_file(const Path& path) override {
+    return real_->create_file(path);
+  }
+  std::unique_ptr<ReadableFile> open_file(const Path& path) override {
+    return real_->open_file(path);
+  }
   std::unique_ptr<FileLock> create_locked(const Path& path) override {
     return real_->create_locked(path);
   }
@@ -26,7 +30,7 @@ class ForwardingStorage : public Storage {
   void remove(const Path& path) override { real_->remove(path); }
 
  private:
-  std::shared_ptr<Storage> real_ = posix_storage();
+  std::shared_ptr<FileSystem> real_ = posix_storage();
 };
 
 }  // namespace shardkeep::test

@@ -53,7 +53,7 @@ std::vector<std::vector<bool>> subsets(std::size_t things) {
 
 }  // namespace
 
-class SimulatedDisk::Writable final : public WritableFile {
+class SimulatedDisk::Writable final : public OutputStream {
  public:
   Writable(SimulatedDisk& disk, int node) : disk_(disk), node_(node) {}
 
@@ -193,13 +193,13 @@ void SimulatedDisk::sync(int node) {
   history_.push_back(tree_);
 }
 
-std::unique_ptr<WritableFile> SimulatedDisk::create(const Path& path) {
+std::unique_ptr<OutputStream> SimulatedDisk::create_file(const Path& path) {
   const std::lock_guard lock(mutex_);
   refuse_taken(path);
   return std::make_unique<Writable>(*this, add(path, {}));
 }
 
-std::unique_ptr<ReadableFile> SimulatedDisk::open(const Path& path) {
+std::unique_ptr<ReadableFile> SimulatedDisk::open_file(const Path& path) {
   const std::lock_guard lock(mutex_);
   const Node& node = tree_[existing(path)];
   if (node.is_folder) fail(ErrorCode::kStorage, "{} is not a file", quote(path));

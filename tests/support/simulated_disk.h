@@ -9,14 +9,14 @@
 #include <string>
 #include <vector>
 
-#include "storage/storage.h"
+#include "storage/posix/file_system.h"
 
 namespace shardkeep::test {
 
 /// From absolute paths to contents. A folder has none.
 using Image = std::map<Path, std::optional<std::string>>;
 
-class SimulatedDisk final : public Storage {
+class SimulatedDisk final : public FileSystem {
  public:
   explicit SimulatedDisk(const Image& image = {}) { reset(image); }
 
@@ -32,8 +32,8 @@ class SimulatedDisk final : public Storage {
   /// What it may hold if the power fails after so many of them. Last is what a process saw then.
   std::vector<Image> after_crash(std::size_t operations) const;
 
-  std::unique_ptr<WritableFile> create(const Path& path) override;
-  std::unique_ptr<ReadableFile> open(const Path& path) override;
+  std::unique_ptr<OutputStream> create_file(const Path& path) override;
+  std::unique_ptr<ReadableFile> open_file(const Path& path) override;
   std::unique_ptr<FileLock> create_locked(const Path& path) override;
   LockProbe probe_lock(const Path& path) override;
   std::optional<FileStatus> status(const Path& path) override;

@@ -32,15 +32,17 @@ LoadReport Load::run(State& asked, const Path& path, const std::optional<std::st
   State& state = renaming_ ? renaming_->stored() : asked;
   Call call = describe_call("load", state, path);
   if (bad_rename) call.error = bad_rename;
+  const bool is_auto = options_.replicas == LoadOptions::Replicas::kAuto;
   choose_replicas();
   call.options = describe(options_);
   if (!call.error) {
     call.error = error_from([&] {
       prepare_destinations();
-      provide_pool();
+      provide_pool(0, storage().profile(folder_).request_bytes);
     });
   }
   group_.open(call);
+  if (is_auto && ranks_ > 1 && is_remote()) options_.replicas = LoadOptions::Replicas::kReadOnce;
 
   open(version);
   open_directory();
@@ -258,6 +260,7 @@ void Load::add_value(const Reading& reading) {
 /// Finds missing, short and foreign files, and ties that do not hold, while the destinations are
 /// still as they were.
 void Load::check_files(Monitor& monitor) {
+  reader_->open_ahead([&] { monitor.advance(); });
   for (const Reading& reading : readings_) {
     if (reading.twin) {
       check_tie(layout(), reading, readings_[*reading.twin], *reader_, workspace_->staging(false),
@@ -268,6 +271,7 @@ void Load::check_files(Monitor& monitor) {
     monitor.advance();
   }
   readings_ = std::vector<Reading>();
+  reader_->check_ahead(fetches_, [&] { monitor.advance(); });
   for (const std::size_t i : storage_order(fetches_)) {
     reader_->check(fetches_[i]);
     if (shares_chunks()) chunk_exchange_.survey(i, fetches_[i], reader_->chunk_shape(fetches_[i]));
@@ -278,7 +282,7 @@ void Load::check_files(Monitor& monitor) {
 /// Ranks that read the same bytes get them from the page cache, once one of them has. A rank that
 /// wants no more than an even share of its tensors is taken to have no such company.
 bool Load::seems_sole_reader() const {
-  if (options_.replicas == LoadOptions::Replicas::kReadOnce) return true;
+  if (options_.replicas == LoadOptions::Replicas::kReadOnce || is_remote()) return true;
   double whole = 0;
   double own = 0;
   for (const LocalEntry& local : layout().entries()) {
@@ -315,6 +319,7 @@ void Load::read_shared_chunks(Monitor& monitor) {
   MemorySink sink(fetches_, workspace_->devices(), lease_);
   Staging staging = workspace_->staging(false);
   staging.memory = staging.memory.first(staging.memory.size() - ChunkExchange::room_in(staging));
+  if (is_remote() && scan->try_direct_io()) staging.pace = Staging::Pace::kDeep;
   run_pipeline(*scan, *scan, sink, staging, monitor);
 }
 

@@ -47,6 +47,7 @@ class Load final : public Opening {
   void share_chunks();
 
   void let_go() noexcept override;
+  bool is_remote() const { return storage().profile(folder_).is_remote; }
   void choose_replicas();
   void check_destinations() const;
   void prepare_destinations();

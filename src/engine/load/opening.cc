@@ -60,6 +60,10 @@ void Opening::expect(const std::string& version) const {
 }
 
 void Opening::identify(Monitor& /*monitor*/) {
+  if (auto guessed = native::guess_manifest(storage(), folder_)) {
+    manifest_ = *std::move(guessed);
+    return;
+  }
   format_ = detect_format(storage(), folder_);
   if (format_ == Format::kShardkeep) {
     manifest_ = native::read_manifest(storage(), folder_);

@@ -12,7 +12,7 @@ namespace {
 
 Path checked_root(const Path& root) {
   if (root.empty()) fail(ErrorCode::kInvalidArgument, "the root of a Manager is empty");
-  return std::filesystem::absolute(resolve_path(root));  // The program may change its directory.
+  return absolute_path(resolve_path(root));  // The program may change its directory.
 }
 
 }  // namespace

@@ -50,7 +50,8 @@ class Pipeline {
   }
 
  private:
-  /// A batch in flight. It waits in filled_, or waits to be appended, or one worker has it.
+  /// A batch in flight, whose fences end any reads into it when they are destroyed. It waits in
+  /// filled_, or waits to be appended, or one worker has it.
   struct Slot {
     std::span<std::byte> buffer;
     Batch batch = {};
@@ -114,7 +115,10 @@ class Pipeline {
     Slot& slot = *filled_.front();
     filled_.pop_front();
     unlocked(mutex_, [&] {
-      wait_for(slot.fences);
+      if (!slot.fences.empty()) {
+        wait_for(slot.fences);
+        source_.complete(slot.batch, scratch);
+      }
       slot.fences = sink_.take(slot.batch, scratch);
     });
     slot.to_append = true;

@@ -29,6 +29,8 @@ struct Staging {
   std::int64_t batch_bytes = 512 << 10;
   std::int64_t scratch_bytes = kMaxBlockBytes;
   Pace pace = Pace::kCached;
+  /// Another part of the pool, for the file that is being written. See NewFile.
+  std::span<std::byte> parts = {};
 };
 
 /// The threads that suit this process, if `requested` is 0.

@@ -14,6 +14,11 @@ constexpr std::int64_t kStreamingPool = 64 * kMiB;
 /// Disks and copy engines like long requests, and gain little beyond this.
 constexpr std::int64_t kLargestBatch = 4 * kMiB;
 
+/// One connection to an object store is slow, so a pool that the user has sized is put to use.
+constexpr std::int64_t kUsualRequests = 7;
+constexpr std::int64_t kMostRequests = 32;
+constexpr std::int64_t kBesideRequests = 8 * kMiB;
+
 /// As good as never, and still safe to add to a time point.
 constexpr Duration kLongestTimeout = std::chrono::years(100);
 
@@ -83,11 +88,15 @@ std::int64_t Workspace::allowance() const {
   return std::max(share, kSmallestPool);
 }
 
-std::vector<std::string> Workspace::provide_pool(std::int64_t bytes_to_hold) {
+std::vector<std::string> Workspace::provide_pool(std::int64_t bytes_to_hold,
+                                                 std::int64_t request_bytes) {
   std::vector<std::string> warnings;
   const std::int64_t to_hold =
       bytes_to_hold > 0 ? pool_to_hold(bytes_to_hold, options_.threads) : 0;
-  const std::int64_t wanted = std::max(kStreamingPool, to_hold);
+  request_bytes_ = request_bytes;
+  for_requests_ = request_bytes * (options_.staging_bytes == 0 ? kUsualRequests : kMostRequests);
+  const std::int64_t wanted =
+      std::max(kStreamingPool, for_requests_ + std::max(to_hold, kBesideRequests));
   const std::int64_t had = std::ssize(pool_.memory());
   if (wanted > had) {
     std::int64_t size = whole_pages(std::min(wanted, allowance()));
@@ -111,22 +120,49 @@ std::vector<std::string> Workspace::provide_pool(std::int64_t bytes_to_hold) {
   return warnings;
 }
 
-Staging Workspace::staging(bool direct_io) const {
-  const std::int64_t size = std::min(std::ssize(pool_.memory()), kStreamingPool);
-  Staging staging = {pool_.memory().first(size), options_.threads};
+Staging Workspace::stream_through(std::span<std::byte> memory, bool direct_io) const {
+  Staging staging = {memory, options_.threads};
   if (direct_io || devices_.any_in_use()) {
-    staging.batch_bytes = std::clamp(whole_pages(size / 8), kMaxBlockBytes, kLargestBatch);
+    staging.batch_bytes =
+        std::clamp(whole_pages(std::ssize(memory) / 8), kMaxBlockBytes, kLargestBatch);
     staging.pace = Staging::Pace::kDeep;
   }
   return staging;
 }
 
+Staging Workspace::staging(bool direct_io) const {
+  const std::int64_t most = std::max(kStreamingPool, direct_io ? for_requests_ : 0);
+  return stream_through(pool_.memory().first(std::min(std::ssize(pool_.memory()), most)),
+                        direct_io);
+}
+
+/// Where the pool is too small for both, requests get up to half of it.
+std::int64_t Workspace::room_for_requests(std::int64_t rest_wanted) const {
+  if (request_bytes_ == 0) return 0;
+  const std::int64_t size = std::ssize(pool_.memory());
+  const std::int64_t room =
+      std::max(size - rest_wanted, std::min(size / 2, kUsualRequests * request_bytes_));
+  return std::min(room, for_requests_) / request_bytes_ * request_bytes_;
+}
+
+Staging Workspace::staging_to_write(bool direct_io) const {
+  const std::int64_t for_parts = room_for_requests(kSmallestPool);
+  const std::span rest = pool_.memory().subspan(for_parts);
+  Staging staging =
+      stream_through(rest.first(std::min(std::ssize(rest), kStreamingPool)), direct_io);
+  staging.parts = pool_.memory().first(for_parts);
+  return staging;
+}
+
 Staging Workspace::staging_to_hold(std::int64_t bytes) const {
-  const std::int64_t eighth = whole_pages(std::ssize(pool_.memory()) / 8);
-  return {.memory = pool_.memory(),
+  const std::int64_t for_parts = room_for_requests(pool_to_hold(bytes, options_.threads));
+  const std::span rest = pool_.memory().subspan(for_parts);
+  const std::int64_t eighth = whole_pages(std::ssize(rest) / 8);
+  return {.memory = rest,
           .threads = options_.threads,
           .batch_bytes = std::clamp(eighth, kMaxBlockBytes, batch_to_hold(bytes)),
-          .pace = Staging::Pace::kFillFirst};
+          .pace = Staging::Pace::kFillFirst,
+          .parts = pool_.memory().first(for_parts)};
 }
 
 }  // namespace shardkeep

@@ -38,13 +38,17 @@ class Workspace {
   void prepare(const Layout& layout);
 
   /// Grows the pool to stream through and, as far as it may, to hold `bytes_to_hold` at once. Pins
-  /// it if there are device views. Returns any warnings.
-  std::vector<std::string> provide_pool(std::int64_t bytes_to_hold);
+  /// it if there are device views. `request_bytes` is the size of a remote storage's requests, or
+  /// 0. Returns any warnings.
+  std::vector<std::string> provide_pool(std::int64_t bytes_to_hold, std::int64_t request_bytes = 0);
   void release() noexcept;
   void abandon_pool() { pool_.abandon(); }
 
   /// To stream through a small part of the pool.
   Staging staging(bool direct_io) const;
+
+  /// Likewise, into a file.
+  Staging staging_to_write(bool direct_io) const;
 
   /// To get `bytes` out of the caller's memory as soon as can be.
   Staging staging_to_hold(std::int64_t bytes) const;
@@ -56,12 +60,16 @@ class Workspace {
  private:
   void shed_unsafe_pool() noexcept;
   std::int64_t allowance() const;
+  Staging stream_through(std::span<std::byte> memory, bool direct_io) const;
+  std::int64_t room_for_requests(std::int64_t rest_wanted) const;
 
   std::shared_ptr<Storage> storage_;
   Options options_;
   int ranks_on_host_;
   Devices devices_;
   StagingPool pool_;
+  std::int64_t request_bytes_ = 0;  ///< Of the current call, as is the next.
+  std::int64_t for_requests_ = 0;   ///< What it would like to have in flight.
 };
 
 }  // namespace shardkeep

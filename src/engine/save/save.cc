@@ -79,7 +79,8 @@ void Save::use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes
 
 void Save::prepare_outgoing(const State& state) {
   outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_, compress_);
-  provide_pool(async_ ? outgoing_->bytes : 0);
+  provide_pool(async_ ? outgoing_->bytes : 0,
+               storage().profile(folder_).part_bytes(outgoing_->bytes));
 }
 
 bool Save::replicas_differ() {
@@ -252,18 +253,20 @@ void Save::prepare_folder(Monitor& monitor) {
 }
 
 void Save::write_data(Monitor& monitor) {
+  const Staging to_hold = workspace_->staging_to_hold(outgoing_->bytes);
+  const std::span parts = async_ ? to_hold.parts : workspace_->staging_to_write(false).parts;
   const auto create = [&](const std::string& name) {
-    await_file({folder_}, monitor);
-    return storage().create(folder_ / name);
+    if (!storage().profile(folder_).is_remote) await_file({folder_}, monitor);
+    return storage().create(folder_ / name, {outgoing_->bytes, parts});
   };
   try {
     native::DataWriter writer(create, id_, rank_, std::move(outgoing_->pieces));
-    pool_peak_ = async_ ? run_pipeline(writer, *capture_, writer,
-                                       workspace_->staging_to_hold(outgoing_->bytes), monitor)
+    pool_peak_ = async_ ? run_pipeline(writer, *capture_, writer, to_hold, monitor)
                         : run_pipeline(writer, *source_, writer,
-                                       workspace_->staging(writer.is_direct()), monitor);
-    lease_
-        .check();  // Had the caller given up waiting, a device copy might have seen a later state.
+                                       workspace_->staging_to_write(writer.is_direct()), monitor);
+    pool_peak_ += std::min(std::ssize(parts), outgoing_->bytes);
+    // Had the caller given up waiting, a device copy might have seen a later state.
+    lease_.check();
     own_file_ = writer.finish();
   } catch (...) {
     if (capture_) capture_->close();  // The caller need not wait for the other ranks to hear of it.

@@ -36,10 +36,7 @@ std::string Publisher::data_name(std::size_t rank) const {
 Path Publisher::draft() const { return folder_ / (std::string(kDraftPrefix) + id_); }
 
 void Publisher::check() const {
-  const auto status = storage_.status(folder_);
-  if (!status) return;
-  if (!status->is_folder)
-    fail(ErrorCode::kAlreadyExists, "{} exists and is not a folder", quote(folder_));
+  if (!is_folder_or_free(storage_, folder_)) return;
   for (const std::string& name : sorted_names(storage_, folder_)) {
     const bool is_common = std::ranges::count(kCommonNames, name) > 0;
     if (name == native::kManifestName || name == native::kSpareName || is_common) {
@@ -55,7 +52,8 @@ void Publisher::check() const {
 }
 
 void Publisher::prepare() {
-  made_folders_ = make_folders(storage_, folder_);
+  made_folders_ = storage_.make_folders(folder_);
+  error_from([&] { storage_.abort_unfinished(folder_, kDataSuffix); });
   for (const std::string& name : sorted_names(storage_, folder_)) {
     const bool is_dcps = name.ends_with(kDataSuffix) || is_rank_metadata_name(name);
     if (is_dcps && (overwrite_ || is_leftover(name))) old_files_.push_back(name);
@@ -64,8 +62,6 @@ void Publisher::prepare() {
 
 void Publisher::stage(const Metadata& metadata) {
   write_file(storage_, draft(), encode_metadata(metadata));
-  sync_parents(storage_, made_folders_);
-  storage_.sync_folder(folder_);
 }
 
 std::vector<std::string> Publisher::publish(const FileChanges& companions) {
@@ -73,9 +69,10 @@ std::vector<std::string> Publisher::publish(const FileChanges& companions) {
   if (overwrite_) weights.leaving = hub::weight_files(storage_, folder_);
   std::vector<std::string> warnings;
   if (companions.empty() && weights.leaving.empty()) {
-    storage_.rename(draft(), folder_ / kMetadataName, overwrite_);
-    renamed_ = true;
-    storage_.sync_folder(folder_);
+    const auto error =
+        error_from([&] { storage_.move(draft(), folder_ / kMetadataName, overwrite_); });
+    moved_ = !error || may_have_moved(storage_, draft(), *error);
+    if (error) throw Error(*error);
   } else {
     for (const std::string& name : sorted_names(storage_, folder_)) {
       if (is_rank_metadata_name(name)) weights.leaving.push_back(name);

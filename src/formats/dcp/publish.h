@@ -9,7 +9,8 @@
 namespace shardkeep::dcp {
 
 /// Puts a new checkpoint in place. Its data files have names of their own, so they stand beside any
-/// old ones until the metadata is renamed. Call `prepare`, write them, `stage`, and `publish`.
+/// old ones until the metadata is moved into place. Call `prepare`, write them, `stage`, and
+/// `publish`.
 class Publisher {
  public:
   /// `id` is random.
@@ -27,7 +28,7 @@ class Publisher {
   /// What fails once the new checkpoint stands is returned as a warning.
   std::vector<std::string> publish(const FileChanges& companions);
 
-  bool may_have_published() const { return renamed_ || replacement_.is_committed(); }
+  bool may_have_published() const { return moved_ || replacement_.may_be_committed(); }
 
   /// Removes whatever is not published. It does not throw.
   void abandon();
@@ -43,7 +44,7 @@ class Publisher {
   Replacement replacement_;
   std::vector<Path> made_folders_;
   std::vector<std::string> old_files_;
-  bool renamed_ = false;
+  bool moved_ = false;  ///< Perhaps.
 };
 
 }  // namespace shardkeep::dcp

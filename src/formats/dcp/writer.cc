@@ -88,8 +88,7 @@ void Writer::append(std::span<const Batch* const> batches) {
 }
 
 std::vector<Span> Writer::finish() {
-  file_->sync();
-  file_->close();
+  file_->finish();
   return std::move(spans_);
 }
 

@@ -32,7 +32,7 @@ SmallItem encode_item(const Value& value);
 /// calls to `add_tensor`.
 class Writer final : public SlabBatcher, public Sink {
  public:
-  Writer(Storage& storage, const Path& path) : file_(storage.create(path)) {}
+  explicit Writer(std::unique_ptr<WritableFile> file) : file_(std::move(file)) {}
 
   void add_small(const SmallItem& item);
 
@@ -42,7 +42,7 @@ class Writer final : public SlabBatcher, public Sink {
   Fences take(Batch& batch, std::span<std::byte> scratch) override;
   void append(std::span<const Batch* const> batches) override;
 
-  /// After the last batch: syncs and closes. Returns the places of all items, in order.
+  /// After the last batch: finishes the file. Returns the places of all items, in order.
   std::vector<Span> finish();
 
  private:

@@ -11,7 +11,8 @@ Index read_part(Storage& storage, const Path& folder, const Manifest& manifest, 
   const std::string name = index_name(manifest.save_id, part);
   const IndexPart& expected = manifest.index[part];
   const Bytes bytes = read_bytes(
-      *open_file_of(storage, folder, manifest.save_id, name, expected.length), 0, expected.length);
+      *open_file_of(storage, folder, manifest.save_id, name, expected.length, expected.length), 0,
+      expected.length);
   return parsing(folder / name, [&] {
     if (checksum(bytes) != expected.checksum) fail(ErrorCode::kCorrupt, "its checksum is wrong");
     Index index = decode_index(bytes);

@@ -27,11 +27,7 @@ Commit::Commit(Storage& storage, Path folder, std::string save_id, bool overwrit
       overwrite_(overwrite) {}
 
 void Commit::check() {
-  const auto status = storage_.status(folder_);
-  if (!status) return;
-  if (!status->is_folder)
-    fail(ErrorCode::kAlreadyExists, "{} exists and is not a folder", quote(folder_));
-  check_destination();
+  if (is_folder_or_free(storage_, folder_)) check_destination();
 }
 
 // Until the claim is locked, another job may take it or the empty folder for the waste of a crash.
@@ -39,10 +35,15 @@ std::vector<std::string> Commit::prepare() {
   constexpr int kMostTries = 4;
   for (int tries = 1;; ++tries) {
     try {
-      const std::vector<Path> made = make_folders(storage_, folder_);
+      const std::vector<Path> made = storage_.make_folders(folder_);
       if (made.size() > made_folders_.size()) made_folders_ = made;
       auto warnings = made.empty() ? check_destination() : std::vector<std::string>();
       claim_ = storage_.create_locked(folder_ / claim_name(save_id_));
+      if (!storage_.orders_commits(folder_)) {
+        warnings.push_back(fmt::format(
+            "the store of {} ignores conditional writes, so only one job at a time may save there",
+            quote(folder_)));
+      }
       return warnings;
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kNotFound || tries == kMostTries) throw;
@@ -82,7 +83,10 @@ std::vector<std::string> Commit::check_destination() {
 
 void Commit::inspect_existing_manifest() {
   replaced_id_.reset();
-  const auto error = error_from([&] { replaced_id_ = read_manifest(storage_, folder_).save_id; });
+  Committed stored;
+  const auto error =
+      error_from([&] { replaced_id_ = read_manifest(storage_, folder_, stored).save_id; });
+  replaced_ = stored.path.empty() ? std::nullopt : std::optional(std::move(stored));
   replaced_is_damaged_ = error && error->code() == ErrorCode::kCorrupt;
   if (error && !replaced_is_damaged_ && error->code() != ErrorCode::kNotFound) {
     fail(error->code(), "will not replace what is in {}: {}", quote(folder_), *error);
@@ -93,14 +97,19 @@ void Commit::check_claim() const {
   if (!storage_.status(folder_ / claim_name(save_id_))) refuse_swept(folder_);
 }
 
+Proposal Commit::proposal() const {
+  return {.path = folder_ / kManifestName,
+          .draft = folder_ / pending_manifest_name(save_id_),
+          .bytes = manifest_,
+          .may_replace = overwrite_,
+          .seen = replaced_ ? &*replaced_ : nullptr};
+}
+
 void Commit::stage(const Manifest& manifest) {
-  sync_parents(storage_, made_folders_.empty() ? std::vector<Path>{folder_} : made_folders_);
   manifest_ = encode_manifest(manifest);
-  write_file(storage_, folder_ / pending_manifest_name(save_id_), manifest_);
+  storage_.stage(proposal());
   check_claim();
-  storage_.sync_folder(folder_);
   if (!overwrite_) return;
-  if (const auto spare = read_spare(storage_, folder_)) retire_spare(*spare, true);
   const std::optional<std::string> found = replaced_id_;
   inspect_existing_manifest();  // Another job may have saved here meanwhile.
   if (spares_newcomer_ && replaced_id_ && replaced_id_ != found) refuse_existing(folder_);
@@ -108,10 +117,11 @@ void Commit::stage(const Manifest& manifest) {
 
 void Commit::publish() {
   try {
-    rename_into_place();
+    storage_.commit(proposal());
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::kUnsupported) throw;
-    copy_into_place();
+    if (error.code() == ErrorCode::kNotFound) refuse_swept(folder_);
+    if (error.code() == ErrorCode::kAlreadyExists && !overwrite_) refuse_existing(folder_);
+    throw;
   }
   if (!superseded_.empty()) remove_superseded();
   claim_.reset();
@@ -121,62 +131,13 @@ void Commit::publish() {
 // A file that has been written since this save began is not part of the older model.
 void Commit::remove_superseded() {
   const auto began = storage_.status(folder_ / claim_name(save_id_)).value_or(FileStatus()).changed;
-  std::erase_if(superseded_, [&](const std::string& name) {
+  std::vector<Path> files;
+  for (const std::string& name : superseded_) {
     const auto status = storage_.status(folder_ / name);
-    return !status || status->is_folder || (began && status->changed > began);
-  });
-  for (const std::string& name : superseded_) storage_.remove(folder_ / name);
-  storage_.sync_folder(folder_);
-}
-
-void Commit::rename_into_place() {
-  try {
-    storage_.rename(folder_ / pending_manifest_name(save_id_), folder_ / kManifestName, overwrite_);
-  } catch (const Error& error) {
-    const bool is_taken = error.code() == ErrorCode::kAlreadyExists;
-    if (!is_taken && error.code() != ErrorCode::kNotFound) throw;
-    // NFS repeats a request whose reply was lost, and then trips over what it did itself.
-    std::string standing;
-    const auto unread = error_from([&] { standing = read_manifest(storage_, folder_).save_id; });
-    if (unread && unread->code() == ErrorCode::kStorage) throw Error(*unread);
-    if (standing != save_id_ && is_taken) refuse_existing(folder_);
-    if (standing != save_id_) throw;
+    if (status && !status->is_folder && !(began && status->changed > began))
+      files.push_back(folder_ / name);
   }
-  storage_.sync_folder(folder_);
-}
-
-// A spare that is whole counts before the manifest, so writing it is the commit. A sweep that
-// looked too early to see it has removed the pending manifest by then.
-void Commit::copy_into_place() {
-  if (!overwrite_ && has_manifest(storage_, folder_)) refuse_existing(folder_);
-  if (storage_.status(folder_ / kSpareName)) storage_.remove(folder_ / kSpareName);  // Torn.
-  write_file(storage_, folder_ / kSpareName, manifest_);
-  storage_.sync_folder(folder_);
-  if (!storage_.status(folder_ / pending_manifest_name(save_id_))) {
-    drop_spare();
-    refuse_swept(folder_);
-  }
-  try {
-    retire_spare(manifest_, overwrite_);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kAlreadyExists) throw;
-    if (overwrite_) fail(ErrorCode::kStorage, "another job is saving here: {}", error);
-    drop_spare();
-    refuse_existing(folder_);
-  }
-  remove_quietly(storage_, {folder_ / pending_manifest_name(save_id_)});
-}
-
-void Commit::retire_spare(ByteSpan bytes, bool replace) {
-  if (replace) storage_.remove(folder_ / kManifestName);
-  write_file(storage_, folder_ / kManifestName, bytes);
-  storage_.sync_folder(folder_);
-  drop_spare();
-}
-
-void Commit::drop_spare() {
-  storage_.remove(folder_ / kSpareName);
-  storage_.sync_folder(folder_);
+  storage_.erase(files);
 }
 
 Leftovers Commit::leftovers() const {
@@ -192,6 +153,7 @@ Leftovers Commit::leftovers() const {
 
 void Commit::abandon() {
   claim_.reset();
+  error_from([&] { storage_.abort_unfinished(folder_, save_id_); });
   error_from([&] { remove_files_of(storage_, folder_, save_id_, [] {}); });
   remove_quietly(storage_, made_folders_);
 }

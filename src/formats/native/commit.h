@@ -31,7 +31,7 @@ class Commit {
   /// Throws if another job has swept this save. See sweep.h.
   void check_claim() const;
 
-  /// Once all other files are synced: makes their names and the new manifest durable, unpublished.
+  /// Once all other files are finished: writes the new manifest, where no reader looks yet.
   void stage(const Manifest& manifest);
 
   /// The moment of commit, after which it removes a model in another format that it replaces. If it
@@ -53,10 +53,7 @@ class Commit {
   void inspect_existing_manifest();
   std::vector<std::string> check_destination();
   void remove_superseded();
-  void rename_into_place();
-  void copy_into_place();
-  void retire_spare(ByteSpan bytes, bool replace);
-  void drop_spare();
+  Proposal proposal() const;
 
   Storage& storage_;
   const Path folder_;
@@ -68,6 +65,7 @@ class Commit {
   std::unique_ptr<FileLock> claim_;
   std::vector<std::string> superseded_;  ///< See superseded.h.
   Bytes manifest_;
+  std::optional<Committed> replaced_;
   std::optional<std::string> replaced_id_;
   bool replaced_is_damaged_ = false;
 };

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+#include <set>
 
+#include "base/parallel.h"
 #include "codec/value_codec.h"
 #include "formats/damage.h"
-#include "formats/file_cache.h"
 #include "formats/native/footer.h"
 #include "formats/native/manifest.h"
+#include "storage/file_cache.h"
 #include "storage/files.h"
 #include "tensor/grid.h"
 
@@ -16,6 +18,11 @@ namespace shardkeep::native {
 namespace {
 
 using Page = std::vector<StoredRange>;
+
+/// A footer or a page that is lost from the cache costs a round trip, and an open object costs no
+/// descriptor.
+constexpr std::int64_t kRemoteCacheBytes = 8 << 20;
+constexpr std::int64_t kRemoteOpenFiles = 4096;
 
 class DataReader final : public Reader {
  public:
@@ -25,8 +32,13 @@ class DataReader final : public Reader {
         folder_(std::move(folder)),
         save_id_(std::move(save_id)),
         files_(std::move(files)),
-        footers_(cache_bytes),
-        pages_(cache_bytes) {}
+        profile_(storage.profile(folder_)),
+        cache_bytes_(profile_.is_remote ? kRemoteCacheBytes : cache_bytes),
+        open_(profile_.is_remote ? kRemoteOpenFiles : kMaxOpenFiles),
+        footers_(cache_bytes_),
+        pages_(cache_bytes_) {}
+
+  bool is_remote() const { return profile_.is_remote; }
 
   Piece bytes_of_value(const Piece& piece) override {
     const auto contents = footer(piece.file);
@@ -42,18 +54,41 @@ class DataReader final : public Reader {
 
   std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) override;
 
-  void check(const Fetch& fetch) override {
-    const auto contents = footer(fetch.piece.file);
-    const ChunkedPiece& piece = locate(fetch, *contents);
-    const Grid grid(fetch.piece.box, piece.chunk_shape);
-    std::int64_t checked = -1;
-    for (const BoxView& target : fetch.targets) {
-      for (const std::int64_t number : grid.overlapping(target.box)) {
-        const std::int64_t listed_in = (piece.first_chunk + number) / contents->chunks_per_page;
-        if (std::exchange(checked, listed_in) != listed_in)
-          page(fetch.piece.file, *contents, listed_in);
-      }
+  void open_ahead(const std::function<void()>& tick) override {
+    if (!is_remote()) return;
+    std::vector<std::uint64_t> ids;
+    std::int64_t bytes = 0;
+    for (const auto& [id, row] : files_) {
+      if ((bytes += row.footer_length) <= cache_bytes_) ids.push_back(id);
     }
+    parallel_for(ids.size(), profile_.requests_in_flight, [&](std::size_t i) {
+      footer(ids[i]);
+      tick();
+    });
+  }
+
+  void check_ahead(const std::vector<Fetch>& fetches, const std::function<void()>& tick) override {
+    if (!is_remote()) return;
+    std::set<std::pair<std::uint64_t, std::int64_t>> wanted;
+    std::int64_t bytes = 0;
+    for (const std::size_t i : storage_order(fetches)) {
+      if (bytes > cache_bytes_ / 2) break;
+      for_each_page_of(fetches[i], [&](const Footer& contents, std::int64_t number) {
+        if (wanted.emplace(fetches[i].piece.file, number).second)
+          bytes += contents.pages[number].length;
+      });
+    }
+    const std::vector places(wanted.begin(), wanted.end());
+    parallel_for(places.size(), profile_.requests_in_flight, [&](std::size_t i) {
+      page(places[i].first, *footer(places[i].first), places[i].second);
+      tick();
+    });
+  }
+
+  void check(const Fetch& fetch) override {
+    for_each_page_of(fetch, [&](const Footer& contents, std::int64_t number) {
+      page(fetch.piece.file, contents, number);
+    });
   }
 
   std::optional<Dims> chunk_shape(const Fetch& fetch) override {
@@ -76,7 +111,7 @@ class DataReader final : public Reader {
   std::shared_ptr<const ReadableFile> file(std::uint64_t id) {
     return open_.get(id, 1, [&] {
       return open_file_of(storage_, folder_, save_id_, record(id).name_in(save_id_),
-                          record(id).length);
+                          record(id).length, record(id).footer_length);
     });
   }
 
@@ -84,7 +119,7 @@ class DataReader final : public Reader {
     const DataFile& row = record(id);
     return footers_.get(id, row.footer_length, [&] {
       const std::int64_t data_length = row.length - row.footer_length;
-      const Bytes bytes = read_bytes(*file(id), data_length, row.footer_length);
+      const Bytes bytes = read_exactly(id, data_length, row.footer_length);
       return parsing(path(id), [&] {
         if (checksum(bytes) != row.footer_checksum) {
           fail(ErrorCode::kCorrupt, "the checksum of its footer is wrong");
@@ -97,7 +132,7 @@ class DataReader final : public Reader {
   std::shared_ptr<const Page> page(std::uint64_t id, const Footer& contents, std::int64_t number) {
     const StoredRange& place = contents.pages[number];
     return pages_.get({id, number}, place.length, [&] {
-      const Bytes bytes = read_bytes(*file(id), place.offset, place.length);
+      const Bytes bytes = read_exactly(id, place.offset, place.length);
       return parsing(path(id), [&] {
         if (checksum(bytes) != place.checksum) {
           fail(ErrorCode::kCorrupt, "the list of chunks at byte {} has the wrong checksum",
@@ -132,6 +167,29 @@ class DataReader final : public Reader {
            id);
     }
     return found->second;
+  }
+
+  /// The cache of a remote file would fetch the chunks around it too.
+  Bytes read_exactly(std::uint64_t id, std::int64_t offset, std::int64_t length) {
+    if (!is_remote()) return read_bytes(*file(id), offset, length);
+    Bytes bytes(length);
+    if (const auto fence = file(id)->read_direct(offset, bytes)) fence->wait();
+    return bytes;
+  }
+
+  /// Calls `visit` with the footer of `fetch`, and the number of each page that it needs.
+  template <typename Visit>
+  void for_each_page_of(const Fetch& fetch, const Visit& visit) {
+    const auto contents = footer(fetch.piece.file);
+    const ChunkedPiece& piece = locate(fetch, *contents);
+    const Grid grid(fetch.piece.box, piece.chunk_shape);
+    std::int64_t visited = -1;
+    for (const BoxView& target : fetch.targets) {
+      for (const std::int64_t number : grid.overlapping(target.box)) {
+        const std::int64_t listed_in = (piece.first_chunk + number) / contents->chunks_per_page;
+        if (std::exchange(visited, listed_in) != listed_in) visit(*contents, listed_in);
+      }
+    }
   }
 
   void check_padding(const DataFile& row) {
@@ -169,7 +227,9 @@ class DataReader final : public Reader {
   const Path folder_;
   const std::string save_id_;
   const FileTable files_;
-  FileCache<ReadableFile> open_{kMaxOpenFiles};
+  const StorageProfile profile_;
+  const std::int64_t cache_bytes_;
+  FileCache<ReadableFile> open_;
   FileCache<Footer> footers_;
   FileCache<Page, std::pair<std::uint64_t, std::int64_t>> pages_;
 };
@@ -181,6 +241,7 @@ class ChunkScan final : public Scan {
 
   // The cache reads ahead, so it is better for short runs of chunks.
   bool try_direct_io() override {
+    if (reader_.is_remote()) return direct_ = true;
     constexpr std::int64_t kLeastBytes = 32 << 20;
     std::map<std::uint64_t, std::int64_t> in_long_runs;  // By file.
     std::int64_t bytes = 0;
@@ -197,7 +258,7 @@ class ChunkScan final : public Scan {
     if (bytes < kLeastBytes || in_short_runs > bytes / 8) return false;
     const auto most =
         std::ranges::max_element(in_long_runs, {}, [](const auto& row) { return row.second; });
-    return direct_ = reader_.file(most->first)->is_cold();
+    return direct_ = aligned_ = reader_.file(most->first)->is_cold();
   }
 
   // Chunks that are neighbours in a file keep at least their distance in the buffer. For direct
@@ -209,50 +270,71 @@ class ChunkScan final : public Scan {
       block.offset = batch.size;
       if (!batch.blocks.empty() && are_neighbours(batch.blocks.back(), block)) {
         block.offset += block.file_offset - stored_end(batch.blocks.back());
-      } else if (direct_ && block.size() + kAlignment <= target_bytes) {
+      } else if (aligned_ && block.size() + kAlignment <= target_bytes) {
         block.offset = round_up(batch.size, kAlignment) + block.file_offset % kAlignment;
-      } else if (direct_ && !batch.blocks.empty()) {
+      } else if (aligned_ && !batch.blocks.empty()) {
         break;
       }
       if (!batch.add(std::move(block), target_bytes)) break;
     }
-    if (direct_) batch.size = round_up(batch.size, kAlignment);
+    if (aligned_) batch.size = round_up(batch.size, kAlignment);
     return batch;
   }
 
   Fences fill(Batch& batch, std::span<std::byte> scratch) override {
-    for (std::span<const Block> rest = batch.blocks; !rest.empty();) {
-      std::size_t count = 1;
-      while (count < rest.size() && are_neighbours(rest[count - 1], rest[count])) ++count;
-      read_as_one(batch, rest.first(count), scratch);
-      rest = rest.subspan(count);
-    }
-    return {};
+    Fences fences;
+    for_each_run(batch, [&](std::span<const Block> run) {
+      if (auto fence = read_as_one(batch, run)) fences.push_back(std::move(fence));
+    });
+    if (fences.empty()) complete(batch, scratch);
+    return fences;
+  }
+
+  void complete(Batch& batch, std::span<std::byte> scratch) override {
+    for_each_run(batch, [&](std::span<const Block> run) { unpack(batch, run, scratch); });
   }
 
  private:
+  template <typename Visit>
+  void for_each_run(const Batch& batch, const Visit& visit) const {
+    for (std::span<const Block> rest = batch.blocks; !rest.empty();) {
+      std::size_t count = 1;
+      while (count < rest.size() && are_neighbours(rest[count - 1], rest[count])) ++count;
+      visit(rest.first(count));
+      rest = rest.subspan(count);
+    }
+  }
+
   std::uint64_t file_of(const Block& block) const { return fetches_[block.item].piece.file; }
 
   static std::int64_t stored_end(const Block& block) {
     return block.file_offset + block.encoding.length;
   }
 
+  // It is not worth a request of its own to leave out a page that lies between two chunks.
   bool are_neighbours(const Block& first, const Block& second) const {
+    const std::int64_t widest_gap = reader_.is_remote() ? 4 * kAlignment : kAlignment;
     const std::int64_t gap = second.file_offset - stored_end(first);
-    return file_of(first) == file_of(second) && gap >= 0 && gap < kAlignment;
+    return file_of(first) == file_of(second) && gap >= 0 && gap < widest_gap;
+  }
+
+  std::unique_ptr<Fence> read_as_one(const Batch& batch, std::span<const Block> run) {
+    const auto file = reader_.file(file_of(run[0]));
+    const std::int64_t lead = aligned_ ? run[0].offset % kAlignment : 0;
+    const std::int64_t start = run[0].file_offset - lead;
+    std::int64_t length = stored_end(run.back()) - start;
+    if (aligned_) length = std::min(round_up(length, kAlignment), file->size() - start);
+    const std::span range = batch.buffer.subspan(run[0].offset - lead, length);
+    if (direct_) return file->read_direct(start, range);
+    file->read(start, range);
+    return nullptr;
   }
 
   // No chunk is read to later than its place, so from the last one back each can expand into that.
-  void read_as_one(const Batch& batch, std::span<const Block> run, std::span<std::byte> scratch) {
-    const auto file = reader_.file(file_of(run[0]));
-    const std::int64_t lead = direct_ ? run[0].offset % kAlignment : 0;
-    const std::int64_t start = run[0].file_offset - lead;
-    std::int64_t length = stored_end(run.back()) - start;
-    if (direct_) length = std::min(round_up(length, kAlignment), file->size() - start);
-    const std::span range = batch.buffer.subspan(run[0].offset - lead, length);
-    direct_ ? file->read_direct(start, range) : file->read(start, range);
+  void unpack(const Batch& batch, std::span<const Block> run, std::span<std::byte> scratch) const {
     const auto stored = [&](const Block& block) {
-      return range.subspan(block.file_offset - start, block.encoding.length);
+      return batch.buffer.subspan(run[0].offset + block.file_offset - run[0].file_offset,
+                                  block.encoding.length);
     };
     for (const Block& block : run) {
       if (checksum(stored(block)) != block.checksum) refuse(block, "has the wrong checksum");
@@ -313,6 +395,7 @@ class ChunkScan final : public Scan {
   const std::vector<std::size_t> order_;
   std::size_t started_ = 0;
   bool direct_ = false;
+  bool aligned_ = false;  ///< As direct reads from a disk have to be.
 
   // The current piece.
   std::size_t item_ = 0;

@@ -122,8 +122,7 @@ DataFile DataWriter::finish() {
   std::ranges::sort(footer_.pieces, {}, &ChunkedPiece::ordinal);
   const Bytes footer = encode_footer(footer_);
   file().append(std::array<ByteSpan, 2>{last_page, footer});
-  file().sync();
-  file().close();
+  file().finish();
   record_.footer_length = std::ssize(footer);
   record_.footer_checksum = checksum(footer);
   record_.length += std::ssize(last_page) + record_.footer_length;

@@ -41,7 +41,7 @@ class DataWriter final : public Batcher, public Sink {
   Fences take(Batch& batch, std::span<std::byte> scratch) override;
   void append(std::span<const Batch* const> batches) override;
 
-  /// After the last batch: adds the footer, syncs and closes.
+  /// After the last batch: adds the footer and finishes the file.
   DataFile finish();
 
  private:

@@ -11,7 +11,7 @@ namespace shardkeep::native {
 
 inline constexpr std::string_view kManifestName = "manifest";
 
-/// Where there is no rename, this stands in for the manifest while that is being written.
+/// On some mounts, this stands in for the manifest while that is being committed.
 inline constexpr std::string_view kSpareName = "manifest.new";
 
 std::string data_name(std::string_view save_id, std::uint64_t file_id);

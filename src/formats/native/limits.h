@@ -5,10 +5,12 @@
 
 #include <cstdint>
 
+#include "storage/files.h"
+
 namespace shardkeep::native {
 
 inline constexpr std::int64_t kMaxRanks = 1 << 20;
-inline constexpr std::int64_t kMaxManifestBytes = 32 << 20;
+inline constexpr std::int64_t kMaxManifestBytes = kMaxCommittedBytes;
 
 /// Of one index part, or one footer.
 inline constexpr std::int64_t kMaxTableBytes = 256 << 20;

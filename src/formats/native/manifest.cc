@@ -17,28 +17,17 @@ namespace {
 constexpr std::size_t kSealBytes = sizeof(std::uint64_t);
 constexpr std::int64_t kMaxStepNameBytes = 255;
 
-/// Whether `bytes` end with the checksum of the rest.
-bool is_sealed(ByteSpan bytes) {
-  if (bytes.size() < kSealBytes) return false;
-  std::uint64_t sum = 0;
-  std::memcpy(&sum, bytes.last(kSealBytes).data(), kSealBytes);
-  return checksum(bytes.first(bytes.size() - kSealBytes)) == sum;
-}
-
 bool has_files_of_a_save(Storage& storage, const Path& folder) {
   return has_name(storage, folder,
                   [](const std::string& name) { return save_id_of(name).has_value(); });
 }
 
-Manifest read_once(Storage& storage, const Path& folder) {
-  std::optional<Bytes> bytes = read_spare(storage, folder);
-  const Path path = folder / (bytes ? kSpareName : kManifestName);
-  if (!bytes) bytes = read_file(storage, path, kMaxManifestBytes);
-  return parsing(path, [&] {
-    if (!has_magic(*bytes, fb::ManifestIdentifier()) && has_files_of_a_save(storage, folder)) {
+Manifest read_once(Storage& storage, const Path& folder, Committed& stored) {
+  stored = storage.read_committed(folder / kManifestName, kMaxManifestBytes);
+  return parsing(stored.path, [&] {
+    if (!has_magic(stored.bytes, fb::ManifestIdentifier()) && has_files_of_a_save(storage, folder))
       fail(ErrorCode::kCorrupt, "it has no magic number");
-    }
-    return decode_manifest(*bytes);
+    return decode_manifest(stored.bytes);
   });
 }
 
@@ -62,9 +51,7 @@ Bytes encode_manifest(const Manifest& manifest) {
                                manifest.ranks, std::string(kRouting).c_str(), &parts, manifest.step,
                                abandoned.empty() ? nullptr : &abandoned, manifest.metric));
   Bytes bytes = finished_bytes(builder);
-  const std::uint64_t sum = checksum(bytes);
-  const ByteSpan trailer = std::as_bytes(std::span(&sum, 1));
-  bytes.insert(bytes.end(), trailer.begin(), trailer.end());
+  seal(bytes);
   return bytes;
 }
 
@@ -102,36 +89,40 @@ Manifest decode_manifest(ByteSpan bytes) {
   return manifest;
 }
 
-std::optional<Bytes> read_spare(Storage& storage, const Path& folder) {
-  if (!storage.status(folder / kSpareName)) return std::nullopt;
-  try {
-    Bytes bytes = read_file(storage, folder / kSpareName, kMaxManifestBytes);
-    if (is_sealed(bytes)) return bytes;
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kNotFound) throw;
-  }
-  return std::nullopt;
+bool has_manifest(Storage& storage, const Path& folder) {
+  return storage.has_committed(folder / kManifestName);
 }
 
-bool has_manifest(Storage& storage, const Path& folder) {
-  const auto is_there = [&] { return storage.status(folder / kManifestName).has_value(); };
-  return is_there() || read_spare(storage, folder) || is_there();  // The spare may just have gone.
+Manifest read_manifest(Storage& storage, const Path& folder, Committed& stored) {
+  try {
+    return read_once(storage, folder, stored);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kStorage || storage.profile(folder).is_remote) throw;
+    return read_once(storage, folder,
+                     stored);  // On some mounts, a commit may have been passing by.
+  }
 }
 
 Manifest read_manifest(Storage& storage, const Path& folder) {
+  Committed stored;
+  return read_manifest(storage, folder, stored);
+}
+
+std::optional<Manifest> guess_manifest(Storage& storage, const Path& folder) {
+  if (!storage.profile(folder).is_remote) return std::nullopt;
   try {
-    return read_once(storage, folder);
+    return read_manifest(storage, folder);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kStorage) throw;
-    return read_once(storage, folder);  // Without rename, a commit may have been passing by.
+    return std::nullopt;
   }
 }
 
 std::unique_ptr<ReadableFile> open_file_of(Storage& storage, const Path& folder,
                                            const std::string& save_id, const std::string& name,
-                                           std::int64_t length) {
+                                           std::int64_t length, std::int64_t tail_bytes) {
   try {
-    return open_member(storage, folder / name, length);
+    return open_member(storage, folder / name, length, tail_bytes);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kCorrupt) throw;
     const bool is_there = has_manifest(storage, folder);

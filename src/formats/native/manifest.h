@@ -47,17 +47,21 @@ Bytes encode_manifest(const Manifest& manifest);
 /// Throws kUnsupported for a foreign or newer file, and kCorrupt for a damaged one.
 Manifest decode_manifest(ByteSpan bytes);
 
-/// The bytes of the spare manifest, if it is there and whole. It is then the one that counts.
-std::optional<Bytes> read_spare(Storage& storage, const Path& folder);
-
 /// Whether a save has been committed in `folder`, however it has fared since.
 bool has_manifest(Storage& storage, const Path& folder);
 
 Manifest read_manifest(Storage& storage, const Path& folder);
 
+/// Likewise. `stored` gets the file, even if that is damaged.
+Manifest read_manifest(Storage& storage, const Path& folder, Committed& stored);
+
+/// On a remote storage, where each look takes a round trip, it pays to ask for the manifest before
+/// anything else. Nothing means that the folder must be examined.
+std::optional<Manifest> guess_manifest(Storage& storage, const Path& folder);
+
 /// As open_member, but throws kReplaced if the save `save_id` is no longer the one in `folder`.
 std::unique_ptr<ReadableFile> open_file_of(Storage& storage, const Path& folder,
                                            const std::string& save_id, const std::string& name,
-                                           std::int64_t length);
+                                           std::int64_t length, std::int64_t tail_bytes);
 
 }  // namespace shardkeep::native

@@ -16,17 +16,13 @@ Path folder_of(const Obsolete& save, const Path& new_folder) {
 }  // namespace
 
 void add_tombstone(Storage& storage, const Path& folder, const std::string& save_id) {
-  error_from([&] { storage.create(folder / tombstone_name(save_id))->close(); });
+  error_from([&] { storage.create_marker(folder / tombstone_name(save_id)); });
 }
 
 void withdraw(Storage& storage, const Path& folder, const std::string& save_id) {
   add_tombstone(storage, folder, save_id);
   storage.remove(folder / commit_marker_name(save_id));
-  storage.remove(folder / kManifestName);
-  storage.sync_folder(folder);
-  if (!storage.status(folder / kSpareName)) return;
-  storage.remove(folder / kSpareName);
-  storage.sync_folder(folder);
+  storage.withdraw(folder / kManifestName);
 }
 
 // The names are not gathered first, since there is one for each rank. Some file systems then skip

@@ -159,8 +159,7 @@ void RunUpdate::resume_retention(const Survey& survey, const Tick& tick,
   if (std::ranges::count(retention_.abandons, latest->id) > 0) return;
   const Path folder = root_ / latest->id.folder;
   if (storage_.status(folder / commit_marker_name(latest->id.save_id))) return;
-  if (read_spare(storage_, folder)) return;  // Its bytes cannot be made durable from here.
-  storage_.sync_folder(folder);
+  if (!storage_.settle(folder / kManifestName)) return;
   withdraw_expired(survey, latest->number, latest->metric, tick, leftovers);
   error_from([&] { write_commit_marker(folder, read_manifest(storage_, folder)); });
 }
@@ -185,7 +184,7 @@ void RunUpdate::add_dead_saves(std::int64_t step, const Tick& tick, Leftovers& l
 void RunUpdate::write_commit_marker(const Path& folder, const Manifest& manifest) const {
   const Path commit_marker = folder / commit_marker_name(manifest.save_id);
   if (manifest.abandoned.empty()) {
-    storage_.create(commit_marker)->close();
+    storage_.create_marker(commit_marker);
   } else {
     write_file(storage_, commit_marker, encode_manifest(manifest));
   }

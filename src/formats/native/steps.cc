@@ -6,6 +6,8 @@
 #include <set>
 
 #include "base/errors.h"
+#include "base/mutex.h"
+#include "base/parallel.h"
 #include "formats/detect.h"
 #include "formats/native/filenames.h"
 #include "formats/native/limits.h"
@@ -82,14 +84,16 @@ void examine_names(Storage& storage, const Path& folder, Candidate& found) {
 }
 
 void examine(Storage& storage, const Path& folder, Candidate& found) {
-  const auto status = storage.status(folder);
+  const std::optional<Manifest> guessed = guess_manifest(storage, folder);
+  const auto status = guessed ? FileStatus{.is_folder = true} : storage.status(folder);
   if (!status || !status->is_folder) return;
   Step& step = found.step;
   // What a link leads to may be another run's.
   const bool may_be_managed = !status->is_link && step.id.folder == step_name(step.number);
-  if (has_manifest(storage, folder)) {
+  if (guessed || has_manifest(storage, folder)) {
     Manifest manifest;
-    const auto error = error_from([&] { manifest = read_manifest(storage, folder); });
+    const auto error =
+        error_from([&] { manifest = guessed ? *guessed : read_manifest(storage, folder); });
     if (error && error->code() == ErrorCode::kNotFound) return;  // It has just been withdrawn.
     found.contents = Contents::kCheckpoint;
     step.is_native = true;
@@ -168,17 +172,20 @@ void Survey::abandon(const std::vector<StepId>& ids) {
 
 Survey survey_once(Storage& storage, const Path& root, const Tick& tick) {
   std::vector<Candidate> candidates = list_candidates(storage, root);
+  Mutex mutex;
   std::set<StepId> ids;
-  for (Candidate& found : candidates) {
+  parallel_for(candidates.size(), storage.profile(root).requests_in_flight, [&](std::size_t i) {
+    Candidate& found = candidates[i];
     const auto error = error_from([&] { examine(storage, root / found.step.id.folder, found); });
     if (error && error->code() != ErrorCode::kNotFound) {
       found.contents = Contents::kCheckpoint;
       found.step.fault_code = error->code();
       found.step.fault = error->what();
     }
+    const MutexLock lock(mutex);
     for (StepId& id : std::exchange(found.abandons, {})) ids.insert(std::move(id));
     tick();
-  }
+  });
   const std::vector<StepId> abandoned(ids.begin(), ids.end());
   const bool has_managed =
       std::ranges::any_of(candidates, [](const Candidate& found) { return found.step.is_managed; });

@@ -42,6 +42,7 @@ class Sweep {
         any_is_alive = true;
         continue;
       }
+      if (id != committed && files.has_claim) storage_.abort_unfinished(folder_, id);
       // A claim that is alone may be one that its save was about to lock, and will make again.
       if (id == committed || (files.other.empty() && !files.has_tombstone)) {
         if (probe) remove_(folder_ / claim_name(id));
@@ -56,10 +57,7 @@ class Sweep {
     if (const std::string late = committed_id(); std::erase(dead, late) > 0) {
       storage_.remove(folder_ / tombstone_name(late));
     }
-    // Whoever wrote or removed the manifest may have died before it made that durable. The bytes of
-    // a spare cannot be synced from here, so the save that it replaces has to stay.
-    if (dead.empty() || read_spare(storage_, folder_)) return {};
-    storage_.sync_folder(folder_);
+    if (dead.empty() || !storage_.settle(folder_ / kManifestName)) return {};
     if (!any_is_alive) remove_(folder_ / kSpareName);
     return dead;
   }

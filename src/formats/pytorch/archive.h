@@ -4,11 +4,11 @@
 #include <memory>
 #include <string>
 
-#include "formats/file_cache.h"
 #include "formats/pytorch/pickle.h"
 #include "formats/pytorch/tensors.h"
 #include "formats/pytorch/zip.h"
 #include "formats/stored_array.h"
+#include "storage/file_cache.h"
 
 namespace shardkeep::pytorch {
 

@@ -80,8 +80,8 @@ void Publisher::check_folder() const {
 }
 
 void Publisher::prepare() {
-  made_folders_ = make_folders(storage_, folder_);
-  leftovers_.assign(made_folders_.rbegin(), made_folders_.rend());
+  const std::vector<Path> made = storage_.make_folders(folder_);
+  leftovers_.assign(made.rbegin(), made.rend());
   for (std::size_t file = 0; file < tensors_by_file_.size(); ++file)
     leftovers_.push_back(draft(file));
 }
@@ -91,7 +91,7 @@ void Publisher::abandon() {
   leftovers_.clear();
 }
 
-bool Publisher::one_rename_replaces(const std::vector<std::string>& old) const {
+bool Publisher::one_move_replaces(const std::vector<std::string>& old) const {
   return std::ranges::all_of(old, [&](const std::string& name) {
     return form_ != Form::kRanks && !hub::is_rank_file_name(name) &&
            (name == kIndexName || name == final_name(0) || hub::is_model_file_name(name));
@@ -110,11 +110,19 @@ FileChanges Publisher::changes_from(const std::vector<std::string>& old) {
   return changes;
 }
 
+void Publisher::place(std::size_t file, const std::string& name) {
+  const auto error = error_from([&] { storage_.move(draft(file), folder_ / name, false); });
+  if (!error || may_have_moved(storage_, draft(file), *error)) leftovers_.push_back(folder_ / name);
+  if (error) throw Error(*error);
+}
+
 void Publisher::commit(const Path& draft, std::string_view name) {
-  storage_.rename(draft, folder_ / name, overwrite_);
-  leftovers_.clear();
-  renamed_ = true;
-  storage_.sync_folder(folder_);
+  const auto error = error_from([&] { storage_.move(draft, folder_ / name, overwrite_); });
+  if (!error || may_have_moved(storage_, draft, *error)) {
+    leftovers_.clear();
+    moved_ = true;
+  }
+  if (error) throw Error(*error);
   committed_ = true;
 }
 
@@ -129,17 +137,17 @@ Path Publisher::write_index(const std::vector<std::string>& names) {
 }
 
 void Publisher::commit_index(const std::vector<std::string>& names) {
-  const Path index = write_index(names);
-  storage_.sync_folder(folder_);
-  commit(index, kIndexName);
+  commit(write_index(names), kIndexName);
 }
 
 void Publisher::remove(const std::vector<std::string>& names,
                        const std::vector<std::string>& except) {
   const std::set kept(except.begin(), except.end());
+  std::vector<Path> files;
   for (const std::string& name : names) {
-    if (!kept.contains(name)) storage_.remove(folder_ / name);
+    if (!kept.contains(name)) files.push_back(folder_ / name);
   }
+  storage_.erase(files);
 }
 
 // The index is what commits. If the old shards have the names that the new ones want, the new ones
@@ -152,14 +160,13 @@ void Publisher::publish_shards(const std::vector<std::string>& old) {
   std::vector<std::string> names = usual;
   for (std::size_t file = 0; file < count; ++file) {
     if (taken) names[file].insert(names[file].rfind('.'), "-" + id_.substr(0, 8));
-    storage_.rename(draft(file), folder_ / names[file], false);
-    leftovers_.push_back(folder_ / names[file]);
+    place(file, names[file]);
   }
   commit_index(names);
   remove(old, {std::string(kIndexName)});
   if (!taken) return;
   for (std::size_t file = 0; file < count; ++file) {
-    if (!storage_.link(folder_ / names[file], folder_ / usual[file])) return;
+    if (!storage_.share(folder_ / names[file], folder_ / usual[file])) return;
   }
   commit_index(usual);
   remove(names);
@@ -167,20 +174,15 @@ void Publisher::publish_shards(const std::vector<std::string>& old) {
 
 // There is no old model, and a reader refuses these until all are there.
 void Publisher::publish_ranks() {
-  for (std::size_t file = 0; file < tensors_by_file_.size(); ++file) {
-    storage_.rename(draft(file), folder_ / final_name(file), false);
-    leftovers_.push_back(folder_ / final_name(file));
-  }
+  for (std::size_t file = 0; file < tensors_by_file_.size(); ++file) place(file, final_name(file));
   leftovers_.clear();
-  renamed_ = true;
-  storage_.sync_folder(folder_);
+  moved_ = true;
 }
 
 std::vector<std::string> Publisher::publish(const FileChanges& companions) {
-  sync_parents(storage_, made_folders_);
   std::vector<std::string> old;
   if (form_ != Form::kFile && overwrite_) old = hub::weight_files(storage_, folder_);
-  if (!companions.empty() || !one_rename_replaces(old))
+  if (!companions.empty() || !one_move_replaces(old))
     return replacement_.run(changes_from(old), companions);
   // After the commit, an old index must not outlive its shards.
   std::ranges::stable_partition(old, [](const std::string& name) { return name == kIndexName; });
@@ -201,7 +203,6 @@ void Publisher::replace(const std::vector<std::string>& old) {
   } else {
     publish_shards(old);
   }
-  if (!old.empty()) storage_.sync_folder(folder_);
 }
 
 }  // namespace shardkeep::safetensors

@@ -10,7 +10,7 @@
 namespace shardkeep::safetensors {
 
 /// Puts new files in place, so that no reader ever finds a mix of the old model and the new one,
-/// nor anything stale at the end. One rename commits where that is enough, and a Replacement
+/// nor anything stale at the end. One move commits where that is enough, and a Replacement
 /// otherwise. Call `add_file` for each file and `prepare`, write
 /// the drafts, and `publish`.
 class Publisher {
@@ -30,7 +30,7 @@ class Publisher {
 
   std::string final_name(std::size_t file) const;
 
-  /// Where to write and sync it.
+  /// Where to write it.
   Path draft(std::size_t file) const;
 
   /// Refuses a destination that is taken.
@@ -43,16 +43,17 @@ class Publisher {
   /// returned as a warning.
   std::vector<std::string> publish(const FileChanges& companions);
 
-  bool may_have_published() const { return renamed_ || replacement_.is_committed(); }
+  bool may_have_published() const { return moved_ || replacement_.may_be_committed(); }
 
   /// Removes whatever is not published. It does not throw.
   void abandon();
 
  private:
   void check_folder() const;
-  bool one_rename_replaces(const std::vector<std::string>& old) const;
+  bool one_move_replaces(const std::vector<std::string>& old) const;
   FileChanges changes_from(const std::vector<std::string>& old);
   Path write_index(const std::vector<std::string>& names);
+  void place(std::size_t file, const std::string& name);
   void commit(const Path& draft, std::string_view name);
   void commit_index(const std::vector<std::string>& names);
   void replace(const std::vector<std::string>& old);
@@ -69,9 +70,8 @@ class Publisher {
   Replacement replacement_;
   std::vector<std::vector<std::string>> tensors_by_file_;
   std::int64_t total_size_ = 0;
-  bool renamed_ = false;
+  bool moved_ = false;  ///< Perhaps.
   bool committed_ = false;
-  std::vector<Path> made_folders_;
   std::vector<Path> leftovers_;  ///< What to remove, last first, if nothing gets published.
 };
 

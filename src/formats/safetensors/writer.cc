@@ -4,8 +4,7 @@
 
 namespace shardkeep::safetensors {
 
-Writer::Writer(Storage& storage, const Path& path, const Header& header)
-    : file_(storage.create(path)) {
+Writer::Writer(std::unique_ptr<WritableFile> file, const Header& header) : file_(std::move(file)) {
   const Bytes bytes = encode_header(header);
   append_bytes(*file_, bytes);
   length_ = std::ssize(bytes);
@@ -18,8 +17,7 @@ void Writer::append(std::span<const Batch* const> batches) {
 }
 
 std::int64_t Writer::finish() {
-  file_->sync();
-  file_->close();
+  file_->finish();
   return length_;
 }
 

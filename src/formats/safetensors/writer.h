@@ -10,12 +10,12 @@ namespace shardkeep::safetensors {
 /// Writes one file. Its batches are the tensors of the header in order, with no gaps.
 class Writer final : public Sink {
  public:
-  /// Creates the file. Readers map it, so the tensors should come by descending element size.
-  Writer(Storage& storage, const Path& path, const Header& header);
+  /// Readers map the file, so the tensors should come by descending element size.
+  Writer(std::unique_ptr<WritableFile> file, const Header& header);
 
   void append(std::span<const Batch* const> batches) override;
 
-  /// After the last batch: syncs and closes. Returns the file's length.
+  /// After the last batch: finishes the file, and returns its length.
   std::int64_t finish();
 
  private:

@@ -76,11 +76,4 @@ def commit_time(path: PathLike) -> float | None:
     no damage. A copy that does not keep the times of files has the time of the copy. It is not
     collective.
     """
-    manifest = _core.manifest_path(path)
-    try:
-        return os.stat(manifest).st_mtime
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as cause:
-        reason = f"cannot look at {str(manifest)!r}: {cause.strerror}"
-        raise Error(ErrorCode.STORAGE, reason, file=str(manifest)) from cause
+    return _core.commit_time(path)

@@ -49,7 +49,7 @@ std::int64_t length_of(std::span<const iovec> parts) {
   return static_cast<std::int64_t>(bytes);
 }
 
-class PosixWritableFile final : public WritableFile {
+class PosixWritableFile final : public OutputStream {
  public:
   PosixWritableFile(Path path, WriteMode mode)
       : path_(std::move(path)), file_(path_, O_RDWR | O_CREAT | O_EXCL, "create") {
@@ -227,7 +227,8 @@ class PosixReadableFile final : public ReadableFile {
 
   // The flag would change all reads of our descriptor, so the file is opened again. Whatever that
   // does not get, for any reason, is left to an ordinary read, which also reports any error.
-  void read_direct(std::int64_t offset, std::span<std::byte> buffer) const override {
+  std::unique_ptr<Fence> read_direct(std::int64_t offset,
+                                     std::span<std::byte> buffer) const override {
     const iovec pages = {buffer.data(), buffer.size() / kAlignment * kAlignment};
     ssize_t got = 0;
     if (pages.iov_len > 0 && offset % kAlignment == 0 && is_aligned(pages)) {
@@ -238,6 +239,7 @@ class PosixReadableFile final : public ReadableFile {
       });
     }
     read(offset + got, buffer.subspan(got));
+    return nullptr;
   }
 
  private:
@@ -268,7 +270,7 @@ void fail_with_errno(std::string_view action, const Path& path) {
   fail(code, "cannot {} {}: {}", action, quote(path), std::generic_category().message(cause));
 }
 
-std::unique_ptr<WritableFile> create_posix_file(const Path& path, WriteMode mode) {
+std::unique_ptr<OutputStream> create_posix_file(const Path& path, WriteMode mode) {
   return std::make_unique<PosixWritableFile>(path, mode);
 }
 

@@ -10,12 +10,12 @@ namespace shardkeep {
 /// Throws "cannot `action` 'path': cause" for the current errno.
 [[noreturn]] void fail_with_errno(std::string_view action, const Path& path);
 
-std::unique_ptr<WritableFile> create_posix_file(const Path& path, WriteMode mode);
+std::unique_ptr<OutputStream> create_posix_file(const Path& path, WriteMode mode);
 std::unique_ptr<ReadableFile> open_posix_file(const Path& path);
 /// Reads through a copy of `descriptor`. Errors name `path`.
 std::unique_ptr<ReadableFile> adopt_posix_file(int descriptor, const Path& path);
 
-/// See Storage::clone.
+/// See FileSystem::clone.
 bool clone_posix_file(const Path& from, const Path& to);
 
 void sync_posix_folder(const Path& folder);

@@ -25,15 +25,22 @@ bool is_beyond_this_mount() {
          errno == EXDEV || errno == EMLINK;
 }
 
-class PosixStorage final : public Storage {
+std::chrono::system_clock::time_point time_of(const timespec& time) {
+  return std::chrono::system_clock::from_time_t(time.tv_sec) +
+         std::chrono::nanoseconds(time.tv_nsec);
+}
+
+class PosixStorage final : public FileSystem {
  public:
   explicit PosixStorage(WriteMode mode) : mode_(mode) {}
 
-  std::unique_ptr<WritableFile> create(const Path& path) override {
+  std::unique_ptr<OutputStream> create_file(const Path& path) override {
     return create_posix_file(path, mode_);
   }
 
-  std::unique_ptr<ReadableFile> open(const Path& path) override { return open_posix_file(path); }
+  std::unique_ptr<ReadableFile> open_file(const Path& path) override {
+    return open_posix_file(path);
+  }
 
   std::unique_ptr<FileLock> create_locked(const Path& path) override {
     return create_locked_posix_file(path);
@@ -46,10 +53,8 @@ class PosixStorage final : public Storage {
     const bool is_named = ::lstat(path.c_str(), &found) == 0;
     const bool is_link = is_named && S_ISLNK(found.st_mode);
     if (is_link ? ::stat(path.c_str(), &found) == 0 : is_named) {
-      // Unlike the time of modification, this one is not carried over by `cp -p`.
-      const auto changed = std::chrono::system_clock::from_time_t(found.st_ctim.tv_sec) +
-                           std::chrono::microseconds(found.st_ctim.tv_nsec / 1000);
-      return FileStatus{S_ISDIR(found.st_mode), found.st_size, is_link, changed};
+      return FileStatus{S_ISDIR(found.st_mode), found.st_size, is_link, time_of(found.st_ctim),
+                        time_of(found.st_mtim)};
     }
     if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
     fail_with_errno("examine", path);
@@ -126,7 +131,7 @@ class PosixStorage final : public Storage {
 
 }  // namespace
 
-std::shared_ptr<Storage> posix_storage(WriteMode mode) {
+std::shared_ptr<FileSystem> posix_storage(WriteMode mode) {
   return std::make_shared<PosixStorage>(mode);
 }
 

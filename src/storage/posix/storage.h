@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "storage/storage.h"
+#include "storage/posix/file_system.h"
 
 namespace shardkeep {
 
@@ -15,6 +15,6 @@ enum class WriteMode : std::uint8_t {
   kWriteBehind,
 };
 
-std::shared_ptr<Storage> posix_storage(WriteMode mode = WriteMode::kDirect);
+std::shared_ptr<FileSystem> posix_storage(WriteMode mode = WriteMode::kDirect);
 
 }  // namespace shardkeep

@@ -39,6 +39,11 @@ class FileCache {
     return item;
   }
 
+  bool contains(const Id& file) {
+    const MutexLock lock(mutex_);
+    return places_.contains(file);
+  }
+
   void clear() {
     const MutexLock lock(mutex_);
     places_.clear();
