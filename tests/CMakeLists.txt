@@ -77,7 +77,7 @@ target_link_libraries(test_gpu PUBLIC test_support ${CMAKE_DL_LIBS})
 add_test_program(mpi_tests support/job.cc comm/mpi_test.cc comm/nccl_test.cc
   engine/async_job_test.cc engine/bad_input_test.cc engine/fault_test.cc engine/gather_test.cc
   engine/foreign_test.cc engine/manager_job_test.cc engine/read_once_test.cc
-  engine/replica_check_test.cc engine/reshard_test.cc)
+  engine/remote_read_test.cc engine/replica_check_test.cc engine/reshard_test.cc)
 target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl shardkeep_convert
                       simulated_nccl test_gpu)
 set(on_ranks ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)

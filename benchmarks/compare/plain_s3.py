@@ -1,4 +1,4 @@
-"""The least that moves a rank's bytes to S3 and back: sockets on its own memory, with no checksum."""
+"""The least that moves a rank's bytes to S3 and back: sockets on its memory, with no checksum."""
 
 from __future__ import annotations
 

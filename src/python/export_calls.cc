@@ -5,10 +5,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "convert/latest.h"
+#include "formats/hub/json.h"
 #include "formats/safetensors/publish.h"
 #include "python/calls.h"
 #include "python/splices.h"
 #include "python/values.h"
+#include "storage/by_scheme.h"
 #include "storage/files.h"
 #include "storage/paths.h"
 
@@ -59,6 +61,20 @@ void remove_draft(Session& session, const Path& path, bool with_parent) {
   });
 }
 
+/// Nothing if there is no such file.
+std::optional<nb::bytes> read_json_file(const Path& given) {
+  Bytes text;
+  {
+    const nb::gil_scoped_release release;
+    const auto storage = storage_by_scheme();
+    const Path path = resolve_path(given);
+    const auto status = storage->status(path);
+    if (!status || status->is_folder) return std::nullopt;
+    text = read_file(*storage, path, hub::kMaxJsonBytes);
+  }
+  return nb::bytes(text.data(), text.size());
+}
+
 nb::list list_entries(const Path& path) {
   std::vector<EntryInfo> entries;
   {
@@ -97,6 +113,7 @@ void bind_export(nb::module_& module) {
   module.def("find_source", find_source);
   module.def("check_export_folder", check_folder);
   module.def("remove_draft", remove_draft);
+  module.def("read_json_file", read_json_file);
   module.def("list_entries", list_entries);
   module.def("export", [](Session& session, const Path& source, const Path& folder,
                           const ConvertOptions& options) {

@@ -123,6 +123,7 @@ void bind_conventions(nb::module_& module) {
   module.def("is_note", [](nb::handle key) { return is_note(to_key(key)); });
   module.def("rank_copies_step",
              [](bool is_buffer) { return RankCopiesKey{{}, is_buffer}.key().steps().back().text; });
+  module.def("normal_path", [](const Path& path) { return from_text(normal_path(path).native()); });
   module.def("commit_time", commit_time, nb::call_guard<nb::gil_scoped_release>());
 }
 

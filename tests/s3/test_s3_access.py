@@ -94,8 +94,13 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint(folder, proxy, tmp
     keys = "[lab]\n" + "".join(f"{name.lower()} = {os.environ[name]}\n" for name in KEYS)
     (tmp_path / "config").write_text(config, newline=ending)
     (tmp_path / "keys").write_text(keys, newline=ending)
-    files = {"AWS_CONFIG_FILE": tmp_path / "config", "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "keys"}
-    convert(LLAMA, folder / "a", env=environment(*KEYS, "AWS_ENDPOINT_URL", AWS_PROFILE="lab", **files))
+    files = {
+        "AWS_CONFIG_FILE": tmp_path / "config",
+        "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "keys",
+    }
+    convert(
+        LLAMA, folder / "a", env=environment(*KEYS, "AWS_ENDPOINT_URL", AWS_PROFILE="lab", **files)
+    )
     assert all("/eu-west-3/s3/" in request.headers["authorization"] for request in proxy.log)
     assert "a/manifest" in folder.names()
 
@@ -103,7 +108,11 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint(folder, proxy, tmp
 def test_credentials_that_expire_are_fetched_again_during_a_save(folder, proxy, tmp_path):
     """The source gives other keys each time, and says that they last for a second."""
     sessions = [session_with(policy_of_the_manual()) for _ in range(2)]
-    names = {"AccessKeyId": KEYS[0], "SecretAccessKey": KEYS[1], "SessionToken": "AWS_SESSION_TOKEN"}
+    names = {
+        "AccessKeyId": KEYS[0],
+        "SecretAccessKey": KEYS[1],
+        "SessionToken": "AWS_SESSION_TOKEN",
+    }
     keys = [{field: each[name] for field, name in names.items()} for each in sessions]
     (tmp_path / "source.py").write_text(
         "import json, os, time\n"
@@ -136,7 +145,16 @@ def test_a_bucket_in_another_region_is_found(folder, proxy):
 def test_tls_is_verified(folder, tmp_path):
     def certificate(name, host):
         key, file = tmp_path / f"{name}.key", tmp_path / f"{name}.pem"
-        options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test".split()
+        options = [
+            "-x509",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:P-256",
+            "-nodes",
+            "-subj",
+            "/CN=test",
+        ]
         names = f"subjectAltName={host}"
         run("openssl", "req", *options, "-addext", names, "-keyout", key, "-out", file)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

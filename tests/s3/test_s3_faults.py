@@ -43,8 +43,7 @@ def once(matches, fault):
 
 
 def save_alone(state, url, **options):
-    with shardkeep.Checkpointer() as own:
-        return own.save(state, url, **options)
+    return shardkeep.Checkpointer().save(state, url, **options)
 
 
 @on_both
@@ -76,7 +75,9 @@ def test_a_run_goes_on_when_a_third_of_all_requests_fail(folder, proxy):
     "fault", [LOSE_REPLY, error_reply(200, "InternalError")], ids=["lost", "an error in a 200"]
 )
 def test_the_end_of_an_upload_is_tried_again(folder, proxy, fault):
-    proxy.rule = once(lambda request: request.method == "POST" and "uploadId" in request.query, fault)
+    proxy.rule = once(
+        lambda request: request.method == "POST" and "uploadId" in request.query, fault
+    )
     shardkeep.save(version(1, 9), folder / "a")
     assert version_at(folder / "a", 9) == 1
 
@@ -143,7 +144,9 @@ def test_of_two_writers_that_commit_at_once_one_wins_and_the_other_leaves_nothin
     both = threading.Barrier(2, timeout=60)
     proxy.rule = lambda request: both.wait() and None if is_commit(request) else None
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        saves = [pool.submit(save_alone, version(n), folder / "a", overwrite=overwrite) for n in (0, 1)]
+        saves = [
+            pool.submit(save_alone, version(n), folder / "a", overwrite=overwrite) for n in (0, 1)
+        ]
     errors = [save.exception() for save in saves]
     assert errors[version_at(folder / "a")] is None
     assert [error.code.name for error in errors if error] == ["ALREADY_EXISTS"]
@@ -166,12 +169,11 @@ def test_a_store_that_ignores_conditions_is_found_out_and_serves_one_writer(fold
 
     rivals, proxy.rule = [], ignore_conditions
     for number in (1, 2):
-        with pytest.warns(UserWarning, match="ignores conditional writes"):
-            shardkeep.save(version(number), folder / "a", overwrite=True)
+        [warning] = shardkeep.save(version(number), folder / "a", overwrite=True).warnings
+        assert "ignores conditional writes" in warning
         assert version_at(folder / "a") == number
     rivals.append(version(3))
-    with pytest.warns(UserWarning, match="ignores conditional writes"):
-        refusal("ALREADY_EXISTS", shardkeep.save, version(4), folder / "b")
+    refusal("ALREADY_EXISTS", shardkeep.save, version(4), folder / "b")
     assert version_at(folder / "b") == 3
 
 
@@ -188,8 +190,8 @@ def test_a_save_that_another_host_sweeps_at_any_point_commits_whole_or_fails(fol
                 return
             for name in folder.names(f"{run}/step-1/claim"):
                 folder.put(name, b"elsewhere")
-            with shardkeep.Checkpointer() as own:
-                swept.append(shardkeep.Manager(folder / run, checkpointer=own).sweep())
+            own = shardkeep.Checkpointer()
+            swept.append(shardkeep.Manager(folder / run, checkpointer=own).sweep())
 
         proxy.rule = sweep_first
         try:
@@ -232,9 +234,7 @@ def test_a_damaged_object_is_named_and_the_run_falls_back(folder, kind, harm):
         folder.put(name, contents[:-1] if harm == "cut" else contents)
     assert name in refusal("CORRUPT", shardkeep.load, version(0), folder / "run/step-2")
     state = version(0)
-    with pytest.warns(UserWarning, match="step 2 was passed over"):
-        manager.restore(state, fall_back=True)
-    assert state["number"] == 1
+    assert manager.restore(state, fall_back=True) == state["number"] == 1
 
 
 def test_a_checkpoint_that_is_replaced_before_its_data_flows_is_loaded_anew(folder, proxy):

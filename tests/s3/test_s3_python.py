@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from proxy import round_trips
 from ranks import describe, on_ranks
+from tools import DATA
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from transformers import LlamaForCausalLM
 
 import shardkeep
 
@@ -28,20 +30,16 @@ def placed(tensor, placement):
     return distribute_tensor(tensor, mesh, [placement], src_data_rank=None)
 
 
-def train(root, **options):
-    with shardkeep.Checkpointer(**options) as own:
-        manager = shardkeep.Manager(root, keep=1, checkpointer=own)
-        manager.save(1, {"w": placed(-whole(), Shard(0))}, compress=True)
-        return manager.save_async(2, {"w": placed(whole(), Shard(0))}).wait().pool_peak
-
-
-def train_in_a_small_pool(root):
-    return train(root, staging_bytes=4 * MIB)
+def train(root, staging_bytes=0):
+    own = shardkeep.Checkpointer(staging_bytes=staging_bytes)
+    manager = shardkeep.Manager(root, keep=1, checkpointer=own)
+    manager.save(1, {"w": placed(-whole(), Shard(0))}, compress=True)
+    return manager.save_async(2, {"w": placed(whole(), Shard(0))}).wait().pool_peak
 
 
 def resume(root, placement):
     state = {"w": placed(torch.zeros(4096, 4096), placement)}
-    assert shardkeep.Manager(root).restore(state).step == 2
+    assert shardkeep.Manager(root).restore(state) == 2
     assert torch.equal(state["w"].to_local(), placed(whole(), placement).to_local())
 
 
@@ -56,11 +54,11 @@ def test_a_run_resumes_in_any_layout_and_fetches_each_byte_about_once(folder, pr
     for ranks, placement in [(3, Shard(1)), (2, Replicate())]:
         proxy.take_log()
         on_ranks(ranks, resume, folder / "run", placement)
-        assert sum(request.reply_bytes for request in proxy.log) < 1.25 * 64 * MIB
+        assert sum(request.reply_bytes for request in proxy.log) < 1.05 * 64 * MIB
 
 
 def test_the_smallest_pool_will_do(folder):
-    assert max(on_ranks(2, train_in_a_small_pool, folder / "run")) <= 4 * MIB
+    assert max(on_ranks(2, train, folder / "run", 4 * MIB)) <= 4 * MIB
     on_ranks(1, resume, folder / "run", Shard(0))
 
 
@@ -72,6 +70,17 @@ def test_a_checkpoint_that_is_copied_either_way_loads_unchanged(folder, tmp_path
     assert describe(shardkeep.read(folder.download("b", tmp_path / "b"))) == describe(state)
     assert abs(shardkeep.commit_time(folder / "b") - time.time()) < 600
     assert shardkeep.commit_time(folder / "c") is None
+
+
+def test_a_live_model_and_a_checkpoint_are_exported_from_and_to_a_bucket(folder, tmp_path):
+    model = LlamaForCausalLM.from_pretrained(DATA / "hf-llama-tiny")
+    shardkeep.export(model, folder / "live")
+    shardkeep.save({"model": model}, folder / "step")
+    shardkeep.export(folder / "step", folder / "stored", config=folder / "live")
+    for name in ["live", "stored"]:
+        assert len(folder.names(f"{name}/")) == 3
+        copied = LlamaForCausalLM.from_pretrained(folder.download(name, tmp_path / name))
+        assert describe(copied.state_dict()) == describe(model.state_dict())
 
 
 def test_small_tensors_share_requests_and_one_key_costs_only_its_own_bytes(folder, proxy):
@@ -99,6 +108,7 @@ def test_a_load_waits_for_six_round_trips_before_its_data_flows(folder, proxy):
     assert round_trips([request for request in proxy.log if request.end <= first]) <= 6
 
 
+@pytest.mark.parametrize("server", ["seaweedfs"])  # It takes small objects faster.
 def test_a_listing_goes_past_a_thousand_names(folder):
     shardkeep.Manager(folder / "run").save(5, {"step": 5})
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

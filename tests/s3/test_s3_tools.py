@@ -1,4 +1,4 @@
-"""The C++ side on real servers: the conformance suite, both tools, and MPI ranks that are killed."""
+"""The C++ side on real servers: the conformance suite, both tools, and killed MPI ranks."""
 
 import os
 import random
@@ -41,7 +41,7 @@ def test_a_foreign_checkpoint_is_read_where_it_lies(folder, name):
 @on_both
 @pytest.mark.parametrize(
     "form",
-    [["--to", "dcp", "--ranks", 2], ["--to", "safetensors", "--max-shard-size", "30KB"], []],
+    [["--to", "dcp", "--ranks", 2], ["--to", "safetensors", "--max-file-size", "30KB"], []],
     ids=["dcp", "safetensors", "shardkeep"],
 )
 def test_an_export_to_a_bucket_is_that_to_a_folder_and_is_replaced_only_on_request(
@@ -96,7 +96,9 @@ def test_a_run_that_is_killed_at_random_resumes_whole_and_leaves_nothing(
         blow = [int(signal.SIGKILL), chance.randrange(600_000), chance.randrange(-1, ranks)]
         victim = [ROOT / "scripts/mpirun", ranks, BIN / "victim", folder / "run", 10**6]
         run(*victim, *blow, status=128 + signal.SIGKILL)
-        lines = [line.split() for line in log.read_text().splitlines() if "lost contact" not in line]
+        lines = [
+            line.split() for line in log.read_text().splitlines() if "lost contact" not in line
+        ]
         log.unlink()
         assert [line[0] for line in lines] == ["resumed"] + ["committed"] * (len(lines) - 1)
         assert int(lines[0][1]) in (newest, newest + 1)

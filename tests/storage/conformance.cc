@@ -53,7 +53,8 @@ TEST_P(StorageConformance, AFileOfAnySizeComesBackWhateverTheAppendsAndTheBuffer
   for (const std::int64_t size : {0L, 1L, 8 * kMiB, 8 * kMiB + 1, 24 * kMiB, 25 * kMiB - 3}) {
     const Bytes bytes = noise(size);
     const Path path = folder_ / std::to_string(++number);
-    const auto file = storage_.create(path, {size, number % 2 == 0 ? lent : std::span<std::byte>()});
+    const auto file =
+        storage_.create(path, {size, number % 2 == 0 ? lent : std::span<std::byte>()});
     const ByteSpan all = bytes;
     file->append(std::array{all.first(size / 7), ByteSpan(), all.subspan(size / 7, size / 2)});
     append_bytes(*file, all.subspan(size / 7 + size / 2));
@@ -82,8 +83,8 @@ TEST_P(StorageConformance, AnyRangeCanBeReadInEitherWayOnSeveralThreads) {
   });
   Bytes unwanted(bytes.size());
   file->read_direct(0, unwanted);  // To drop the fence ends the read.
-  EXPECT_TRUE(fails([&] { read_bytes(*file, file->size() - 2, 3); }, ErrorCode::kCorrupt,
-                    {"cut short"}));
+  EXPECT_TRUE(
+      fails([&] { read_bytes(*file, file->size() - 2, 3); }, ErrorCode::kCorrupt, {"cut short"}));
 }
 
 TEST_P(StorageConformance, AnOpenFileNeverYieldsTheBytesOfItsSuccessor) {

@@ -59,10 +59,23 @@ std::vector<Box> cut_at_chunks(const Box& box, const Box& piece, const Dims& chu
   return parts;
 }
 
-bool is_thin(const BoxView& target, const Box& piece, const Dims& chunk) {
-  const Box box = *intersect(target.box, piece);
+bool is_thin(const Box& box, DType dtype, const Box& piece, const Dims& chunk) {
   return 2 * volume(box.extent) <= volume(chunks_around(box, piece, chunk).extent) &&
-         byte_size(target.view.dtype, box.extent) <= kMaxBlockBytes;
+         byte_size(dtype, box.extent) <= kMaxBlockBytes;
+}
+
+/// The chunks of `piece` that lie wholly in `box`.
+std::optional<Box> chunks_within(const Box& box, const Box& piece, const Dims& chunk) {
+  Box within = box;
+  for (std::size_t axis = 0; axis < box.axes(); ++axis) {
+    const std::int64_t corner = piece.offset[axis];
+    std::int64_t end = box.end(axis);
+    if (end < piece.end(axis)) end -= (end - corner) % chunk[axis];
+    within.offset[axis] = corner + round_up(box.offset[axis] - corner, chunk[axis]);
+    within.extent[axis] = end - within.offset[axis];
+    if (within.extent[axis] <= 0) return std::nullopt;
+  }
+  return within;
 }
 
 }  // namespace
@@ -77,20 +90,23 @@ std::size_t ChunkExchange::room_in(const Staging& staging) {
 void ChunkExchange::survey(std::size_t position, const Fetch& fetch,
                            std::optional<Dims> chunk_shape) {
   if (!chunk_shape) return;
-  bool has_thin = false;
+  bool may_share = false;
   for (const BoxView& target : fetch.targets) {
     const Box box = *intersect(target.box, fetch.piece.box);
     const Box read = chunks_around(box, fetch.piece.box, *chunk_shape);
-    excess_ += byte_size(fetch.dtype, read.extent) - 2 * byte_size(fetch.dtype, box.extent);
-    has_thin = has_thin || is_thin(target, fetch.piece.box, *chunk_shape);
+    const std::int64_t wanted = byte_size(fetch.dtype, box.extent);
+    excess_ += byte_size(fetch.dtype, read.extent) - wanted - (shares_edges_ ? wanted / 8 : wanted);
+    may_share = may_share || (shares_edges_ && read != box) ||
+                is_thin(box, target.view.dtype, fetch.piece.box, *chunk_shape);
   }
-  if (has_thin) chunk_shapes_.emplace(position, *std::move(chunk_shape));
+  if (may_share) chunk_shapes_.emplace(position, *std::move(chunk_shape));
 }
 
 void ChunkExchange::plan(std::vector<Fetch>& fetches, const Router& router, ProcessGroup& group,
                          const Staging& staging) {
-  const bool pays = static_cast<std::int64_t>(group.sum(excess_ - kTolerableExcess)) > 0;
-  Bands bands = pays ? take_thin_targets(fetches, group.rank()) : Bands();
+  const std::int64_t tolerable = shares_edges_ ? kMaxBlockBytes : kTolerableExcess;
+  const bool pays = static_cast<std::int64_t>(group.sum(excess_ - tolerable)) > 0;
+  Bands bands = pays ? take_shared_parts(fetches, group.rank()) : Bands();
   chunk_shapes_.clear();
   if (!pays) return;
 
@@ -109,17 +125,34 @@ void ChunkExchange::plan(std::vector<Fetch>& fetches, const Router& router, Proc
   for (Round& each : rounds_) each.flows.held = room_in(staging);
 }
 
-ChunkExchange::Bands ChunkExchange::take_thin_targets(std::vector<Fetch>& fetches, int rank) const {
+std::vector<Box> ChunkExchange::cut_off_shared(std::optional<Box>& box, DType dtype,
+                                               const Box& piece, const Dims& chunk) const {
+  const Box all = *box;
+  if (!shares_edges_ || byte_size(dtype, chunk) > kMaxBlockBytes) {
+    if (!is_thin(all, dtype, piece, chunk)) return {};
+    box.reset();
+    return cut_at_chunks(all, piece, chunk);
+  }
+  box = chunks_within(all, piece, chunk);
+  const Grid chunks(piece, chunk);
+  std::vector<Box> parts;
+  for (const Box& edge : box ? subtract(all, *box) : std::vector{all}) {
+    for (const std::int64_t number : chunks.overlapping(edge))
+      parts.push_back(*intersect(edge, chunks.cell(number)));
+  }
+  return parts;
+}
+
+ChunkExchange::Bands ChunkExchange::take_shared_parts(std::vector<Fetch>& fetches, int rank) const {
   Bands bands;
   for (const auto& [position, chunk] : chunk_shapes_) {
     Fetch& fetch = fetches[position];
     const Piece& piece = fetch.piece;
-    for (BoxView& target : std::exchange(fetch.targets, {})) {
-      if (!is_thin(target, piece.box, chunk)) {
-        fetch.targets.push_back(std::move(target));
-        continue;
-      }
-      for (const Box& part : cut_at_chunks(*intersect(target.box, piece.box), piece.box, chunk)) {
+    for (const BoxView& target : std::exchange(fetch.targets, {})) {
+      std::optional<Box> own = intersect(target.box, piece.box);
+      const std::vector<Box> shared = cut_off_shared(own, target.view.dtype, piece.box, chunk);
+      if (own) fetch.targets.push_back({*own, target.view_of(*own)});
+      for (const Box& part : shared) {
         const Digest name =
             wire::digest(piece, chunks_around(part, piece.box, chunk), rank / kRanksPerBlock);
         const auto band = bands.try_emplace(name, Band{{fetch.key, fetch.dtype, piece, {}}}).first;

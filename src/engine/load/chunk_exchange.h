@@ -2,6 +2,7 @@
 
 // A chunk is read whole, so ranks whose shards are much thinner than the stored chunks would each
 // read the same ones. Then one of them reads those into its pool, and sends the others their parts.
+// A remote storage is slower than the ranks' own links, so there they share the edges of any shard.
 
 #include <map>
 #include <optional>
@@ -20,13 +21,15 @@ class ChunkExchange {
     Flows flows;
   };
 
+  explicit ChunkExchange(bool shares_edges = false) : shares_edges_(shares_edges) {}
+
   /// How much of the end of the pool holds the parts of a round.
   static std::size_t room_in(const Staging& staging);
 
   /// Takes note of the fetch at `position`. See Reader::chunk_shape.
   void survey(std::size_t position, const Fetch& fetch, std::optional<Dims> chunk_shape);
 
-  /// Collective. If the job would read over twice what it wants, the targets in chunks that several
+  /// Collective. If the job would read much more than it wants, the targets in chunks that several
   /// ranks need leave `fetches` for the rounds, of which all ranks have the same number.
   void plan(std::vector<Fetch>& fetches, const Router& router, ProcessGroup& group,
             const Staging& staging);
@@ -41,12 +44,16 @@ class ChunkExchange {
   };
   using Bands = std::map<Digest, Band>;
 
-  Bands take_thin_targets(std::vector<Fetch>& fetches, int rank) const;
+  /// Removes from `box` the parts that may be shared, and returns them.
+  std::vector<Box> cut_off_shared(std::optional<Box>& box, DType dtype, const Box& piece,
+                                  const Dims& chunk) const;
+  Bands take_shared_parts(std::vector<Fetch>& fetches, int rank) const;
   void schedule(const Bands& bands, ProcessGroup& group, const Staging& staging);
   Round& round(std::size_t number);
 
-  std::map<std::size_t, Dims> chunk_shapes_;  ///< Of the fetches that have a thin target.
-  std::int64_t excess_ = 0;  ///< The bytes that this rank would read beyond twice what it wants.
+  bool shares_edges_;
+  std::map<std::size_t, Dims> chunk_shapes_;  ///< Of the fetches that may have parts to share.
+  std::int64_t excess_ = 0;  ///< The bytes that this rank would read beyond what is tolerated.
   std::vector<Round> rounds_;
 };
 

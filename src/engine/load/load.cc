@@ -51,6 +51,7 @@ LoadReport Load::run(State& asked, const Path& path, const std::optional<std::st
   if (renaming_) restore_names(findings_.missing, options_.rename);
   check_findings(asked);
   open_data(readings_);
+  chunk_exchange_ = ChunkExchange(is_remote());
   group_.run("opening the data", step(&Load::check_files));
   if (shares_chunks()) chunk_exchange_.plan(fetches_, router_, group_, workspace_->staging(false));
 
@@ -183,7 +184,6 @@ void Load::load_values(State& values, LoadOptions::PerRank per_rank) {
   group_.run("reading what differed between the ranks", step(&Load::read_values));
   set_values(values);
   fetches_.clear();
-  chunk_exchange_ = {};
   bytes_to_read_ = 0;
 }
 

@@ -145,6 +145,7 @@ void Save::prepare() {
 }
 
 void Save::write() {
+  has_begun_writing_ = true;
   const ProcessGroup::Outcome written =
       run_phase("write", outgoing_->bytes, "writing its data", step(&Save::write_data, has_file()));
   recorder_.report.bytes = written.bytes;
@@ -222,7 +223,7 @@ void Save::remove_leftovers() {
 
 void Save::undo() {
   let_go();
-  group_.tidy("removing its files", step(&Save::remove_own_files));
+  group_.tidy("removing its files", step(&Save::remove_own_files, has_begun_writing_));
   group_.tidy("removing the folder",
               step(&Save::remove_remains, is_coordinator() && !group_.has_straggler()));
 }

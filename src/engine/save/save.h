@@ -113,6 +113,7 @@ class Save final : public Operation, private Transaction {
   std::unique_ptr<MemorySource> source_;
   std::unique_ptr<Capture> capture_;  ///< If async.
   std::int64_t pool_peak_ = 0;
+  bool has_begun_writing_ = false;
   native::DataFile own_file_;
   std::vector<native::DataFile> witnessed_files_;
   std::vector<native::DataFile> indexed_files_;

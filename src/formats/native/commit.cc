@@ -38,6 +38,7 @@ std::vector<std::string> Commit::prepare() {
       const std::vector<Path> made = storage_.make_folders(folder_);
       if (made.size() > made_folders_.size()) made_folders_ = made;
       auto warnings = made.empty() ? check_destination() : std::vector<std::string>();
+      may_have_files_ = true;
       claim_ = storage_.create_locked(folder_ / claim_name(save_id_));
       if (!storage_.orders_commits(folder_)) {
         warnings.push_back(fmt::format(
@@ -153,8 +154,10 @@ Leftovers Commit::leftovers() const {
 
 void Commit::abandon() {
   claim_.reset();
-  error_from([&] { storage_.abort_unfinished(folder_, save_id_); });
-  error_from([&] { remove_files_of(storage_, folder_, save_id_, [] {}); });
+  if (may_have_files_) {
+    error_from([&] { storage_.abort_unfinished(folder_, save_id_); });
+    error_from([&] { remove_files_of(storage_, folder_, save_id_, [] {}); });
+  }
   remove_quietly(storage_, made_folders_);
 }
 

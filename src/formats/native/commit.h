@@ -61,6 +61,7 @@ class Commit {
   bool overwrite_;
   bool spares_newcomer_ = false;
   bool keeps_others_ = false;
+  bool may_have_files_ = false;
   std::vector<Path> made_folders_;
   std::unique_ptr<FileLock> claim_;
   std::vector<std::string> superseded_;  ///< See superseded.h.

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _core
-from shardkeep._core import ErrorCode
-from shardkeep._errors import Error
 from shardkeep._paths import Key, dotted, plain_steps
 from shardkeep._runtime._calls import PathLike
 from shardkeep._state._stored import Entry, tree_of
@@ -73,7 +70,7 @@ def commit_time(path: PathLike) -> float | None:
 
     It is None if there is none: the folder is absent, has another format, or has a save that has
     not finished. So it tells which folders a run can resume from. It reads no file, and so finds
-    no damage. A copy that does not keep the times of files has the time of the copy. It is not
-    collective.
+    no damage. A copy that does not keep the times of files has the time of the copy, and a bucket
+    counts whole seconds. It is not collective.
     """
     return _core.commit_time(path)

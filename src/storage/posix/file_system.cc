@@ -72,8 +72,10 @@ void FileSystem::erase(const std::vector<Path>& paths) {
 }
 
 void FileSystem::stage(const Proposal& proposal) {
+  const Path folder = parent_of(proposal.path);
+  sync_folder(parent_of(folder));
   write_file(*this, proposal.draft, proposal.bytes);
-  sync_with_parent(parent_of(proposal.path));
+  sync_folder(folder);
   if (!proposal.may_replace) return;
   if (const auto spare = read_spare(proposal.path)) retire_spare(proposal.path, spare->bytes, true);
 }

@@ -8,6 +8,7 @@
 #include <aws/io/tls_channel_handler.h>
 #include <aws/s3/s3_client.h>
 
+#include <atomic>
 #include <random>
 
 #include "base/mutex.h"
@@ -55,6 +56,16 @@ void copy_headers(const aws_http_headers* from, Response& to) {
     for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
     to.headers[name] = view_of(header.value);
   }
+}
+
+/// After a failed handshake, the TLS library holds the connection for 10 to 30 s to hide its
+/// timing, and the client then tries again. A certificate that is not trusted would take minutes to
+/// report.
+std::atomic<int> failed_handshakes = 0;
+
+void on_handshake(aws_channel_handler* /*handler*/, aws_channel_slot* /*slot*/, int error,
+                  void* /*data*/) {
+  if (error == AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE) ++failed_handshakes;
 }
 
 Owned<aws_tls_ctx, aws_tls_ctx_release> verifying_tls(const std::string& ca_bundle) {
@@ -119,6 +130,7 @@ struct Client::Shared {
   Owned<aws_client_bootstrap, aws_client_bootstrap_release> bootstrap;
   Owned<aws_credentials_provider, aws_credentials_provider_release> credentials;
   Owned<aws_s3_client, aws_s3_client_release> client;
+  std::atomic<bool> has_had_reply = false;
   Mutex mutex;
   std::map<std::string, std::string> regions GUARDED_BY(mutex);  ///< By bucket.
 };
@@ -140,6 +152,7 @@ Client::Client(Settings settings) : shared_(std::make_unique<Shared>()) {
   aws_tls_connection_options connection;
   aws_tls_connection_options_init_from_ctx(&connection, tls.get());
   const Owned<aws_tls_connection_options, aws_tls_connection_options_clean_up> cleanup(&connection);
+  connection.on_negotiation_result = on_handshake;
   aws_signing_config_aws signing;
   aws_s3_init_default_signing_config(&signing, cursor_of(own.settings.region),
                                      own.credentials.get());
@@ -209,6 +222,25 @@ class Call::Attempt {
 
   const std::string& region() const { return region_; }
 
+  /// Waits until it has finished, or else returns true as soon as a handshake fails.
+  bool meets_failed_handshake() {
+    const MutexLock lock(mutex_);
+    while (!is_finished_ && failed_handshakes == failed_before_)
+      changed_.wait_until(mutex_, Clock::now() + kFirstBackoff);
+    return !is_finished_;
+  }
+
+  /// Cancels `attempt`, which has no spans, and leaves it to delete itself.
+  static Response give_up(std::unique_ptr<Attempt> attempt) {
+    Response response = {.error = describe_failure(attempt->request_, {},
+                                                   AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE,
+                                                   attempt->origin_.url)};
+    const auto running = std::move(attempt->running_);
+    aws_s3_meta_request_cancel(running.get());
+    attempt.release()->deletes_itself_ = true;
+    return response;
+  }
+
   Response finish() {
     await_shutdown();
     response_.received = static_cast<std::int64_t>(destination_.len);
@@ -258,10 +290,14 @@ class Call::Attempt {
     copy_headers(result->error_response_headers, attempt.response_);
     if (result->error_response_body != nullptr)
       attempt.response_.body = view_of(aws_byte_cursor_from_buf(result->error_response_body));
+    const MutexLock lock(attempt.mutex_);
+    attempt.is_finished_ = true;
+    attempt.changed_.notify_all();
   }
 
   static void on_shutdown(void* self) {
     Attempt& attempt = *static_cast<Attempt*>(self);
+    const std::unique_ptr<Attempt> orphan(attempt.deletes_itself_ ? &attempt : nullptr);
     const MutexLock lock(attempt.mutex_);
     attempt.is_shut_down_ = true;
     attempt.changed_.notify_all();
@@ -270,6 +306,8 @@ class Call::Attempt {
   const Request& request_;
   const std::string region_;
   const Origin origin_;
+  const int failed_before_ = failed_handshakes;
+  bool deletes_itself_ = false;
   Owned<aws_s3_meta_request, aws_s3_meta_request_release> running_;
 
   // The library's threads have these until it is shut down.
@@ -279,6 +317,7 @@ class Call::Attempt {
 
   Mutex mutex_;
   CondVar changed_;
+  bool is_finished_ GUARDED_BY(mutex_) = false;
   bool is_shut_down_ GUARDED_BY(mutex_) = false;
 };
 
@@ -293,8 +332,13 @@ Call::~Call() = default;
 // with 429.
 const Response& Call::wait() {
   for (int attempts = 1; attempt_; ++attempts) {
-    const std::unique_ptr<Attempt> last = std::move(attempt_);
+    std::unique_ptr<Attempt> last = std::move(attempt_);
+    // Once the server has answered, a failed handshake is a passing fault like any other.
+    const bool has_spans = !request_.body.empty() || !request_.destination.empty();
+    if (!client_.has_had_reply && !has_spans && last->meets_failed_handshake())
+      return response_ = Attempt::give_up(std::move(last));
     response_ = last->finish();
+    if (response_.status != 0) client_.has_had_reply = true;
     if (response_.is_ok()) break;
     std::string region = response_.header("x-amz-bucket-region");
     if (region.empty()) region = Xml(response_.body).text("Region");

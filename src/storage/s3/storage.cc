@@ -84,7 +84,8 @@ class S3Storage final : public Storage {
       page_in(listing.wait(), path);
       return FileStatus{.is_folder = true};
     }
-    const Response head = client_->send({kHead, path});
+    Call heading(*client_, {kHead, path});
+    const Response& head = heading.wait();
     const Response& inside = listing.wait();
     if (head.is_ok() && (status_in(head).size > 0 || !inside.is_ok())) return status_in(head);
     if (!page_in(inside, path).children("Contents").empty()) return FileStatus{.is_folder = true};

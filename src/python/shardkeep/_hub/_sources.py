@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import pathlib
+import tempfile
 from typing import Any, NamedTuple
 
+from shardkeep import _core
 from shardkeep._core import ErrorCode
 from shardkeep._errors import UnfitError, name_of
 from shardkeep._hub import _adapters, _models, _pretrained
@@ -26,26 +28,32 @@ class Source(NamedTuple):
 
 def _config_in(folder: pathlib.Path) -> pathlib.Path | None:
     paths = (folder / name for name in (_adapters.CONFIG_NAME, _CONFIG_NAME))
-    return next((path for path in paths if path.is_file()), None)
+    return next((path for path in paths if _text_of(path) is not None), None)
+
+
+def _text_of(path: pathlib.Path) -> str | None:
+    contents = _core.read_json_file(path)
+    return None if contents is None else contents.decode("utf-8-sig")
 
 
 def _contents_for_file(given: pathlib.Path) -> Contents:
     path = _config_in(given) or given
-    if not path.is_file():
+    if (text := _text_of(path)) is None:
         raise UnfitError(f"there is no configuration at {str(given)!r}", ErrorCode.NOT_FOUND)
-    text = path.read_text("utf-8-sig")
     fields = json.loads(text)
     if "peft_type" in fields:
         return _adapters.of_config({_adapters.CONFIG_NAME: text})
     files = {_CONFIG_NAME: text}
-    if (generation := path.with_name(_GENERATION_NAME)).is_file():
-        files[_GENERATION_NAME] = generation.read_text("utf-8-sig")
+    if (generation := _text_of(path.with_name(_GENERATION_NAME))) is not None:
+        files[_GENERATION_NAME] = generation
 
     import transformers
 
     if fields.get("model_type") not in transformers.CONFIG_MAPPING:  # Its code is not run.
         return Contents(files, as_they_are)
-    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_json_file(path)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as local:  # It may be in a bucket.
+        print(text, file=local, flush=True)
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_json_file(local.name)
     return _pretrained.of_config(config, files)
 
 

@@ -254,4 +254,4 @@ class Calls:
 
 
 def describe(verb: str, path: PathLike) -> str:
-    return f"{verb} {os.path.normpath(os.fsdecode(path))!r}"
+    return f"{verb} {_core.normal_path(path)!r}"
