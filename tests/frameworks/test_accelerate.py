@@ -59,7 +59,9 @@ class Stream(IterableDataset):
 class Job:
     """A training loop that saves within its epochs. An epoch is 12 samples, on any ranks."""
 
-    def __init__(self, root, fsdp=None, hook=True, limit=None, stream=False, batch=4, **loading):
+    def __init__(
+        self, root, fsdp=None, hook=True, limit=None, stream=False, batch=4, workers=0, **loading
+    ):
         start_afresh()
         (shardkeep.accelerate.install if hook else shardkeep.accelerate.uninstall)()
         self.accelerator = accelerator = Accelerator(
@@ -79,7 +81,8 @@ class Job:
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         samples, size = Stream() if stream else range(12), batch // accelerator.num_processes
-        loader = DataLoader(samples, size, shuffle=not stream)
+        forking = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        loader = DataLoader(samples, size, shuffle=not stream, **forking)
         self.model, self.optimizer, self.scheduler, self.loader = accelerator.prepare(
             model, optimizer, scheduler, loader
         )
@@ -209,37 +212,69 @@ def go_on(root, source, fsdp):
     return results
 
 
+def start_on_two(root):
+    job = Job(root / "own")
+    job.position.step = 7 + dist.get_rank()
+    job.accelerator.save_state()
+    return go_on(root, None, {})
+
+
 def change_batch_size(root, source):
     job = Job(root, batch=3, **LOADERS["stateful"])
-    before = job.state()
-    assert "repeat or skip" in refusal("MISMATCH", job.load, source)
+    before, step = job.state(), source / "stateful/checkpoints/checkpoint_1"
+    assert "install(exact_samples=False)" in refusal("MISMATCH", job.load, step)
     assert job.state() == before
+    shardkeep.accelerate.install(exact_samples=False)
+    assert len(list(job.load(step).loader)) == 3
+
+    job = Job(root, batch=2).load(source / "plain/checkpoints/checkpoint_1")
+    too_few, enough = (job.accelerator.skip_first_batches(job.loader, n) for n in (1, 2))
+    assert "4 were seen" in refusal("MISMATCH", list, too_few)
+    return sorted(torch.cat(list(enough)).tolist())
+
+
+def take_the_first_ranks(root, step):
+    job = Job(root)
+    message = refusal("MISMATCH", job.load, step)
+    assert "'custom' differed" in message
+    assert "install per_rank='first'" in message
+    shardkeep.accelerate.install(per_rank="first")
+    assert job.load(step).position.step == 7
+
+
+# Each is saved within its first epoch, which a stateful loader starts when it is prepared.
+SHUFFLERS = {name: LOADERS[name] for name in ("plain", "seedable", "stateful")}
+SHUFFLERS["workers"] = LOADERS["stateful"] | {"workers": 1}
+
+
+def finish_the_first_epoch(root, source):
+    """The samples of its last two steps."""
+    jobs = {}
+    for name, options in SHUFFLERS.items():
+        job = Job(root / name, **options)
+        if source is None:
+            job.train(3, [1])
+        else:
+            job.load(source / name / "checkpoints/checkpoint_1").train(3, [])
+        jobs[name] = [samples_of(job)[step] for step in (2, 3)]
+    return jobs
 
 
 def go_on_alone(root, source):
-    for name in "plain", "seedable":
-        Job(root / name, **LOADERS[name]).train(4, [4])
-    change_batch_size(root, source / "stateful/checkpoints/checkpoint_1")
-    return go_on(root / "again", source, None)
+    first_epochs = finish_the_first_epoch(root, None)
+    assert finish_the_first_epoch(root / "same", root) == first_epochs
+    take_the_first_ranks(root, source / "own/checkpoints/checkpoint_1")
+    return go_on(root / "again", source, None), change_batch_size(root, source), first_epochs
 
 
-def is_warned_of_a_new_order(root, source):
-    warned = []
-    for name in "plain", "seedable":
-        job = Job(root, {}, **LOADERS[name])
-        with mock.patch("logging.Logger.warning") as warning:
-            job.load(source / name / "checkpoints/checkpoint_1").train(5, [])
-        warned.append(any("shuffled anew" in str(call) for call in warning.mock_calls))
-    return warned
-
-
-def test_a_run_goes_on_with_another_number_of_ranks_and_the_same_samples(tmp_path):
-    on_two = on_ranks(2, go_on, tmp_path / "two", None, {})[0]
-    [alone] = on_ranks(1, go_on_alone, tmp_path / "one", tmp_path / "two")
+def test_another_number_of_ranks_goes_on_with_the_same_samples_and_state_or_fails(tmp_path):
+    on_two = on_ranks(2, start_on_two, tmp_path / "two")[0]
+    [(alone, rest, first_epochs)] = on_ranks(1, go_on_alone, tmp_path / "one", tmp_path / "two")
     for name, (state, samples) in on_two.items():
         assert alone[name] == (state, {step: samples[step] for step in (5, 6, 7)})
-    warned = on_ranks(2, is_warned_of_a_new_order, tmp_path / "back", tmp_path / "one")
-    assert warned == [[True, False]] * 2  # One process shuffles by the generator that all share.
+    assert rest == sorted(on_two["plain"][1][5] + on_two["plain"][1][6])
+    back = on_ranks(2, finish_the_first_epoch, tmp_path / "back", tmp_path / "one")
+    assert back == [first_epochs] * 2
 
 
 def save_while_training(root):
@@ -393,7 +428,11 @@ def meet_misfits(root):
     job.train(1).accelerator.register_for_checkpointing(Position())
     assert "register_for_checkpointing" in refusal("MISMATCH", job.load)
 
-    accelerator, model = job.accelerator, torch.nn.Linear(2, 2)
+    late = Job(root / "late", hook=False, **SHUFFLERS["workers"])
+    shardkeep.accelerate.install()
+    assert "before install()" in refusal("MISMATCH", late.train(1).load)
+
+    accelerator, model = late.accelerator, torch.nn.Linear(2, 2)
     accelerator.project_configuration.save_on_each_node = True
     assert "save_on_each_node" in refusal("UNSUPPORTED", accelerator.prepare, model)
     accelerator.state.distributed_type = DistributedType.DEEPSPEED

@@ -202,28 +202,66 @@ def go_on(folder, resume, fsdp):
     snapshots = Snapshots(3, 6)
     trainer = make_trainer(folder, fsdp=fsdp, model=llama(dropout=0), save_steps=3)
     trainer.add_callback(snapshots)
-    with mock.patch("logging.Logger.warning") as warning:
-        trainer.train(resume)
-    assert not any("repeat" in str(call) for call in warning.mock_calls)
+    trainer.train(resume)
     return snapshots.found, outcome(trainer)["losses"]
 
 
-def change_batch_size(folder, resume):
-    trainer = make_trainer(folder, gradient_accumulation_steps=1, max_steps=4)
-    with mock.patch("logging.Logger.warning") as warning:
-        trainer.train(resume)
-    return any("repeat" in str(call) for call in warning.mock_calls)
+def adapter_with_statistics(folder, **options):
+    base = llama()
+    base.model.norm = torch.nn.BatchNorm1d(8)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+    return make_trainer(folder, model=model, max_steps=2, **options)
 
 
-def test_a_run_goes_on_with_another_number_of_ranks_and_the_same_samples(tmp_path):
-    on_two, losses = on_ranks(2, go_on, tmp_path / "two", None, {})[0]
-    [(alone, same)] = on_ranks(1, go_on, tmp_path / "one", f"{tmp_path}/two/checkpoint-3", None)
+class PartingWays(transformers.TrainerCallback):
+    """The ranks' schedulers differ from the second step on."""
+
+    def on_step_end(self, args, state, control, lr_scheduler, **_):
+        lr_scheduler.note = 7 + args.process_index * (state.global_step - 1)
+
+
+def start_on_two(root):
+    trainer = adapter_with_statistics(root / "own", save_steps=1)
+    trainer.add_callback(PartingWays())
+    trainer.train()
+    return go_on(root / "two", None, {}), whole(trainer.model)
+
+
+def go_on_alone(root):
+    def resume(trainer, step):
+        return trainer.train(str(root / step)).global_step
+
+    trainer = make_trainer(root / "other", gradient_accumulation_steps=1, max_steps=4)
+    message = refusal("MISMATCH", resume, trainer, "two/checkpoint-3")
+    assert "had 8 over all ranks and now has 4" in message
+    assert "install(exact_samples=False)" in message
+    assert whole(trainer.model) == whole(llama())
+    shardkeep.transformers.install(exact_samples=False)
+    assert resume(trainer, "two/checkpoint-3") == 4
+    trainer = make_trainer(root / "other", train_sampling_strategy="group_by_length")
+    assert "resume on 2 ranks" in refusal("MISMATCH", resume, trainer, "two/checkpoint-3")
+
+    trainer = adapter_with_statistics(root / "other", save_strategy="no")
+    assert resume(trainer, "own/checkpoint-1") == 2
+    message = refusal("MISMATCH", resume, trainer, "own/checkpoint-2")
+    assert "'scheduler' differed" in message
+    assert "install per_rank='first'" in message
+    shardkeep.transformers.install(per_rank="first")
+    trainer.add_callback(snapshots := Snapshots(2))
+    resume(trainer, "own/checkpoint-2")
+    assert trainer.lr_scheduler.note == 7
+    return go_on(root / "one", f"{root}/two/checkpoint-3", None), snapshots.found[2][0]
+
+
+def test_another_number_of_ranks_goes_on_with_the_same_samples_and_state_or_fails(tmp_path):
+    ((on_two, losses), first), (_, second) = on_ranks(2, start_on_two, tmp_path)
+    [((alone, same), loaded)] = on_ranks(1, go_on_alone, tmp_path)
+    assert loaded == first != second  # Their running statistics differ.
     assert alone[3] == on_two[3]
     assert same == pytest.approx(losses, rel=1e-5)
     back, same = on_ranks(2, go_on, tmp_path / "back", f"{tmp_path}/one/checkpoint-6", {})[0]
     assert back[6] == alone[6]
     assert same == pytest.approx(losses, rel=1e-5)
-    assert on_ranks(1, change_batch_size, tmp_path / "other", f"{tmp_path}/two/checkpoint-3")[0]
 
 
 def take_over(root):
@@ -411,6 +449,7 @@ def meet_misfits(folder):
     assert "DeepSpeed" in refusal("UNSUPPORTED", trainer.train)
     assert trainer.state.global_step == 0
 
+    assert "'all'" in refusal("INVALID_ARGUMENT", shardkeep.transformers.install, per_rank="all")
     assert train(folder, None, {"kind": transformers.Seq2SeqTrainer, "max_steps": 1})
     assert shardkeep.commit_time(folder / "checkpoint-1")
     shardkeep.transformers.uninstall()

@@ -6,11 +6,11 @@ import datetime
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import accelerate
 from accelerate import Accelerator, DistributedType
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard
 
 from shardkeep import Error, ErrorCode
 from shardkeep.accelerate import _loaders, _state
@@ -41,6 +41,7 @@ _OWN_CHECKPOINTS = {
 
 _patches = Patches(accelerate, oldest="1.16")
 _saver = Saver()
+_exact_samples = True
 
 
 def refuse_unfit(accelerator: Any, save_on_each_node: bool) -> None:
@@ -154,12 +155,13 @@ def _load_state(
     folder = Path(input_dir).expanduser()
     if _saver.ask_first_rank(self, f"load {str(folder)!r}", lambda: _is_ours_or_stock(folder)):
         _state.load(
-            _saver.checkpointer(self),
+            _saver,
             self,
             _prepared(self),
             folder,
             needs_models=_run_load_hooks(self, folder),
             strict=load_model_func_kwargs.get("strict", True),
+            exact_samples=_exact_samples,
         )
     else:
         stock(self, str(folder), load_kwargs, **load_model_func_kwargs)
@@ -174,6 +176,8 @@ def _end_training(stock: Stock, self: Any) -> None:
 
 def install(
     *,
+    per_rank: Literal["own", "first"] = "own",
+    exact_samples: bool = True,
     lazy: bool = False,
     compress: bool = False,
     staging_bytes: int | None = None,
@@ -181,8 +185,7 @@ def install(
 ) -> None:
     """Makes `save_state` and `load_state` of every Accelerator use Shardkeep.
 
-    Call it before the data loaders are iterated. To call it again only changes the options, which
-    are those of `shardkeep.save_async`.
+    Call it before the data loaders are prepared. To call it again only changes the options.
 
     **Every rank must call** `save_state`. It returns once the state is captured. The next
     `save_state` or `load_state`, `end_training`, `wait` and the end of the process all wait for the
@@ -199,22 +202,33 @@ def install(
     Hooks of `register_save_state_pre_hook` still run. If they empty `weights`, the models are left
     to them, and otherwise all are saved whole.
 
+    Args:
+        per_rank: With "first", a load on another number of ranks gives all of them the first
+            rank's copy of what differed. With "own", that is an error, except for buffers.
+        exact_samples: Whether it is an error if the rest of an epoch would repeat or skip samples,
+            as it may with another batch size over all ranks.
+        lazy: As for `shardkeep.save_async`, like `compress`, `staging_bytes` and `timeout`.
+
     Raises:
         Error: With the code UNSUPPORTED, if the hook does not fit this version of Accelerate.
             `prepare` raises the same under DeepSpeed, Megatron-LM, XLA and `save_on_each_node`.
     """
+    global _exact_samples
+    _saver.per_rank = per_rank
     _patches.apply(
         {
             (Accelerator, "prepare"): _prepare,
             (Accelerator, "save_state"): _save_state,
             (Accelerator, "load_state"): _load_state,
             (Accelerator, "end_training"): _end_training,
+            (DataLoaderAdapter, "__init__"): _loaders.make,
             (DataLoaderShard, "__iter__"): _loaders.iterate,
             (DataLoaderDispatcher, "__iter__"): _loaders.iterate,
         }
     )
     _saver.lazy, _saver.compress = lazy, compress
     _saver.staging_bytes, _saver.timeout = staging_bytes, timeout
+    _exact_samples = exact_samples
 
 
 def uninstall() -> None:

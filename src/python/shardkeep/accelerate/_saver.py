@@ -5,15 +5,16 @@ from __future__ import annotations
 import datetime
 import multiprocessing.util
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import shardkeep
-from shardkeep import Checkpointer, Saving
+from shardkeep import Checkpointer, Error, ErrorCode, Saving
 
 
 class _Finisher(threading.Thread):
@@ -54,7 +55,8 @@ class Saver:
     """Saves in the background, one at a time, and tidies up after each once it is durable.
 
     The `accelerator` that a method takes says which ranks there are. The attributes are options of
-    `shardkeep.save_async`. A failure that no method has raised fails the process when it exits.
+    `shardkeep.save_async` and `shardkeep.load`. A failure that no method has raised fails the
+    process when it exits.
     """
 
     lazy = False
@@ -64,6 +66,18 @@ class Saver:
 
     def __init__(self) -> None:
         self._finisher: _Finisher | None = None
+        self._per_rank: Literal["own", "first"] = "own"
+
+    @property
+    def per_rank(self) -> Literal["own", "first"]:
+        """To set it to anything but "own" or "first" is an Error."""
+        return self._per_rank
+
+    @per_rank.setter
+    def per_rank(self, choice: Literal["own", "first"]) -> None:
+        if choice not in ("own", "first"):
+            raise Error(ErrorCode.INVALID_ARGUMENT, f"per_rank is {choice!r}, not 'own' or 'first'")
+        self._per_rank = choice
 
     def checkpointer(self, accelerator: Any) -> Checkpointer:
         """The default Checkpointer for those ranks."""
@@ -72,6 +86,21 @@ class Saver:
             staging_bytes=self.staging_bytes,
             timeout=self.timeout,
         )
+
+    def load(
+        self, accelerator: Any, state: dict[str, Any], folder: Path, *, strict: bool = True
+    ) -> None:
+        """Collective. Fills `state`. An error that `per_rank` would avoid says how to set that."""
+        try:
+            self.checkpointer(accelerator).load(
+                state, folder, strict=strict, per_rank=self.per_rank
+            )
+        except Error as error:
+            cause, *advice = re.split("(?:use )?the per_rank option", str(error))
+            if not advice:
+                raise
+            reason = f"{cause}give the hook's install per_rank='first' to take the first rank's"
+            raise Error(error.code, reason, error.rank, error.key, error.file) from None
 
     def wait(self) -> None:
         """Returns once the last save has ended here, or raises its failure. Not collective."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardkeep import Checkpointer, Error, ErrorCode, PerRank
+from shardkeep import Error, ErrorCode, PerRank
 from shardkeep.accelerate import _loaders
 from shardkeep.accelerate._random import random_state, set_random_state
+from shardkeep.accelerate._saver import Saver
 
 
 class Prepared(NamedTuple):
@@ -49,18 +50,22 @@ def state_to_save(accelerator: Any, prepared: Prepared, with_models: bool) -> di
 
 
 def load(
-    checkpointer: Checkpointer,
+    saver: Saver,
     accelerator: Any,
     prepared: Prepared,
     folder: Path,
     *,
     needs_models: bool,
     strict: bool,
+    exact_samples: bool,
 ) -> None:
     """Collective. What does not fit is found before anything changes."""
-    small: dict[str, Any] = {"accelerator": None, "loaders": PerRank(), "random": PerRank()}
-    checkpointer.load(small, folder, per_rank="first")
-    saved, action = small["accelerator"], f"load {str(folder)!r}"
+    checkpointer = saver.checkpointer(accelerator)
+    shared: dict[str, Any] = {"accelerator": None}
+    saver.load(accelerator, shared, folder)
+    own = {"loaders": PerRank(), "random": PerRank()}
+    checkpointer.load(own, folder, per_rank="first")  # All ranks draw one order of the samples.
+    saved, action = shared["accelerator"], f"load {str(folder)!r}"
     has_same_ranks = saved["ranks"] == accelerator.num_processes
 
     def match_loaders() -> list[tuple[Any, dict[str, Any]]]:
@@ -71,8 +76,8 @@ def load(
                 f"{len(prepared.objects)} are registered",
             )
         return [
-            (loader, state if has_same_ranks else _loaders.for_other_ranks(loader, state))
-            for loader, state in zip(prepared.loaders, small["loaders"].value, strict=False)
+            (loader, _loaders.to_resume(loader, state, has_same_ranks, exact_samples))
+            for loader, state in zip(prepared.loaders, own["loaders"].value, strict=False)
         ]
 
     def restore_the_rest() -> None:
@@ -80,11 +85,11 @@ def load(
         if accelerator.scaler is not None and saved["scaler"]:
             accelerator.scaler.load_state_dict(saved["scaler"])
         for loader, state in loaders:
-            _loaders.restore(loader, state)
+            _loaders.restore(loader, state, exact_samples)
         if has_same_ranks:  # One rank's on all would give them the same dropout and noise.
-            set_random_state(small["random"].value, accelerator.device)
+            set_random_state(own["random"].value, accelerator.device)
 
     loaders = checkpointer.agree(action, match_loaders)
     if state := prepared.by_key(needs_models or saved["has_models"]):
-        checkpointer.load(state, folder, strict=strict, per_rank="first")
+        saver.load(accelerator, state, folder, strict=strict)
     checkpointer.agree(action, restore_the_rest)

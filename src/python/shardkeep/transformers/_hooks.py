@@ -7,7 +7,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -26,6 +26,7 @@ _patches = Patches(transformers, oldest="5.27")
 _saver = Saver()
 _runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 _waits_for_callbacks = True
+_exact_samples = True
 
 
 def _run_of(trainer: Any) -> Run:
@@ -96,7 +97,7 @@ def _load_from_checkpoint(
 
 def _load_optimizer_and_scheduler(stock: Stock, self: Any, checkpoint: Any) -> None:
     if checkpoint is not None and _run_of(self).is_ours(self, str(checkpoint)):
-        _run_of(self).load_all(self, str(checkpoint))
+        _run_of(self).load_all(self, str(checkpoint), _exact_samples)
     else:
         stock(self, checkpoint)
 
@@ -154,6 +155,8 @@ def _save_model(
 
 def install(
     *,
+    per_rank: Literal["own", "first"] = "own",
+    exact_samples: bool = True,
     wait_for_callbacks: bool = True,
     lazy: bool = False,
     compress: bool = False,
@@ -183,6 +186,11 @@ def install(
     To call `install` again only changes the options.
 
     Args:
+        per_rank: With "first", a resume on another number of ranks gives all of them the first
+            rank's copy of what differed. With "own", that is an error, except for buffers.
+        exact_samples: Whether it is an error to resume with another batch size over all ranks, or
+            within an epoch of "group_by_length" on another number of ranks. Either repeats or skips
+            samples. With `ignore_data_skip` it is never an error.
         wait_for_callbacks: Whether a save ends before any callback's `on_save` runs, so that it
             finds a finished folder. Reporters that do not upload checkpoints are never waited for.
         lazy: As for `shardkeep.save_async`, like `compress`, `staging_bytes` and `timeout`.
@@ -193,7 +201,8 @@ def install(
             parallelism and `save_on_each_node`, if steps are to be pushed to the Hub, or if a
             subclass overrides a method that reads or writes the Trainer's own files.
     """
-    global _waits_for_callbacks
+    global _exact_samples, _waits_for_callbacks
+    _saver.per_rank = per_rank
     methods: dict[str, Stock] = {
         "_validate_args": _validate_args,
         "train": _train,
@@ -209,7 +218,7 @@ def install(
     _patches.apply({(Trainer, name): ours for name, ours in methods.items()})
     _saver.lazy, _saver.compress = lazy, compress
     _saver.staging_bytes, _saver.timeout = staging_bytes, timeout
-    _waits_for_callbacks = wait_for_callbacks
+    _exact_samples, _waits_for_callbacks = exact_samples, wait_for_callbacks
 
 
 def uninstall() -> None:

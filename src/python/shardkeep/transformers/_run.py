@@ -42,6 +42,26 @@ def _choose(named: Path | None, root: Path) -> int | None:
     return latest
 
 
+def _why_samples_differ(trainer: Any, saved: dict[str, Any]) -> str | None:
+    """With the remedy. The Trainer finds its place in the data from the number of steps."""
+    args = trainer.args
+    if args.ignore_data_skip:  # The program has asked to start the epoch again.
+        return None
+    old, new = saved["total_batch_size"], trainer.get_total_train_batch_size(args)
+    if old != new:
+        return (
+            f"a step had {old} over all ranks and now has {new}; change the batch size or the "
+            "gradient accumulation to match"
+        )
+    is_regrouped = args.train_sampling_strategy == "group_by_length" and trainer.state.epoch % 1
+    if is_regrouped and saved["ranks"] != trainer.accelerator.num_processes:
+        return (
+            "group_by_length orders an epoch by each rank's share of a step; resume on "
+            f"{saved['ranks']} ranks"
+        )
+    return None
+
+
 class Run:
     """One call of `train`. The methods are collective, but for `restore_random_state`."""
 
@@ -136,24 +156,31 @@ class Run:
         return self._with_embeddings
 
     def load_model(self, trainer: Any, folder: str, model: Any) -> None:
-        self._load(trainer, folder, model, {})
+        weights = _weights.weights_of(model, self._facts(trainer, folder)["has_embeddings"])
+        self._saver.load(trainer.accelerator, {"model": weights}, Path(folder))
 
-    def load_all(self, trainer: Any, folder: str) -> None:
-        accelerator, random = trainer.accelerator, PerRank()
-        others = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
-        saved = self._load(trainer, folder, trainer.model, others | {"random": random})
+    def load_all(self, trainer: Any, folder: str, exact_samples: bool) -> None:
+        accelerator, saved = trainer.accelerator, self._facts(trainer, folder)
+        if exact_samples and (cause := _why_samples_differ(trainer, saved)):
+            raise Error(
+                ErrorCode.MISMATCH,
+                f"cannot resume from {folder!r}: the Trainer would repeat or skip samples, since "
+                f"{cause}, or call shardkeep.transformers.install(exact_samples=False)",
+                file=folder,
+            )
+        state = {
+            "model": _weights.weights_of(trainer.model, saved["has_embeddings"]),
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+        }
+        random = PerRank(None)
+        # One rank's on all would give them the same dropout and noise.
+        if saved["ranks"] == accelerator.num_processes:
+            state["random"] = random
+        self._saver.load(accelerator, state, Path(folder))
+        self._random_state = random.value
         if accelerator.scaler is not None and saved["scaler"]:
             accelerator.scaler.load_state_dict(saved["scaler"])
-        # One rank's on all would give them the same dropout and noise.
-        self._random_state = random.value if saved["ranks"] == accelerator.num_processes else None
-        batch = trainer.get_total_train_batch_size(trainer.args)
-        if batch != saved["total_batch_size"] and accelerator.is_main_process:
-            _log.warning(
-                "a step had %d samples over all ranks and now has %d, so the Trainer will repeat "
-                "or skip some; change the batch size or the gradient accumulation to match",
-                saved["total_batch_size"],
-                batch,
-            )
 
     def restore_random_state(self, trainer: Any) -> bool:
         """Whether `load_all` had found one for this rank."""
@@ -161,10 +188,7 @@ class Run:
             set_random_state(self._random_state, trainer.accelerator.device)
         return self._random_state is not None
 
-    def _load(self, trainer: Any, folder: str, model: Any, others: dict[str, Any]) -> Any:
-        checkpointer = self._saver.checkpointer(trainer.accelerator)
+    def _facts(self, trainer: Any, folder: str) -> Any:
         small: dict[str, Any] = {"trainer": None}
-        checkpointer.load(small, folder)
-        weights = _weights.weights_of(model, small["trainer"]["has_embeddings"])
-        checkpointer.load({"model": weights} | others, folder, per_rank="first")
+        self._saver.load(trainer.accelerator, small, Path(folder))
         return small["trainer"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import PreTrainedConfig
 
@@ -38,20 +39,34 @@ def has_base_vocabulary(model: Any) -> bool:
     return bool(config.name_or_path) and _vocabulary_size(base) == size
 
 
+def _statistics_of(layer: Any) -> Any:
+    """In a module they are saved as buffers, of which any rank's will do on another number."""
+    statistics = torch.nn.Module()
+    for name, buffer in layer.named_buffers(recurse=False):
+        statistics.register_buffer(name, buffer)
+    return statistics
+
+
 def weights_of(model: Any, with_embeddings: bool) -> Any:
     """An adapter's are the model's own tensors, where `get_peft_model_state_dict` would gather."""
     if not is_adapted(model):
         return model
     tensors = model.state_dict(keep_vars=True)  # First, since FSDP2 then puts its shards back.
     # A frozen batch norm still updates its statistics.
-    modules = [part for part in model.modules() if getattr(part, "track_running_stats", False)]
-    changed = {id(buffer) for part in modules for buffer in part.buffers()}
+    norms = {
+        _unwrapped(name): _statistics_of(part)
+        for name, part in model.named_modules()
+        if getattr(part, "track_running_stats", False)
+    }
+    statistics = {id(buffer) for part in norms.values() for buffer in part.buffers()}
+    changed = set()
     if with_embeddings:
         layers = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
-        changed |= {id(parameter) for layer in layers for parameter in layer.parameters()}
-    return {
+        changed = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    return norms | {
         _unwrapped(name): tensor
         for name, tensor in tensors.items()
+        if id(tensor) not in statistics
         if getattr(tensor, "requires_grad", False)
         or id(tensor) in changed
         or not model.peft_config.keys().isdisjoint(name.split("."))
