@@ -316,5 +316,6 @@ def test_what_does_not_fit_is_refused_before_training(tmp_path, monkeypatch):
     logger = CSVLogger(tmp_path)
     logger._log_model = True  # As those of Weights & Biases and MLflow have it.
     assert "log_model" in refusal("UNSUPPORTED", fit, "auto", 1, every(99, tmp_path), logger=logger)
+    assert "'all'" in refusal("INVALID_ARGUMENT", shardkeep.lightning.install, per_rank="all")
     monkeypatch.setattr(lightning.pytorch, "__version__", "2.7.0")
     assert "is 2.7.0" in refusal("UNSUPPORTED", shardkeep.lightning.install)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.fabric.strategies import ModelParallelStrategy
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_job import (
     AtStep,
@@ -27,11 +27,12 @@ from lightning_job import (
     whole,
 )
 from mishaps import die, failing_saves, held_saves, until_killed
-from ranks import describe, on_ranks
+from ranks import describe, on_ranks, refusal
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardkeep
 import shardkeep.lightning
@@ -47,9 +48,26 @@ def train_until_killed(strategy, folder):
         fit(strategy, 12, events, every(3, folder, save_last=True))
 
 
-def resume(strategy, folder):
+class Tally(lightning.Callback):
+    """The ranks' counts differ from step 6 on."""
+
+    count = 7
+
+    def on_train_batch_end(self, trainer, *_):
+        self.count += trainer.global_rank * (trainer.global_step > 5)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def resume(strategy, folder, epochs):
     shardkeep.lightning.install()
-    unbroken = fit(strategy, 12)
+    # The ranks' own metrics and times are in these, as in most runs.
+    stock = [ModelCheckpoint(epochs, "{step}", monitor="loss", save_top_k=-1), Timer()]
+    unbroken = fit(strategy, 12, Tally(), *stock)
     resumed = fit(strategy, 12, every(3, folder, save_last=True), ckpt_path="last")
     assert resumed.losses == unbroken.losses[3:]
     assert resumed.at_end == unbroken.at_end
@@ -57,28 +75,55 @@ def resume(strategy, folder):
     return unbroken.at_end
 
 
-def resume_on_other_ranks(folder):
+class Noting(Module):
+    def training_step(self, batch, number):
+        self.batches = [*getattr(self, "batches", []), batch]
+        return super().training_step(batch, number)
+
+
+def resume_on_other_ranks(strategy, folder, epochs):
+    def refused(step):
+        message = refusal("MISMATCH", fit, strategy, 13, ckpt_path=step)
+        assert "install per_rank='first'" in message
+        return message
+
+    def longer():
+        return StatefulDataLoader(torch.arange(56.0).view(14, 4), batch_size=2)
+
     shardkeep.lightning.install()
-    with pytest.warns(UserWarning, match="may repeat or skip samples"):
-        return [fit(each, 13, ckpt_path=folder / "step=12.ckpt").at_start for each in STRATEGIES]
+    options = {"kind": Noting, "data": longer, "max_epochs": 2}
+    next_epoch = fit(strategy, -1, ckpt_path=epochs / "step=5.ckpt", **options)
+    assert describe(next_epoch.batches) == describe(list(longer()))
+    assert "repeat or skip samples" in refused(folder / "step=12.ckpt")
+    assert "'callbacks.Tally' differed" in refused(epochs / "step=10.ckpt")
+
+    shardkeep.lightning.install(per_rank="first")
+    (tally := Tally()).count = 0
+    modules = [fit(each, 13, tally, ckpt_path=epochs / "step=12.ckpt") for each in STRATEGIES]
+    assert tally.count == 7 + dist.get_rank()
+    return [each.at_start for each in modules]
 
 
 @pytest.mark.parametrize(("strategy", "others"), [("sharded", 3), ("ddp", 1)])
 def test_a_killed_run_resumes_exactly_and_on_other_ranks(strategy, others, tmp_path):
-    until_killed(2, train_until_killed, strategy, tmp_path)
-    assert names_in(tmp_path) == [".step=6.ckpt.unfinished", "last.ckpt", "step=3.ckpt"]
+    run, epochs = tmp_path / "run", tmp_path / "epochs"
+    until_killed(2, train_until_killed, strategy, run)
+    assert names_in(run) == [".step=6.ckpt.unfinished", "last.ckpt", "step=3.ckpt"]
 
-    final, _ = on_ranks(2, resume, strategy, tmp_path)
-    assert names_in(tmp_path) == ["last.ckpt", "step=12.ckpt"]
-    assert names_in(tmp_path / "last.ckpt") == names_in(tmp_path / "step=12.ckpt")
+    final, _ = on_ranks(2, resume, strategy, run, epochs)
+    assert names_in(run) == ["last.ckpt", "step=12.ckpt"]
+    assert names_in(run / "last.ckpt") == names_in(run / "step=12.ckpt")
 
-    assert on_ranks(others, resume_on_other_ranks, tmp_path) == [[final, final]] * others
+    resumed = on_ranks(others, resume_on_other_ranks, strategy, run, epochs)
+    assert resumed == [[final, final]] * others
     shardkeep.lightning.install()
     try:
-        loaded = Module.load_from_checkpoint(tmp_path / "last.ckpt")
+        loaded = [
+            Module.load_from_checkpoint(x) for x in (run / "last.ckpt", epochs / "step=12.ckpt")
+        ]
     finally:
         shardkeep.lightning.uninstall()
-    assert snapshot(loaded)[1][0] == final[1][0]
+    assert [snapshot(each)[1][0] for each in loaded] == [final[1][0]] * 2
 
 
 def check_lightnings_own_checkpoints_load(folder):
@@ -261,7 +306,11 @@ def resume_fabric(strategy, folder):
         job.save(folder / "last")
     assert "unfinished" in refusal_of(job.save, folder / "last")
     assert FabricJob(strategy).load(folder / "last").state["step"] == 2
-    job.save(folder / "old").save(folder / "last")  # The exit waits for it.
+    buffers = dict(job.state["model"].named_buffers())
+    job.fabric.save(folder / "old", job.state | {"buffers": buffers})
+    job.fabric.save(folder / "own/value", {"seen": [7 + dist.get_rank()]})
+    job.fabric.save(folder / "own/loader", {"data": loader()})
+    job.save(folder / "last")  # The exit waits for it.
     return unbroken
 
 
@@ -274,14 +323,26 @@ def refusal_of(work, *arguments):
 def load_into_fabric(folder):
     shardkeep.lightning.install()
     jobs = [FabricJob(each, seed=1) for each in STRATEGIES]
-    return [job.load(folder / name).snapshot() for job in jobs for name in ("last", "old")]
+    for job in jobs:
+        job.fabric.load(folder / "old", job.state)
+    snapshots = [job.snapshot() for job in jobs]
+    causes = {"last": "'random' differed", "own/value": "'seen' differed", "own/loader": "repeat"}
+    for name, cause in causes.items():
+        message = refusal("MISMATCH", jobs[0].fabric.load, folder / name)
+        assert cause in message
+        assert "install per_rank='first'" in message
+
+    shardkeep.lightning.install(per_rank="first")
+    jobs = [FabricJob(each, seed=1) for each in STRATEGIES]
+    assert jobs[0].fabric.load(folder / "own/value") == {"seen": [7]}
+    return snapshots + [job.load(folder / "last").snapshot() for job in jobs]
 
 
 @pytest.mark.parametrize(("strategy", "others"), [("sharded", 3), ("ddp", 1)])
 def test_a_killed_fabric_resumes_exactly_and_on_other_ranks(strategy, others, tmp_path):
     until_killed(2, run_fabric_until_killed, strategy, tmp_path)
     final, _ = on_ranks(2, resume_fabric, strategy, tmp_path)
-    assert names_in(tmp_path) == ["last", "old"]
+    assert names_in(tmp_path) == ["last", "old", "own"]
     assert len(names_in(tmp_path / "last")) == len(names_in(tmp_path / "old"))
     assert on_ranks(others, load_into_fabric, tmp_path) == [[final] * 4] * others
 

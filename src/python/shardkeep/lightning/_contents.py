@@ -1,7 +1,8 @@
 """How the dict that Lightning calls a checkpoint is stored.
 
 Models, optimizers, tensors and top-level numbers get keys of their own. All else is one record for
-each rank, since callbacks and data loaders may hold anything, and other things on each rank.
+each rank, since callbacks and data loaders may hold anything, and other things on each rank. A rank
+whose record is not as the first one's adds a key that says so, for a load on another number.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 import argparse
 import collections
 import datetime
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -30,6 +32,10 @@ from shardkeep import (
 
 _RECORD = "__lightning__"
 _NAMES = "__lightning_names__"
+_RANKS = "__lightning_ranks__"
+_DIFFERS = "__lightning_differs__"  # The name of what differs follows it.
+# Each replica of a norm layer keeps its own, and any will do. A state_dict does not mark them.
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _HARMLESS = (argparse.Namespace, datetime.timedelta)
 # These are loaded into what the program has in their place, if it has anything.
@@ -100,8 +106,20 @@ def _gets_a_key(steps: _Steps, item: Any) -> bool:
     return len(steps) == 1 and type(item) in (bool, int, float, str)
 
 
-def pack(checkpoint: Mapping[str, Any], is_sharded: bool, own: Collection[str]) -> dict[str, Any]:
-    """The state to save. The items named in `own` stay in the record with all their tensors."""
+class Packed(NamedTuple):
+    state: dict[str, Any]
+    # What in the record must be alike on all ranks for another number of them to load it. Each name
+    # is one of Lightning's keys, or that with a dot and more.
+    compared: dict[str, Any]
+
+    def to_save(self, checkpointer: Checkpointer, ranks: int) -> dict[str, Any]:
+        """Collective."""
+        marks = {_DIFFERS + name: True for name in checkpointer.compare(self.compared)}
+        return self.state | marks | {_RANKS: ranks}
+
+
+def pack(checkpoint: Mapping[str, Any], is_sharded: bool, own: Collection[str]) -> Packed:
+    """The items named in `own` stay in the record with all their tensors."""
     state: dict[str, Any] = {}
     record: dict[str, Any] = {"kinds": {}, "values": {}, "taken_out": {}, "subclasses": []}
     names = {}
@@ -131,7 +149,21 @@ def pack(checkpoint: Mapping[str, Any], is_sharded: bool, own: Collection[str]) 
         else:
             value = item if key in own else _map_leaves(item, (key,), take_out)
             record["values"][key], record["kinds"][key] = to_opaque(value), "value"
-    return state | {_NAMES: list(names.items()), _RECORD: PerRank(record)}
+    state |= {_NAMES: list(names.items()), _RECORD: PerRank(record)}
+    return Packed(state, dict(record["values"]))
+
+
+def dicts_in(item: Any) -> Iterator[dict[Any, Any]]:
+    if isinstance(item, dict):
+        yield item
+        item = list(item.values())
+    for part in item if isinstance(item, list | tuple) else ():
+        yield from dicts_in(part)
+
+
+def is_position(item: Any) -> bool:
+    """Whether it is the state of a torchdata loader, which counts the batches of one rank."""
+    return isinstance(item, dict) and "_iterator_finished" in item
 
 
 def _bare(name: str) -> str:
@@ -157,18 +189,21 @@ def _find(item: Any, steps: _Steps) -> Any:
 
 
 class Stored:
-    """A checkpoint that `pack` made. On another number of ranks, all get the first one's record.
+    """A checkpoint that `pack` made, as a job of `ranks` loads it.
 
     Attributes:
         kinds: For each of Lightning's keys, "weights", "optimizer", "bulk" or "value".
         subclasses: The keys of the weights that have tensor subclasses.
+        values: What the record has for each "value". It is the first rank's if `has_other_ranks`.
     """
 
-    def __init__(self, checkpointer: Checkpointer, path: Path) -> None:
-        self._checkpointer, self.path = checkpointer, path
-        state: dict[str, Any] = {_RECORD: PerRank(), _NAMES: None}
+    def __init__(
+        self, checkpointer: Checkpointer, path: Path, ranks: int, per_rank: Literal["own", "first"]
+    ) -> None:
+        self._checkpointer, self.path, self._per_rank = checkpointer, path, per_rank
+        state: dict[str, Any] = {_RECORD: PerRank(), _NAMES: None, _RANKS: None}
         try:
-            self.fill(state, strict=True)
+            checkpointer.load(state, path, per_rank="first")
         except Error as cause:
             if cause.code is not ErrorCode.MISMATCH:
                 raise
@@ -177,28 +212,69 @@ class Stored:
         self._record, self._names = state[_RECORD].value, dict(state[_NAMES])
         self.kinds: dict[str, str] = self._record["kinds"]
         self.subclasses: list[str] = self._record["subclasses"]
+        self.values: dict[str, Any] = self._record["values"]
+        self.has_other_ranks: bool = state[_RANKS] != ranks
+        self._both_ranks = f"{state[_RANKS]} ranks, but this job has {ranks}"
+
+    def check_ranks(self, from_any_rank: Collection[str] = ()) -> None:
+        """Collective. Raises unless the record that this rank has will do for it. For the keys in
+        `from_any_rank`, any does."""
+        if not self.has_other_ranks or self._per_rank == "first":
+            return
+        cannot = f"cannot load {str(self.path)!r}"
+        for key, value in self.values.items():
+            if key not in from_any_rank and any(map(is_position, dicts_in(value))):
+                self._refuse(
+                    f"{cannot}: {key!r} has the position of a data loader on one of "
+                    f"{self._both_ranks}, so it would repeat or skip samples; ",
+                    key,
+                )
+        stored = self._checkpointer.inspect(self.path).values
+        marked = [name.removeprefix(_DIFFERS) for name in stored if name.startswith(_DIFFERS)]
+        if names := [name for name in marked if name.partition(".")[0] not in from_any_rank]:
+            listed = ", ".join(map(repr, names))
+            self._refuse(f"{cannot}: {listed} differed between {self._both_ranks}; ", names[0])
 
     def fill(self, state: dict[str, Any], strict: bool) -> list[str]:
         """Loads in place, and returns the keys that are not stored."""
-        return self._checkpointer.load(state, self.path, strict=strict, per_rank="first").missing
+        try:
+            report = self._checkpointer.load(
+                state, self.path, strict=strict, per_rank=self._per_rank
+            )
+        except Error as error:
+            cause, *advice = re.split("(?:use )?the per_rank option", str(error))
+            if advice:
+                self._refuse(cause, error.key)
+            raise
+        return report.missing
 
     def read(
         self,
         keys: Collection[str],
         present: Callable[[], object] = dict,
         may_stay_opaque: Collection[str] = (),
+        from_any_rank: Collection[str] = (),
     ) -> dict[str, Any]:
         """The items at `keys`, with their tensors whole and on the CPU.
 
         `present` returns the program's present items. Sharded tensors that were saved are loaded
-        into those that it has in the same places.
+        into those that it has in the same places. `from_any_rank` is as for `check_ranks`.
         """
         state: dict[str, Any] = {key: None for key in keys if self.kinds[key] != "value"}
         places = {}
         for key, steps, target in self._taken_out(keys, present):
             state[key], places[steps] = target, key
+        lenient = [key for key in from_any_rank if key in state] + [
+            key
+            for steps, key in places.items()
+            if steps[0] in from_any_rank or key.endswith(_RUNNING_STATISTICS)
+        ]
+        firsts = {key: state.pop(key) for key in dict.fromkeys(lenient) if self.has_other_ranks}
         state[_NAMES] = None  # A load must ask for something.
         self.fill(state, strict=True)
+        if firsts:
+            self._checkpointer.load(firsts, self.path, per_rank="first")
+            state |= firsts
 
         def put_back(steps: _Steps, item: Any) -> Any:
             return state[places[steps]] if steps in places else item
@@ -214,6 +290,12 @@ class Stored:
         action = f"load {str(self.path)!r}"
         return self._checkpointer.agree(action, lambda: {key: rebuild(key) for key in keys})
 
+    def _refuse(self, cause: str, key: str | None) -> NoReturn:
+        reason = (
+            f"{cause}give shardkeep.lightning.install per_rank='first' to take the first rank's"
+        )
+        raise Error(ErrorCode.MISMATCH, reason, key=key, file=str(self.path)) from None
+
     def _taken_out(
         self, keys: Collection[str], present: Callable[[], object]
     ) -> Iterator[tuple[str, _Steps, Any]]:
@@ -225,7 +307,7 @@ class Stored:
     def _from_opaque(self, key: str, may_stay_opaque: bool) -> Any:
         refused: list[str] = []
         allowed = [*_HARMLESS, *torch.serialization.get_safe_globals()]
-        value = from_opaque(self._record["values"][key], allowed, refused.append)
+        value = from_opaque(self.values[key], allowed, refused.append)
         if refused and not may_stay_opaque:
             raise Error(
                 ErrorCode.UNSUPPORTED,

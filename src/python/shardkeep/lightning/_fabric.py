@@ -9,7 +9,7 @@ import torch
 
 from shardkeep import Error, ErrorCode
 from shardkeep.lightning import _writer
-from shardkeep.lightning._contents import Bulk, Stored, Weights, is_stored_live, pack
+from shardkeep.lightning._contents import Bulk, Packed, Stored, Weights, is_stored_live, pack
 from shardkeep.lightning._files import PathLike
 from shardkeep.lightning._hook import Hook
 
@@ -40,14 +40,14 @@ class FabricHook(Hook):
     ) -> None:
         self.refuse_options(storage_options)
 
-        def collect() -> dict[str, Any]:
+        def collect() -> Packed:
             items = {key: self._convert(x, (filter or {}).get(key)) for key, x in state.items()}
             loaders = [
                 key for key, x in state.items() if _is_stateful(x) and isinstance(x, Iterable)
             ]
             return pack(items, self.is_sharded, own=loaders)
 
-        _writer.save(self.strategy, collect, path, self.background)
+        _writer.save(self.strategy, collect, path, self.options.background)
 
     def load_checkpoint(
         self,
@@ -63,7 +63,8 @@ class FabricHook(Hook):
         if isinstance(state, _IN_PLACE):  # From `load_raw`, for a checkpoint of nothing else.
             checkpointer.load(state, folder, strict=strict)
             return {}
-        stored, state = Stored(checkpointer, folder), state or {}
+        stored, state = self.open(folder), state or {}
+        stored.check_ranks()
         action = f"load {str(folder)!r}"
         wanted = checkpointer.agree(action, lambda: self._wanted(state, stored, strict))
         in_place = {

@@ -5,9 +5,19 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from shardkeep import Error, ErrorCode
+from shardkeep.lightning import _writer
+from shardkeep.lightning._contents import Stored
+
+
+class Options(NamedTuple):
+    """Those of `install`."""
+
+    background: bool
+    per_rank: Literal["own", "first"]
 
 
 class Hook:
@@ -15,9 +25,9 @@ class Hook:
 
     METHODS: ClassVar[tuple[str, ...]]
 
-    def __init__(self, owner: Any, is_sharded: bool, background: bool) -> None:
+    def __init__(self, owner: Any, is_sharded: bool, options: Options) -> None:
         strategy = owner.strategy
-        self.strategy, self.is_sharded, self.background = strategy, is_sharded, background
+        self.strategy, self.is_sharded, self.options = strategy, is_sharded, options
         strategy.shardkeep_hook = self
         for name in self.METHODS:
             setattr(strategy, name, getattr(self, name))
@@ -25,10 +35,14 @@ class Hook:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Strategies that spawn their ranks send the Trainer to processes that start afresh."""
         vars(self).update(state)
-        importlib.import_module(__package__).install(background=self.background)
+        importlib.import_module(__package__).install(**self.options._asdict())
 
     def stock(self, name: str) -> Callable[..., Any]:
         return functools.partial(getattr(type(self.strategy), name), self.strategy)
+
+    def open(self, path: Path) -> Stored:
+        checkpointer = _writer.checkpointer_of(self.strategy)
+        return Stored(checkpointer, path, self.strategy.world_size, self.options.per_rank)
 
     @staticmethod
     def refuse_options(storage_options: object) -> None:

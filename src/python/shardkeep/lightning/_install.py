@@ -7,12 +7,12 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardkeep import Error, ErrorCode
 from shardkeep.lightning import _rotation, _writer
 from shardkeep.lightning._fabric import FabricHook
-from shardkeep.lightning._hook import Hook
+from shardkeep.lightning._hook import Hook, Options
 from shardkeep.lightning._trainer import TrainerHook, read_whole
 
 _TESTED = "2.6"
@@ -65,12 +65,12 @@ def _check(strategy: Any, package: str) -> bool:
     return is_sharded
 
 
-def _hooking(hook: type[Hook], package: str, background: bool) -> Callable[[Any], Any]:
+def _hooking(hook: type[Hook], package: str, options: Options) -> Callable[[Any], Any]:
     def wrap(stock: Any) -> Any:
         @functools.wraps(stock)
         def __init__(self: Any, *arguments: Any, **named: Any) -> None:
             stock(self, *arguments, **named)
-            hook(self, _check(self.strategy, package), background)
+            hook(self, _check(self.strategy, package), options)
 
         return __init__
 
@@ -91,15 +91,18 @@ def _preceded_by(first: Callable[[TrainerHook], None]) -> Callable[[Any], Any]:
     return wrap
 
 
-def _patches(trainer: str, fabric: str, background: bool) -> list[_Patch]:
+def _patches(trainer: str, fabric: str, options: Options) -> list[_Patch]:
     loop = f"{trainer}.loops:_FitLoop"
     return [
-        _patch(f"{fabric}:Fabric.__init__", _hooking(FabricHook, fabric, background)),
-        _patch(f"{trainer}:Trainer.__init__", _hooking(TrainerHook, trainer, background)),
+        _patch(f"{fabric}:Fabric.__init__", _hooking(FabricHook, fabric, options)),
+        _patch(f"{trainer}:Trainer.__init__", _hooking(TrainerHook, trainer, options)),
         _patch(f"{loop}.on_advance_end", _preceded_by(TrainerHook.restore_random)),
         # The program's `on_train_end` may use the checkpoints.
         _patch(f"{loop}.on_run_end", _preceded_by(TrainerHook.finish_saving)),
-        _patch(f"{trainer}.core.saving:pl_load", lambda load: functools.partial(read_whole, load)),
+        _patch(
+            f"{trainer}.core.saving:pl_load",
+            lambda load: functools.partial(read_whole, load, options),
+        ),
         *(
             _patch(f"{trainer}.callbacks:ModelCheckpoint.{x}", functools.partial(_rotation.wrap, x))
             for x in _rotation.WRAPPERS
@@ -120,7 +123,7 @@ def _packages() -> list[str]:
     return found
 
 
-def install(*, background: bool = True) -> None:
+def install(*, background: bool = True, per_rank: Literal["own", "first"] = "own") -> None:
     """Has every Trainer and Fabric that is made from now on save and load with Shardkeep.
 
     It fits Lightning 2.6, as `lightning` or `pytorch_lightning`, on one device or with DDPStrategy
@@ -133,9 +136,14 @@ def install(*, background: bool = True) -> None:
     folder, a save beside it removes it a day later. What Lightning wrote is loaded by Lightning.
 
     A Trainer's checkpoint also has each rank's random generators, and each rank gets back its own
-    buffers, callback states and position in the data. On another number of ranks, all get the
-    first rank's, and the generators are left alone. With `save_last`, "last" is made of hard links
-    to the step that was just saved.
+    buffers, callback states and position in the data. With `save_last`, "last" is made of hard
+    links to the step that was just saved.
+
+    On another number of ranks, the generators are left alone, and all get the first rank's buffers,
+    hyper-parameters and states of Lightning's own callbacks. Anything else that differed between
+    the ranks is an error. So is the position of a torchdata loader, unless the Trainer saved it at
+    the end of an epoch. `load_from_checkpoint` counts as one rank, and does not mind what only a
+    Trainer uses.
 
     A resumed run is exact as far as Lightning's loop repeats the unbroken one. It does not within
     an epoch without a stateful data loader, or if a validation came right after the save. Nor does
@@ -151,13 +159,17 @@ def install(*, background: bool = True) -> None:
     Args:
         background: Whether the saves of `ModelCheckpoint` and `Fabric.save` return before they are
             durable. `Trainer.save_checkpoint` never does when you call it. See `wait`.
+        per_rank: With "first", every rank gets the first one's state in place of those errors. A
+            data loader may then repeat or skip samples.
 
     Raises:
         Error: If Lightning has another version. Nothing is changed then.
     """
-    packages = _packages()
+    if per_rank not in ("own", "first"):
+        raise Error(ErrorCode.INVALID_ARGUMENT, f"per_rank is {per_rank!r}, not 'own' or 'first'")
+    packages, options = _packages(), Options(background, per_rank)
     _restore()
-    patches = [x for name in packages for x in _patches(name, _PACKAGES[name], background)]
+    patches = [x for name in packages for x in _patches(name, _PACKAGES[name], options)]
     for patch in patches:
         setattr(patch.owner, patch.name, patch.ours)
     _installed.extend(patches)

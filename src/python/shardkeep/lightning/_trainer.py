@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
 from shardkeep.lightning import _files, _random, _writer
-from shardkeep.lightning._contents import Bulk, Stored, Weights, is_stored_live, pack
+from shardkeep.lightning._contents import (
+    Bulk,
+    Packed,
+    Stored,
+    Weights,
+    dicts_in,
+    is_position,
+    is_stored_live,
+    pack,
+)
 from shardkeep.lightning._files import PathLike
-from shardkeep.lightning._hook import Hook
+from shardkeep.lightning._hook import Hook, Options
 from shardkeep.lightning._rotation import Rotation
 
 _MODEL = "state_dict"
 _OPTIMIZERS = "optimizer_states"
-_RANKS = "shardkeep_ranks"
+_LOOPS = "loops"
+_CALLBACKS = "callbacks"
 _RANDOM = "shardkeep_random"
 _HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_ONLY_FOR_FITTING = (_LOOPS, _OPTIMIZERS, "lr_schedulers")
 
 
 class _LiveOptimizers(list[Any]):
@@ -48,6 +58,31 @@ def _live_optimizers(stored: Stored) -> list[str]:
     return [key for key, kind in stored.kinds.items() if kind == "optimizer"]
 
 
+def _fit_loop(checkpoint: dict[str, Any]) -> Any:
+    return checkpoint.get(_LOOPS, {}).get("fit_loop", {})
+
+
+def _loader_states(checkpoint: dict[str, Any]) -> Any:
+    return _fit_loop(checkpoint).get("state_dict", {}).get("combined_loader", [])
+
+
+def _is_mid_epoch(checkpoint: dict[str, Any]) -> bool:
+    progress = _fit_loop(checkpoint).get("epoch_loop.batch_progress", {})
+    return not progress.get("is_last_batch", True)
+
+
+def _loaders_may_start_afresh(checkpoint: dict[str, Any]) -> bool:
+    """Whether their states say nothing but that an epoch has ended."""
+    states = _loader_states(checkpoint)
+    has_more = any(part.get("dataset_state") is not None for part in dicts_in(states))
+    return all(map(is_position, states)) and not has_more and not _is_mid_epoch(checkpoint)
+
+
+def _has_lightnings_state(callback: Any) -> bool:
+    """Such as the time or a metric as this rank saw it. The first rank's stands for the job's."""
+    return type(callback).state_dict.__module__.startswith(("lightning.", "pytorch_lightning."))
+
+
 class TrainerHook(Hook):
     """With a model that is whole on each rank, Lightning gets the dict that it saved, and all its
     hooks can change that. A sharded model is loaded in place, as Lightning does it."""
@@ -64,8 +99,8 @@ class TrainerHook(Hook):
         "teardown",
     )
 
-    def __init__(self, trainer: Any, is_sharded: bool, background: bool) -> None:
-        super().__init__(trainer, is_sharded, background)
+    def __init__(self, trainer: Any, is_sharded: bool, options: Options) -> None:
+        super().__init__(trainer, is_sharded, options)
         self.rotation = Rotation(self.strategy)
         self._trainer = trainer
         self._has_saved = False
@@ -88,7 +123,7 @@ class TrainerHook(Hook):
         self.refuse_options(storage_options)
         if not self.rotation.clones(filepath):
             # Other callers go on to use the checkpoint, or to requeue the job.
-            background = self.background and self.rotation.is_saving
+            background = self.options.background and self.rotation.is_saving
             self._has_saved = True
             _writer.save(self.strategy, lambda: self._pack(checkpoint), filepath, background)
 
@@ -99,21 +134,25 @@ class TrainerHook(Hook):
         path = _writer.find(self.strategy, checkpoint_path)
         if path is None:
             return self.stock("load_checkpoint")(checkpoint_path, weights_only=weights_only)
-        stored = Stored(_writer.checkpointer_of(self.strategy), path)
-        is_fitting = self._trainer.state.fn == "fit"
+        stored, is_fitting = self.open(path), self._trainer.state.fn == "fit"
+        unused: tuple[str, ...] = () if is_fitting else _ONLY_FOR_FITTING
+        if is_fitting and stored.has_other_ranks and _loaders_may_start_afresh(stored.values):
+            _loader_states(stored.values).clear()
+            unused = (_LOOPS,)
+        stored.check_ranks(unused)
         left_out = _live_optimizers(stored)
         is_in_place = self.is_sharded or _MODEL in stored.subclasses
         if is_in_place:
             self._load_in_place(stored, with_optimizers=self.is_sharded and is_fitting)
             left_out += [_MODEL, _OPTIMIZERS] if self.is_sharded else [_MODEL]
         keys = [key for key in stored.kinds if key not in left_out]
-        checkpoint = stored.read(keys, self._callback_states, _HYPER_PARAMETERS)
+        checkpoint = stored.read(keys, self._callback_states, _HYPER_PARAMETERS, unused)
         if is_in_place:
             checkpoint[_MODEL] = self.strategy.lightning_module.state_dict()
         if not self.is_sharded and _live_optimizers(stored):
             checkpoint[_OPTIMIZERS] = _LiveOptimizers(stored)
         if is_fitting:
-            self._resume(checkpoint, path)
+            self._resume(checkpoint, stored)
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:
@@ -157,7 +196,7 @@ class TrainerHook(Hook):
         finally:
             self.stock("teardown")()
 
-    def _pack(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def _pack(self, checkpoint: dict[str, Any]) -> Packed:
         items = dict(checkpoint)
         if _MODEL in items:
             items[_MODEL] = Weights(self.strategy.lightning_module, items[_MODEL])
@@ -169,9 +208,16 @@ class TrainerHook(Hook):
         for key in items.keys() & _HYPER_PARAMETERS:
             items[key] = _without_models(items[key])
         if "lr_schedulers" in items:  # Otherwise it has only the weights, and cannot be resumed.
-            items[_RANKS] = self.strategy.world_size
             items[_RANDOM] = _random.states(self.strategy.root_device)
-        return pack(items, self.is_sharded, own=("loops", _RANDOM, *_HYPER_PARAMETERS))
+        own = (_LOOPS, _RANDOM, *_HYPER_PARAMETERS)
+        state, values = pack(items, self.is_sharded, own)
+        compared = {key: x for key, x in values.items() if key not in (*own, _CALLBACKS)}
+        compared[f"{_LOOPS}.combined_loader"] = _loader_states(values)
+        stock = {each.state_key for each in self._trainer.callbacks if _has_lightnings_state(each)}
+        for name, item in values.get(_CALLBACKS, {}).items():
+            if name not in stock:
+                compared[f"{_CALLBACKS}.{name}"] = item
+        return Packed(state, compared)
 
     def _optimizers(self, stored: Stored) -> dict[str, Any]:
         """The Trainer's optimizers, under the keys that they are stored with."""
@@ -191,34 +237,29 @@ class TrainerHook(Hook):
 
     def _callback_states(self) -> dict[str, Any]:
         callbacks = self._trainer.callbacks
-        return {"callbacks": {each.state_key: each.state_dict() for each in callbacks}}
+        return {_CALLBACKS: {each.state_key: each.state_dict() for each in callbacks}}
 
-    def _resume(self, checkpoint: dict[str, Any], path: Path) -> None:
-        self.rotation.resume(self._trainer, checkpoint, path)
-        ranks, states = checkpoint.pop(_RANKS, None), checkpoint.pop(_RANDOM, None)
-        loop = checkpoint.get("loops", {}).get("fit_loop", {})
-        progress = loop.get("epoch_loop.batch_progress", {})
-        self._is_mid_epoch = not progress.get("is_last_batch", True)
-        if ranks == self.strategy.world_size:
+    def _resume(self, checkpoint: dict[str, Any], stored: Stored) -> None:
+        self.rotation.resume(self._trainer, checkpoint, stored.path)
+        self._is_mid_epoch, states = _is_mid_epoch(checkpoint), checkpoint.pop(_RANDOM, None)
+        if not stored.has_other_ranks:
             self._random = states
             self.restore_random()
-        elif ranks and self._is_mid_epoch and loop["state_dict"].get("combined_loader"):
-            warnings.warn(
-                f"{str(path)!r} was saved on {ranks} ranks, so every data loader gets the first "
-                "one's state, and this epoch may repeat or skip samples",
-                stacklevel=1,
-            )
 
 
-def read_whole(stock: Any, source: Any, map_location: Any = None, **options: Any) -> Any:
+def read_whole(
+    stock: Any, options: Options, source: Any, map_location: Any = None, **others: Any
+) -> Any:
     """What `load_from_checkpoint` reads. It is not collective."""
     _writer.wait()
     if not isinstance(source, str | os.PathLike) or not _files.is_for_shardkeep(source):
-        return stock(source, map_location=map_location, **options)
-    stored = Stored(Checkpointer(SINGLE_PROCESS), _files.local_path(source))
-    left_out = [*_live_optimizers(stored), _RANKS, _RANDOM]
+        return stock(source, map_location=map_location, **others)
+    stored = Stored(Checkpointer(SINGLE_PROCESS), _files.local_path(source), 1, options.per_rank)
+    unused = (_CALLBACKS, *_ONLY_FOR_FITTING)
+    stored.check_ranks(unused)
+    left_out = [*_live_optimizers(stored), _RANDOM]
     keys = [key for key in stored.kinds if key not in left_out]
-    checkpoint = stored.read(keys, may_stay_opaque=("callbacks", "loops", "lr_schedulers"))
+    checkpoint = stored.read(keys, may_stay_opaque=unused, from_any_rank=unused)
     if isinstance(map_location, dict):
         map_location = map_location.get("cpu")
     if isinstance(map_location, str | torch.device):

@@ -20,6 +20,7 @@ from shardkeep import (
     default_checkpointer,
 )
 from shardkeep.lightning import _files
+from shardkeep.lightning._contents import Packed
 from shardkeep.lightning._files import PathLike
 
 _POLL_SECONDS = 0.05
@@ -112,17 +113,18 @@ def finish(strategy: Any) -> None:
     checkpointer_of(strategy).agree("finish the last save", lambda: _raise(error))
 
 
-def save(strategy: Any, collect: Callable[[], object], given: PathLike, background: bool) -> None:
+def save(strategy: Any, collect: Callable[[], Packed], given: PathLike, background: bool) -> None:
     """Saves what `collect` returns, at the first rank's path: a metric in it may differ."""
     error = _end_the_save()
     checkpointer, is_first_rank = checkpointer_of(strategy), strategy.is_global_zero
 
-    def prepare() -> tuple[Path, Path | None, object]:
+    def prepare() -> tuple[Path, Path | None, Packed]:
         _raise(error)
         path = _files.local_path(given)
         return path, _files.staging_folder(path) if is_first_rank else None, collect()
 
-    path, staged, state = checkpointer.agree("save a Lightning checkpoint", prepare)
+    path, staged, packed = checkpointer.agree("save a Lightning checkpoint", prepare)
+    state = packed.to_save(checkpointer, strategy.world_size)
     staged = strategy.broadcast(staged)
     assert staged is not None
 
