@@ -1,5 +1,6 @@
 """torchtitan's checkpoint manager, on sharded models."""
 
+import functools
 import importlib
 import os
 
@@ -23,28 +24,39 @@ def steps_in(folder):
     return sorted(int(name.removeprefix("step-")) for name in os.listdir(folder / "checkpoint"))
 
 
+job_with_buffer = functools.partial(Job, CheckpointManager, buffer=True)
+
+
 def train_until_killed(folder):
-    job = Job(CheckpointManager, folder).train(5)
+    job = job_with_buffer(folder).train(5)
     with held_saves():
         job.train(7)
         die()
 
 
 def resume(folder):
-    unbroken = Job(CheckpointManager, folder / "unbroken", load_only=True).train(8).snapshot()
-    job = Job(CheckpointManager, folder, seed=1, async_mode="async_with_pinned_mem").load()
+    unbroken = job_with_buffer(folder / "unbroken", load_only=True).train(8).snapshot()
+    job = job_with_buffer(folder, seed=1, async_mode="async_with_pinned_mem").load()
     assert job.step == 4
+    job.note = 7 + dist.get_rank()
+    job.train(6).note = 0
     assert job.train(8).close().snapshot() == unbroken
     return unbroken
 
 
 def resume_on_other_ranks(folder):
-    job = Job(CheckpointManager, folder, seed=1)
+    job = job_with_buffer(folder, seed=1)
     assert "dataloader.dp_rank_2" in refusal("MISMATCH", job.load)
-    same_degree = Job(CheckpointManager, folder, seed=1, place=(1 - dist.get_rank() % 2, 2)).load()
-    assert same_degree.loader.position["buffer"][0].tolist() == [same_degree.loader.rank] * 8
-    job = Job(CheckpointManager, folder, seed=1, exclude_from_loading=["dataloader"]).load()
-    return job.snapshot()
+    same_degree = job_with_buffer(
+        folder, seed=1, place=(1 - dist.get_rank() % 2, 2), per_rank="first"
+    )
+    assert same_degree.load(6).note == 7
+    assert same_degree.loader.position["buffer"][0].tolist() == [same_degree.loader.rank] * 6
+    job = job_with_buffer(folder, seed=1, exclude_from_loading=["dataloader"])
+    message = refusal("MISMATCH", job.load, 6)
+    assert "'train_state.note' differed" in message
+    assert "Config per_rank='first'" in message
+    return job.load().snapshot()
 
 
 def test_a_killed_run_resumes_exactly_and_on_other_ranks(tmp_path):
@@ -135,7 +147,8 @@ def check_layers_move_between_the_stages_of_a_pipeline(folder):
     assert described(model.state_dict() | optimizers.state_dict()) == saved[1 - dist.get_rank()]
 
 
-def check_a_url_is_refused_at_the_start(_):
+def check_misfits_are_refused_at_the_start(folder):
+    assert "'all'" in refusal("INVALID_ARGUMENT", Job, CheckpointManager, folder, per_rank="all")
     assert "is a URL" in refusal("UNSUPPORTED", Job, CheckpointManager, "memory://run")
 
 
@@ -151,7 +164,7 @@ def test_the_manager_on_two_ranks(tmp_path):
         check_the_final_model_opens_in_from_pretrained_and_displaces_no_step,
         check_the_last_step_starts_another_run,
         check_layers_move_between_the_stages_of_a_pipeline,
-        check_a_url_is_refused_at_the_start,
+        check_misfits_are_refused_at_the_start,
     ]
     on_ranks(2, run_checks, checks, tmp_path)
 

@@ -52,9 +52,11 @@ class Loader:
 
 
 class Job:
-    def __init__(self, manager, folder, seed=0, assets=None, place=None, **config):
+    def __init__(self, manager, folder, seed=0, assets=None, place=None, buffer=False, **config):
         torch.manual_seed(seed)
         self.model = transformers.LlamaForCausalLM(llama_config())
+        if buffer:
+            self.model.register_buffer("own", torch.tensor([seed + dist.get_rank()]))
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in [*self.model.model.layers, self.model]:
             fully_shard(module, mesh=mesh)
@@ -67,7 +69,7 @@ class Job:
         )
         self.average = EMA.Config(decays=[0.5]).build(**parts)
         self.loader = Loader(*(place or (dist.get_rank(), dist.get_world_size())))
-        self.step = 0
+        self.step = self.note = 0
         self.manager = manager.Config(**({"interval": 2, "keep_latest_k": 2} | config)).build(
             optimizers=self.optimizers,
             lr_schedulers=self.schedule,
@@ -80,10 +82,10 @@ class Job:
         torch.manual_seed(10 * seed + dist.get_rank())
 
     def state_dict(self):
-        return {"step": self.step}
+        return {"step": self.step, "note": self.note}
 
     def load_state_dict(self, state):
-        self.step = state["step"]
+        self.step, self.note = state["step"], state["note"]
 
     def load(self, step=-1):
         assert self.manager.load(step)

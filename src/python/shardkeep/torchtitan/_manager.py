@@ -40,7 +40,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     to it in the same folder.
 
     Raises:
-        Error: If the folder is a URL.
+        Error: If the folder is a URL, or `per_rank` has another value.
     """
 
     @dataclasses.dataclass(kw_only=True, slots=True)
@@ -50,12 +50,19 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
         """With "async_with_pinned_mem", saves are lazy. With "disabled", they block."""
 
+        per_rank: Literal["own", "first"] = "own"
+        """With "first", a load on another number of ranks gives all of them the first rank's copy
+        of what differed. With "own", that is an error, except for the model's buffers."""
+
     def __init__(self, config: Config, **components: Any) -> None:
         folder = filesystem.join(components.get("base_folder", ""), config.folder)
         if filesystem.is_remote(folder):
             reason = f"{folder!r} is a URL; shardkeep.torchtitan needs the path of a file system"
             raise Error(ErrorCode.UNSUPPORTED, reason, file=folder)
-        self._mode = config.async_mode
+        if config.per_rank not in ("own", "first"):
+            reason = f"per_rank is {config.per_rank!r}, not 'own' or 'first'"
+            raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+        self._mode, self._per_rank = config.async_mode, config.per_rank
         self._saving: Saving | None = None
         self._loaded_step: int | None = None
         # In another mode, it would make a process group for DCP.
@@ -139,7 +146,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         flat = checkpointer.agree(
             action, lambda: Flattened(self._flattened_model_states_sd(states))
         )
-        checkpointer.load(flat.state, folder, per_rank="first")
+        buffers = _states.take_buffers(flat.state, states[stock.MODEL].model)
+        self._fill(flat.state, folder)
+        checkpointer.load(buffers, folder, per_rank="first")
+        flat.state.update(buffers)
         generators = FlatState({_states.RANDOM: None})
         if stock.OPTIMIZER in states:
             checkpointer.load(generators, folder, strict=False, per_rank="first")
@@ -152,6 +162,19 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
                 _states.restore_random_states(generators[_states.RANDOM])
 
         checkpointer.agree(action, hand_over)
+
+    def _fill(self, state: FlatState, folder: str) -> None:
+        try:
+            default_checkpointer().load(state, folder, per_rank=self._per_rank)
+        except Error as error:
+            cause, advice, _ = str(error).partition("the per_rank option")
+            if not advice:
+                raise
+            reason = (
+                f"{cause}give CheckpointManager.Config per_rank='first' to take the first rank's, "
+                "or put its owner in exclude_from_loading"
+            )
+            raise Error(error.code, reason, error.rank, error.key, error.file) from None
 
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         return _is_ours(checkpoint_dir) or super()._is_resumable_checkpoint(checkpoint_dir)

@@ -64,6 +64,15 @@ class Flattened:
         return list(parts.values()) if isinstance(item, list) else parts
 
 
+def take_buffers(state: FlatState, model_parts: list[Any]) -> FlatState:
+    """Takes them out of `state`. On another number of ranks, the first one's will do for all."""
+    names: list[str] = []
+    for part in model_parts:
+        buffers = set(map(id, part.buffers()))
+        names += (name for name, x in part.state_dict(keep_vars=True).items() if id(x) in buffers)
+    return FlatState({name: state.pop(name) for name in names if name in state})
+
+
 def _accelerators() -> dict[str, Any]:
     device = torch.accelerator.current_accelerator(check_available=True)
     return {} if device is None else {device.type: torch.get_device_module(device)}
