@@ -20,6 +20,8 @@ import torch.distributed as dist
 
 import shardkeep
 
+STOCK_ROUNDS = 3  # It is many times slower, so its median need not be as sharp.
+
 
 @dataclass
 class Saver:
@@ -47,7 +49,7 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--disk", type=Path, default=Path("build/stalls"), help="where to save")
     parser.add_argument("--mib", type=int, default=768, help="of weights and optimizer state")
-    parser.add_argument("--rounds", type=int, default=7, help="after one that warms up")
+    parser.add_argument("--rounds", type=int, default=11, help="after one that warms up")
     return parser.parse_args()
 
 
@@ -69,13 +71,13 @@ def _measure(saver: Saver, folder: Path) -> list[float]:
 def compare(
     title: str, arguments: argparse.Namespace, *, direct: Saver, hook: Saver, stock: Saver
 ) -> None:
-    """Collective. Runs the three in shuffled turns, and prints their medians and the ratios."""
+    """Collective. Runs the first two in shuffled turns, then `stock`, and prints the medians."""
     savers = {"direct": direct, "hook": hook, "stock": stock}
     samples: dict[str, list[list[float]]] = {name: [] for name in savers}
     order = random.Random(0)
-    for number in range(arguments.rounds + 1):
-        for name in order.sample(list(savers), len(savers)):
-            samples[name].append(_measure(savers[name], arguments.disk / f"{name}-{number}"))
+    turns = [x for _ in range(arguments.rounds + 1) for x in order.sample(["direct", "hook"], 2)]
+    for number, name in enumerate(turns + ["stock"] * (STOCK_ROUNDS + 1)):
+        samples[name].append(_measure(savers[name], arguments.disk / f"{name}-{number}"))
     if dist.get_rank() != 0:
         return
     stall, total = (
