@@ -299,6 +299,13 @@ def resume_fabric(strategy, folder):
     job.fabric.load(folder / "old", job.state)
     assert job.snapshot() == old.snapshot()
 
+    with mock.patch.object(dist, "barrier", wraps=dist.barrier) as barrier:
+        job.save(folder / "own/job")
+        assert not barrier.called
+        job.fabric.strategy.save_checkpoint(folder / "own/job", {"step": 2})
+        job.fabric.barrier()  # The program's own is never left out.
+        assert barrier.call_count == 1
+
     job = FabricJob(strategy, seed=1).load(folder / "last")
     assert job.state["step"] == 2
     assert job.train(6).snapshot() == unbroken

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Literal
 
 import shardkeep
@@ -18,22 +19,28 @@ from shardkeep import Checkpointer, Error, ErrorCode, Saving
 
 
 class _Finisher(threading.Thread):
-    """Calls `finish` once `saving` has succeeded. A failure that nobody takes fails the process."""
+    """Calls `finish` once a save has succeeded. A failure that nobody takes fails the process.
 
-    def __init__(self, saving: Saving, finish: Callable[[], None]) -> None:
+    To start a thread waits for it to get a core, so this is made before the engine is busy.
+    """
+
+    def __init__(self, finish: Callable[[], None]) -> None:
         super().__init__(name="shardkeep-finisher")
-        self._saving, self._finish = saving, finish
+        self.saving: SimpleQueue[Saving | None] = SimpleQueue()  # None if it did not start.
+        self._finish = finish
         self._failure: Exception | None = None
         # Unlike atexit, this runs in the workers of multiprocessing, and not in forked children.
         self._at_exit = multiprocessing.util.Finalize(None, self._fail_the_exit, exitpriority=-999)
         self.start()
 
     def run(self) -> None:
+        if (saving := self.saving.get()) is None:
+            return
         try:
             # `wait` would hold the Checkpointer, which the optimizer needs during a lazy save.
-            while not self._saving.done():
+            while not saving.done():
                 time.sleep(0.01)
-            self._saving.wait()
+            saving.wait()
             self._finish()
         except Exception as failure:
             self._failure = failure
@@ -142,10 +149,19 @@ class Saver:
         durable, rank 0 calls `finish` on another thread.
         """
         state = self._agree(accelerator, f"save {str(folder)!r}", collect)
-        saving = self.checkpointer(accelerator).save_async(
-            state, folder, lazy=self.lazy, compress=self.compress, overwrite=True, keep_others=True
-        )
-        self._finisher = _Finisher(saving, finish if accelerator.is_main_process else lambda: None)
+        self._finisher = _Finisher(finish if accelerator.is_main_process else lambda: None)
+        saving = None
+        try:
+            saving = self.checkpointer(accelerator).save_async(
+                state,
+                folder,
+                lazy=self.lazy,
+                compress=self.compress,
+                overwrite=True,
+                keep_others=True,
+            )
+        finally:
+            self._finisher.saving.put(saving)
 
     def _agree(self, accelerator: Any, action: str, work: Callable[[], Any]) -> Any:
         failure = self._take_failure()  # Not in `agree`, which holds what the finisher needs.

@@ -29,7 +29,7 @@ def _filtered(item: Any, keeps: _Filter | None) -> Any:
 
 
 class FabricHook(Hook):
-    METHODS = ("load_checkpoint", "save_checkpoint")
+    METHODS = ("barrier", "load_checkpoint", "save_checkpoint")
 
     def save_checkpoint(
         self,
@@ -47,7 +47,7 @@ class FabricHook(Hook):
             ]
             return pack(items, self.is_sharded, own=loaders)
 
-        _writer.save(self.strategy, collect, path, self.options.background)
+        self.save(collect, path, self.options.background)
 
     def load_checkpoint(
         self,

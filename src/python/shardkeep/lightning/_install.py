@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -91,11 +92,23 @@ def _preceded_by(first: Callable[[TrainerHook], None]) -> Callable[[Any], Any]:
     return wrap
 
 
+def _saving(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def method(owner: Any, *arguments: Any, **named: Any) -> None:
+        hook = getattr(owner.strategy, "shardkeep_hook", None)
+        with hook.in_lightnings_save() if hook else contextlib.nullcontext():
+            stock(owner, *arguments, **named)
+
+    return method
+
+
 def _patches(trainer: str, fabric: str, options: Options) -> list[_Patch]:
     loop = f"{trainer}.loops:_FitLoop"
     return [
         _patch(f"{fabric}:Fabric.__init__", _hooking(FabricHook, fabric, options)),
         _patch(f"{trainer}:Trainer.__init__", _hooking(TrainerHook, trainer, options)),
+        _patch(f"{fabric}:Fabric.save", _saving),
+        _patch(f"{trainer}:Trainer.save_checkpoint", _saving),
         _patch(f"{loop}.on_advance_end", _preceded_by(TrainerHook.restore_random)),
         # The program's `on_train_end` may use the checkpoints.
         _patch(f"{loop}.on_run_end", _preceded_by(TrainerHook.finish_saving)),

@@ -80,7 +80,8 @@ def _loaders_may_start_afresh(checkpoint: dict[str, Any]) -> bool:
 
 def _has_lightnings_state(callback: Any) -> bool:
     """Such as the time or a metric as this rank saw it. The first rank's stands for the job's."""
-    return type(callback).state_dict.__module__.startswith(("lightning.", "pytorch_lightning."))
+    module: str = type(callback).state_dict.__module__
+    return module.startswith(("lightning.", "pytorch_lightning."))
 
 
 class TrainerHook(Hook):
@@ -88,6 +89,7 @@ class TrainerHook(Hook):
     hooks can change that. A sharded model is loaded in place, as Lightning does it."""
 
     METHODS = (
+        "barrier",
         "lightning_module_state_dict",
         "load_checkpoint",
         "load_optimizer_state_dict",
@@ -125,7 +127,7 @@ class TrainerHook(Hook):
             # Other callers go on to use the checkpoint, or to requeue the job.
             background = self.options.background and self.rotation.is_saving
             self._has_saved = True
-            _writer.save(self.strategy, lambda: self._pack(checkpoint), filepath, background)
+            self.save(lambda: self._pack(checkpoint), filepath, background)
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
         self.rotation.remove(filepath)

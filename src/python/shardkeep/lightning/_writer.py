@@ -38,12 +38,14 @@ def _change(path: Path, work: Callable[[], None]) -> None:
 class _PendingSave:
     """A thread waits for the save, and then makes the changes in order, but none after an error."""
 
-    def __init__(self, saving: Saving, staged: Path) -> None:
+    def __init__(self, start: Callable[[], Saving], staged: Path) -> None:
         self.will_exist: dict[Path, bool] = {}
         self._staged = staged
         self._error: Exception | None = None
         self._thread = ThreadPoolExecutor(1, "shardkeep")
-        self._last_task = self._thread.submit(self._run, saving.wait)
+        # To start a thread waits for it to get a core, so that comes before the engine is busy.
+        self._thread.submit(lambda: None)
+        self._last_task = self._thread.submit(self._run, start().wait)
         # Unlike atexit, this runs in the ranks that multiprocessing has started.
         self._at_exit = multiprocessing.util.Finalize(None, self._end_or_fail, exitpriority=-999)
 
@@ -132,7 +134,7 @@ def save(strategy: Any, collect: Callable[[], Packed], given: PathLike, backgrou
         then(strategy, path, lambda: _files.publish(staged, path), will_exist=True)
 
     if background:
-        _pending.append(_PendingSave(checkpointer.save_async(state, staged), staged))
+        _pending.append(_PendingSave(lambda: checkpointer.save_async(state, staged), staged))
         publish()
     else:
         checkpointer.save(state, staged)

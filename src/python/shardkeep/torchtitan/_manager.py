@@ -119,7 +119,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def _flatten(self, states: dict[str, Any]) -> FlatState:
         state = default_checkpointer().agree("collect the state", lambda: Flattened(states).state)
         if stock.OPTIMIZER in states:
-            state[_states.RANDOM] = _states.random_states()
+            state[_states.RANKS] = dist.get_world_size()
+            state[_states.random_key()] = _states.random_states()
         return state
 
     def _configure(self, folder: str) -> None:
@@ -150,16 +151,16 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self._fill(flat.state, folder)
         checkpointer.load(buffers, folder, per_rank="first")
         flat.state.update(buffers)
-        generators = FlatState({_states.RANDOM: None})
+        generators = FlatState({_states.RANKS: None, _states.random_key(): None})
         if stock.OPTIMIZER in states:
-            checkpointer.load(generators, folder, strict=False, per_rank="first")
+            checkpointer.load(generators, folder, strict=False)
 
         def hand_over() -> None:
             flat.hand_over()
             model = states[stock.MODEL]
             model.load_state_dict({name: flat.state[name] for name in model.cached_state_dict})
-            if generators[_states.RANDOM] is not None:
-                _states.restore_random_states(generators[_states.RANDOM])
+            if generators[_states.RANKS] == dist.get_world_size():
+                _states.restore_random_states(generators[_states.random_key()])
 
         checkpointer.agree(action, hand_over)
 

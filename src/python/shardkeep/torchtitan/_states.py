@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from shardkeep import FlatState
 
-RANDOM = "shardkeep_random"
+RANKS = "shardkeep_ranks"
 
 
 def _parts(item: Any) -> Mapping[Any, Any]:
@@ -49,7 +49,8 @@ class Flattened:
         """A position in the data changes its form with use, so each rank's is one value."""
         for step, part in _parts(item).items():
             key = f"{name}.{step}"
-            if not is_loader and _parts(part) and _has_tensors(part):
+            is_leaf = is_loader or isinstance(part, torch.Tensor)
+            if not is_leaf and _has_tensors(part):
                 self._add_parts(key, part, is_loader)
             elif key in self.state:
                 raise ValueError(f"two items have the name {key!r}")
@@ -78,15 +79,18 @@ def _accelerators() -> dict[str, Any]:
     return {} if device is None else {device.type: torch.get_device_module(device)}
 
 
+def random_key() -> str:
+    """Under one key for all ranks, the engine would find that they differ and plan once more."""
+    return f"shardkeep_random.{dist.get_rank()}"
+
+
 def random_states() -> dict[str, Any]:
     """Of this rank. torchtitan does not save them, and dropout and noise need them."""
     states = {name: module.get_rng_state() for name, module in _accelerators().items()}
-    return states | {"ranks": dist.get_world_size(), "cpu": torch.get_rng_state()}
+    return states | {"cpu": torch.get_rng_state()}
 
 
 def restore_random_states(saved: Mapping[str, Any]) -> None:
-    """On another number of ranks, it leaves them as they were seeded."""
-    if saved["ranks"] == dist.get_world_size():
-        for name, module in {"cpu": torch, **_accelerators()}.items():
-            if name in saved:
-                module.set_rng_state(saved[name])
+    for name, module in {"cpu": torch, **_accelerators()}.items():
+        if name in saved:
+            module.set_rng_state(saved[name])
