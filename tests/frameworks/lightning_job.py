@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-preload("lightning", "torchdata.stateful_dataloader")
+preload("lightning", "torchdata.stateful_dataloader", "shardkeep.lightning")
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
 BATCHES = 5  # In an epoch.

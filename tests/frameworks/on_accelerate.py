@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 import shardkeep
 
-preload("transformers.trainer", "peft", "torchdata.stateful_dataloader")
+preload("transformers.trainer", "peft", "torchdata.stateful_dataloader", "shardkeep.transformers")
 
 FSDP1 = {"fsdp_version": 1, "use_orig_params": True, "sync_module_states": False}
 

@@ -257,6 +257,8 @@ def test_another_number_of_ranks_goes_on_with_the_same_samples_and_state_or_fail
     ((on_two, losses), first), (_, second) = on_ranks(2, start_on_two, tmp_path)
     [((alone, same), loaded)] = on_ranks(1, go_on_alone, tmp_path)
     assert loaded == first != second  # Their running statistics differ.
+    shardkeep.export(tmp_path / "own/checkpoint-2", tmp_path / "adapter", key="model")
+    assert "norm.running_mean" in " ".join(shardkeep.inspect(tmp_path / "adapter").tensors)
     assert alone[3] == on_two[3]
     assert same == pytest.approx(losses, rel=1e-5)
     back, same = on_ranks(2, go_on, tmp_path / "back", f"{tmp_path}/one/checkpoint-6", {})[0]

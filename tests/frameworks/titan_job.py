@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torchtitan.components.optim import EMA, AdamW, LRSchedulersContainer, OptimizersContainer
 from torchtitan.models.base.state_dict_adapter import StateDictAdapter
 
-preload("torchtitan.components.optim")
+preload("torchtitan.components.optim", "shardkeep.torchtitan")
 
 
 def llama_config(width=8, layers=2):
