@@ -5,34 +5,42 @@ from __future__ import annotations
 import datetime
 import multiprocessing.util
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, Literal
 
 import shardkeep
-from shardkeep import Checkpointer, Saving
+from shardkeep import Checkpointer, Error, ErrorCode, Saving
 
 
 class _Finisher(threading.Thread):
-    """Calls `finish` once `saving` has succeeded. A failure that nobody takes fails the process."""
+    """Calls `finish` once a save has succeeded. A failure that nobody takes fails the process.
 
-    def __init__(self, saving: Saving, finish: Callable[[], None]) -> None:
+    To start a thread waits for it to get a core, so this is made before the engine is busy.
+    """
+
+    def __init__(self, finish: Callable[[], None]) -> None:
         super().__init__(name="shardkeep-finisher")
-        self._saving, self._finish = saving, finish
+        self.saving: SimpleQueue[Saving | None] = SimpleQueue()  # None if it did not start.
+        self._finish = finish
         self._failure: Exception | None = None
         # Unlike atexit, this runs in the workers of multiprocessing, and not in forked children.
         self._at_exit = multiprocessing.util.Finalize(None, self._fail_the_exit, exitpriority=-999)
         self.start()
 
     def run(self) -> None:
+        if (saving := self.saving.get()) is None:
+            return
         try:
             # `wait` would hold the Checkpointer, which the optimizer needs during a lazy save.
-            while not self._saving.done():
+            while not saving.done():
                 time.sleep(0.01)
-            self._saving.wait()
+            saving.wait()
             self._finish()
         except Exception as failure:
             self._failure = failure
@@ -54,7 +62,8 @@ class Saver:
     """Saves in the background, one at a time, and tidies up after each once it is durable.
 
     The `accelerator` that a method takes says which ranks there are. The attributes are options of
-    `shardkeep.save_async`. A failure that no method has raised fails the process when it exits.
+    `shardkeep.save_async` and `shardkeep.load`. A failure that no method has raised fails the
+    process when it exits.
     """
 
     lazy = False
@@ -64,6 +73,18 @@ class Saver:
 
     def __init__(self) -> None:
         self._finisher: _Finisher | None = None
+        self._per_rank: Literal["own", "first"] = "own"
+
+    @property
+    def per_rank(self) -> Literal["own", "first"]:
+        """To set it to anything but "own" or "first" is an Error."""
+        return self._per_rank
+
+    @per_rank.setter
+    def per_rank(self, choice: Literal["own", "first"]) -> None:
+        if choice not in ("own", "first"):
+            raise Error(ErrorCode.INVALID_ARGUMENT, f"per_rank is {choice!r}, not 'own' or 'first'")
+        self._per_rank = choice
 
     def checkpointer(self, accelerator: Any) -> Checkpointer:
         """The default Checkpointer for those ranks."""
@@ -72,6 +93,21 @@ class Saver:
             staging_bytes=self.staging_bytes,
             timeout=self.timeout,
         )
+
+    def load(
+        self, accelerator: Any, state: dict[str, Any], folder: Path, *, strict: bool = True
+    ) -> None:
+        """Collective. Fills `state`. An error that `per_rank` would avoid says how to set that."""
+        try:
+            self.checkpointer(accelerator).load(
+                state, folder, strict=strict, per_rank=self.per_rank
+            )
+        except Error as error:
+            cause, *advice = re.split("(?:use )?the per_rank option", str(error))
+            if not advice:
+                raise
+            reason = f"{cause}give the hook's install per_rank='first' to take the first rank's"
+            raise Error(error.code, reason, error.rank, error.key, error.file) from None
 
     def wait(self) -> None:
         """Returns once the last save has ended here, or raises its failure. Not collective."""
@@ -113,10 +149,19 @@ class Saver:
         durable, rank 0 calls `finish` on another thread.
         """
         state = self._agree(accelerator, f"save {str(folder)!r}", collect)
-        saving = self.checkpointer(accelerator).save_async(
-            state, folder, lazy=self.lazy, compress=self.compress, overwrite=True, keep_others=True
-        )
-        self._finisher = _Finisher(saving, finish if accelerator.is_main_process else lambda: None)
+        self._finisher = _Finisher(finish if accelerator.is_main_process else lambda: None)
+        saving = None
+        try:
+            saving = self.checkpointer(accelerator).save_async(
+                state,
+                folder,
+                lazy=self.lazy,
+                compress=self.compress,
+                overwrite=True,
+                keep_others=True,
+            )
+        finally:
+            self._finisher.saving.put(saving)
 
     def _agree(self, accelerator: Any, action: str, work: Callable[[], Any]) -> Any:
         failure = self._take_failure()  # Not in `agree`, which holds what the finisher needs.

@@ -20,6 +20,7 @@ from shardkeep import (
     default_checkpointer,
 )
 from shardkeep.lightning import _files
+from shardkeep.lightning._contents import Packed
 from shardkeep.lightning._files import PathLike
 
 _POLL_SECONDS = 0.05
@@ -37,12 +38,14 @@ def _change(path: Path, work: Callable[[], None]) -> None:
 class _PendingSave:
     """A thread waits for the save, and then makes the changes in order, but none after an error."""
 
-    def __init__(self, saving: Saving, staged: Path) -> None:
+    def __init__(self, start: Callable[[], Saving], staged: Path) -> None:
         self.will_exist: dict[Path, bool] = {}
         self._staged = staged
         self._error: Exception | None = None
         self._thread = ThreadPoolExecutor(1, "shardkeep")
-        self._last_task = self._thread.submit(self._run, saving.wait)
+        # To start a thread waits for it to get a core, so that comes before the engine is busy.
+        self._thread.submit(lambda: None)
+        self._last_task = self._thread.submit(self._run, start().wait)
         # Unlike atexit, this runs in the ranks that multiprocessing has started.
         self._at_exit = multiprocessing.util.Finalize(None, self._end_or_fail, exitpriority=-999)
 
@@ -112,17 +115,18 @@ def finish(strategy: Any) -> None:
     checkpointer_of(strategy).agree("finish the last save", lambda: _raise(error))
 
 
-def save(strategy: Any, collect: Callable[[], object], given: PathLike, background: bool) -> None:
+def save(strategy: Any, collect: Callable[[], Packed], given: PathLike, background: bool) -> None:
     """Saves what `collect` returns, at the first rank's path: a metric in it may differ."""
     error = _end_the_save()
     checkpointer, is_first_rank = checkpointer_of(strategy), strategy.is_global_zero
 
-    def prepare() -> tuple[Path, Path | None, object]:
+    def prepare() -> tuple[Path, Path | None, Packed]:
         _raise(error)
         path = _files.local_path(given)
         return path, _files.staging_folder(path) if is_first_rank else None, collect()
 
-    path, staged, state = checkpointer.agree("save a Lightning checkpoint", prepare)
+    path, staged, packed = checkpointer.agree("save a Lightning checkpoint", prepare)
+    state = packed.to_save(checkpointer, strategy.world_size)
     staged = strategy.broadcast(staged)
     assert staged is not None
 
@@ -130,7 +134,7 @@ def save(strategy: Any, collect: Callable[[], object], given: PathLike, backgrou
         then(strategy, path, lambda: _files.publish(staged, path), will_exist=True)
 
     if background:
-        _pending.append(_PendingSave(checkpointer.save_async(state, staged), staged))
+        _pending.append(_PendingSave(lambda: checkpointer.save_async(state, staged), staged))
         publish()
     else:
         checkpointer.save(state, staged)
