@@ -1,6 +1,8 @@
 """The main job, on real weights: train, be killed, resume on more ranks, export, and serve."""
 
+import ctypes
 import hashlib
+import mmap
 import os
 import shutil
 import signal
@@ -22,7 +24,20 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = torch.arange(100, 116)[None]
 
 
+def keep_memory_in_huge_pages():
+    """By default malloc maps large tensors afresh, and page faults take a third of the time."""
+    libc, size = ctypes.CDLL(None), ctypes.c_size_t(3 << 30)
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX.
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(most_mappings, 0)
+    libc.malloc.restype = ctypes.c_void_p
+    if heap := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(heap - heap % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(heap))
+
+
 def start(source):
+    keep_memory_in_huge_pages()
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).train()
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*model.model.layers, model]:

@@ -3,3 +3,4 @@
 import ranks
 
 ranks.preload("megatron.training.training", "megatron.training.models.gpt")
+ranks.preload("megatron.core.tokenizers.text.text_tokenizer", "shardkeep.megatron")

@@ -21,17 +21,18 @@ import torch.distributed as dist
 import shardkeep
 
 _context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["rank_server"])
 _preloaded = []
 
 
 def preload(*modules):
     """Ranks are forked from a server that has imported these, which saves ten seconds for each."""
     _preloaded.extend(modules)
-    _context.set_forkserver_preload(_preloaded)
+    os.environ["SHARDKEEP_TEST_PRELOAD"] = " ".join(_preloaded)
 
 
 preload("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
-preload("transformers.models.llama.modeling_llama")
+preload("transformers.models.llama.modeling_llama", "ranks")
 
 
 def _in_group(rank, size, folder, work, *arguments):
