@@ -21,14 +21,16 @@ def python_of(page):
 
 
 def tool_commands_of(page):
-    return [text for text in samples(page, "sh") if re.search(r"\sckpt-", f" {text}")]
+    commands = [] if page.name == "s3.md" else samples(page, "sh")  # tests/s3 runs those.
+    return [text for text in commands if re.search(r"\sckpt-", f" {text}")]
 
 
 def test_no_sample_is_left_out():
     for page in PAGES:
         fences = re.findall(r"^(.*)```(.*)", page.read_text(), re.MULTILINE)
         assert {indent for indent, _ in fences} <= {""}, page
-        assert {language for _, language in fences[::2]} <= {"cmake", "cpp", "python", "sh", "text"}
+        known = {"cmake", "cpp", "python", "sh", "text", *["json"] * (page.name == "s3.md")}
+        assert {language for _, language in fences[::2]} <= known
 
 
 def test_the_fsdp2_guide_shows_the_program_that_is_tested():

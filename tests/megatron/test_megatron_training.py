@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 from megatron_on_cpu import MODEL, check, fill, forbid_object_collectives, make_trainer
-from ranks import on_ranks
+from ranks import on_ranks, refusal
 from tools import convert, entries
 
 DENSE = f"{MODEL} --bf16"
@@ -115,3 +115,16 @@ def test_stock_megatron_loads_ours_once_it_is_converted(dense, path):
     convert(dense, path / "iter_0000007", "--to", "dcp", "--tp", 2)
     (path / "latest_checkpointed_iteration.txt").write_text("7")
     on_ranks(2, load, DENSE + layout(tp=2), path, False)
+
+
+def refuse_without_msc(url):
+    assert "--enable-msc" in refusal("UNSUPPORTED", save, DENSE, url)
+
+
+def test_a_run_in_a_bucket_loads_in_another_layout(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    on_ranks(1, refuse_without_msc, folder / "run")
+    on_ranks(2, save, f"{DENSE} --enable-msc {layout(tp=2)}", folder / "run")
+    assert {"run/iter_0000007/manifest", "run/latest_train_state.pt"} <= set(folder.names())
+    on_ranks(1, load, f"{DENSE} --enable-msc", folder / "run")
+    assert list(tmp_path.iterdir()) == []

@@ -81,7 +81,6 @@ def test_a_run_in_a_bucket_gives_its_latest_step_and_is_never_the_destination(fo
     assert "a source is never changed" in shown
 
 
-@pytest.mark.skipif(not (BIN / "victim").exists(), reason="sanitizers build no victim")
 @on_both
 def test_a_run_that_is_killed_at_random_resumes_whole_and_leaves_nothing(
     folder, tmp_path, monkeypatch

@@ -10,7 +10,7 @@ Programs need only `install`, `uninstall` and `wait`. The other names are for th
 that is built on Accelerate, such as `shardkeep.transformers`.
 """
 
-from shardkeep.accelerate._hooks import install, refuse_unfit, uninstall, wait
+from shardkeep.accelerate._hooks import install, refuse_unfit, refuse_url, uninstall, wait
 from shardkeep.accelerate._patches import Patches
 from shardkeep.accelerate._random import random_state, set_random_state
 from shardkeep.accelerate._saver import Saver
@@ -23,6 +23,7 @@ __all__ = [
     "install",
     "random_state",
     "refuse_unfit",
+    "refuse_url",
     "set_random_state",
     "uninstall",
     "wait",

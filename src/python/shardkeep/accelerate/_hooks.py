@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -58,8 +59,24 @@ def refuse_unfit(accelerator: Any, save_on_each_node: bool) -> None:
         )
 
 
+def _is_url(path: Any) -> bool:
+    return bool(re.match(r"\w+:/", str(path)))  # pathlib keeps one of the two slashes.
+
+
+def refuse_url(name: str, path: Any) -> None:
+    """Raises an Error with the code UNSUPPORTED if `path`, which is given as `name`, is a URL."""
+    if _is_url(path):
+        raise Error(
+            ErrorCode.UNSUPPORTED,
+            f"{name} is the URL {str(path)!r}, but Hugging Face's libraries write their own files "
+            "only to a file system",
+        )
+
+
 def _prepare(stock: Stock, self: Any, *args: Any, device_placement: Any = None) -> Any:
     refuse_unfit(self, self.project_configuration.save_on_each_node)
+    if self.project_configuration.automatic_checkpoint_naming:
+        _root_of(self)
     return stock(self, *args, device_placement=device_placement)
 
 
@@ -71,6 +88,7 @@ def _prepared(self: Any) -> _state.Prepared:
 
 def _run_save_hooks(self: Any, folder: Path) -> bool:
     """Returns whether the models are still to be saved. A hook that saves them takes `weights`."""
+    refuse_url("the folder for the hooks of save_state", folder)
     _saver.wait_on_all_ranks(self)
     folder.mkdir(parents=True, exist_ok=True)
     is_offered = self.distributed_type != DistributedType.FSDP
@@ -91,6 +109,7 @@ def _run_load_hooks(self: Any, folder: Path) -> bool:
 
 
 def _root_of(accelerator: Any) -> Path:
+    refuse_url("project_dir", accelerator.project_dir)
     return Path(accelerator.project_dir, "checkpoints")
 
 
@@ -107,7 +126,8 @@ def _save_state(
     if not is_numbered and output_dir is None:
         raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming")
     named = _root_of(self) / f"{_STEPS.prefix}{project.iteration}" if is_numbered else output_dir
-    folder, action = Path(named).expanduser().absolute(), f"save {str(named)!r}"
+    folder = Path(named) if _is_url(named) else Path(named).expanduser().absolute()
+    action = f"save {str(named)!r}"
 
     def finish() -> None:
         _STEPS.remove_stock_state(folder)
@@ -130,7 +150,7 @@ def _is_ours_or_stock(folder: Path) -> bool:
     if _STEPS.was_cut_short(folder):
         reason = f"the save to {str(folder)!r} never finished; remove it, and load an earlier one"
         raise Error(ErrorCode.NOT_FOUND, reason, file=str(folder))
-    return _STEPS.is_ours(folder)
+    return _is_url(folder) or _STEPS.is_ours(folder)
 
 
 def _load_state(
@@ -198,6 +218,8 @@ def install(
     epoch follows exactly after `skip_first_batches`, or with a stateful loader. Random
     transformations of samples are not replayed for batches that were fetched ahead. On another
     number of ranks, the process's random generators stay as the program has seeded them.
+
+    Both calls take an s3:// URL, but `automatic_checkpoint_naming` needs a file system.
 
     Hooks of `register_save_state_pre_hook` still run. If they empty `weights`, the models are left
     to them, and otherwise all are saved whole.

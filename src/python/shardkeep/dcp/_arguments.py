@@ -47,10 +47,19 @@ def _check_class(argument: str, item: object, *names: str) -> None:
         _refuse(f"the {argument} {_class_of(item)}", f"pass a {names[0]} or none")
 
 
+def store_options(storage: Any) -> list[str]:
+    """Those that tell fsspec which store to use, and how. The engine would use another."""
+    client = getattr(storage.fs, "fs", None)
+    return sorted(client.storage_options) if "s3" in getattr(client, "protocol", ()) else []
+
+
 def _path_of(argument: str, storage: Any, checkpoint_id: CheckpointId) -> str:
     if storage is not None:
         storage.reset(checkpoint_id)
         checkpoint_id = storage.checkpoint_id
+        if own := store_options(storage):
+            remedy = "give them in the environment, as for AWS's own tools"
+            _refuse(f"the options {own} of the {argument}", remedy)
     if not checkpoint_id:
         raise Error(ErrorCode.INVALID_ARGUMENT, f"give a checkpoint_id or a {argument}")
     return os.fspath(checkpoint_id).removeprefix("file://")

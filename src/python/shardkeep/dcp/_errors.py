@@ -44,4 +44,4 @@ def as_dcp_errors() -> Iterator[None]:
 
 
 def describe(verb: str, path: str) -> str:
-    return f"{verb} {os.path.normpath(path)!r}"
+    return f"{verb} {path if '://' in path else os.path.normpath(path)!r}"

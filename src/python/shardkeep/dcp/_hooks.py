@@ -101,7 +101,9 @@ def _reading_ours_too(stock: Callable[..., Any]) -> Callable[..., Any]:
         with as_dcp_errors():
             if _arguments.is_stock(self, "FileSystemReader", "FsspecReader"):
                 path = os.fspath(self.checkpoint_id).removeprefix("file://")
-                if shardkeep.commit_time(path) is not None:
+                is_in_reach = path.startswith("s3://") or "://" not in path
+                is_in_reach = is_in_reach and not _arguments.store_options(self)
+                if is_in_reach and shardkeep.commit_time(path) is not None:
                     metadata = metadata_of(shardkeep.inspect(path), path)
                     metadata.storage_meta.load_id = self.load_id
                     return metadata

@@ -10,8 +10,8 @@ import torch
 from shardkeep import Error, ErrorCode
 from shardkeep.lightning import _writer
 from shardkeep.lightning._contents import Bulk, Packed, Stored, Weights, is_stored_live, pack
-from shardkeep.lightning._files import PathLike
 from shardkeep.lightning._hook import Hook
+from shardkeep.lightning._places import PathLike
 
 _Filter = Callable[[str, Any], bool]
 _REPLICATORS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)

@@ -1,4 +1,4 @@
-"""Gives checkpoints their names. One rank does this, after the engine has written them.
+"""Gives checkpoints in a folder their names. One rank does this, after the engine has written them.
 
 Lightning and its users take whatever has a checkpoint's name for a whole checkpoint. So each is
 made under a hidden name, and gets its own last.
@@ -13,43 +13,37 @@ import shutil
 import time
 from pathlib import Path
 
-from shardkeep import Error, ErrorCode, commit_time
-
-PathLike = str | os.PathLike[str]
+from shardkeep import commit_time
 
 _UNFINISHED = ".unfinished"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 # As docs/format.md specifies. The other files of a save have its id in their names.
-_MANIFEST = "manifest"
-_FILE_OF_A_SAVE = re.compile(r"[a-z]+-[0-9a-f]{32}-\d+")
-_LIGHTNINGS_METADATA = "meta.pt"
+MANIFEST = "manifest"
+FILE_OF_A_SAVE = re.compile(r"[a-z]+-[0-9a-f]{32}-\d+")
+LIGHTNINGS_METADATA = "meta.pt"
 _FILE_OF_LIGHTNINGS = re.compile(r"meta\.pt|\.metadata|__\d+_\d+\.distcp")
 
 
-def _without_scheme(path: PathLike) -> str:
-    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
+def exists(path: Path) -> bool:
+    return path.exists()
 
 
-def local_path(path: PathLike) -> Path:
-    if "://" in (text := _without_scheme(path)):
-        reason = f"{text!r} is a URL; shardkeep.lightning needs the path of a file system"
-        raise Error(ErrorCode.UNSUPPORTED, reason, file=text)
-    return Path(os.path.abspath(text))
-
-
-def is_for_shardkeep(path: PathLike) -> bool:
-    """Whether to load it with Shardkeep. Lightning's own are files, or folders with a meta.pt."""
-    folder = Path(_without_scheme(path))
-    if not folder.is_dir():
+def is_for_shardkeep(path: Path) -> bool:
+    if not path.is_dir():
         return False
-    return commit_time(folder) is not None or not (folder / _LIGHTNINGS_METADATA).exists()
+    return commit_time(path) is not None or not (path / LIGHTNINGS_METADATA).exists()
+
+
+def is_replaced(name: str) -> bool:
+    """Whether a file of this name goes when another checkpoint takes over its folder."""
+    return bool(FILE_OF_A_SAVE.fullmatch(name) or _FILE_OF_LIGHTNINGS.fullmatch(name))
 
 
 def _is_folder_to_keep(path: Path) -> bool:
     """A link to a checkpoint is replaced, since that checkpoint has a name of its own."""
     if not path.is_dir():
         return False
-    is_checkpoint = commit_time(path) is not None or (path / _LIGHTNINGS_METADATA).exists()
+    is_checkpoint = commit_time(path) is not None or (path / LIGHTNINGS_METADATA).exists()
     return not (path.is_symlink() and is_checkpoint)
 
 
@@ -81,14 +75,14 @@ def staging_folder(path: Path) -> Path:
 
 def _merge(staged: Path, folder: Path) -> None:
     """The files of two saves can stand side by side, and the manifest says which one counts."""
-    names = set(os.listdir(staged)) - {_MANIFEST}
-    for step in (names, {_MANIFEST}):
+    names = set(os.listdir(staged)) - {MANIFEST}
+    for step in (names, {MANIFEST}):
         for name in step:
             os.replace(staged / name, folder / name)
         _sync(folder)
     _delete(staged)
     for name in set(os.listdir(folder)) - names:
-        if _FILE_OF_A_SAVE.fullmatch(name) or _FILE_OF_LIGHTNINGS.fullmatch(name):
+        if is_replaced(name):
             os.unlink(folder / name)
 
 
@@ -128,7 +122,7 @@ def clone(source: Path, path: Path) -> None:
     """Makes `path` a checkpoint that outlives `source`, by hard links where there are any."""
     staged = staging_folder(path)
     staged.mkdir()
-    for name in [*filter(_FILE_OF_A_SAVE.fullmatch, os.listdir(source)), _MANIFEST]:
+    for name in [*filter(FILE_OF_A_SAVE.fullmatch, os.listdir(source)), MANIFEST]:
         try:
             os.link(source / name, staged / name)
         except OSError:
@@ -138,9 +132,9 @@ def clone(source: Path, path: Path) -> None:
     publish(staged, path)
 
 
-def link(target: Path, path: Path) -> None:
+def link(source: Path, path: Path) -> None:
     staged = _hidden_name(path)
-    staged.symlink_to(os.path.relpath(target, path.parent))
+    staged.symlink_to(os.path.relpath(source, path.parent))
     _rename(staged, path)
 
 
@@ -149,5 +143,5 @@ def remove(path: Path) -> None:
         hidden = _hidden_name(path)
         os.replace(path, hidden)
         if not hidden.is_symlink() and hidden.is_dir():
-            (hidden / _MANIFEST).unlink(missing_ok=True)
+            (hidden / MANIFEST).unlink(missing_ok=True)
         _delete(hidden)

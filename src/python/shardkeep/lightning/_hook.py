@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from shardkeep import Error, ErrorCode
 from shardkeep.lightning import _writer
 from shardkeep.lightning._contents import Packed, Stored
-from shardkeep.lightning._files import PathLike
+from shardkeep.lightning._places import PathLike
 
 
 class Options(NamedTuple):

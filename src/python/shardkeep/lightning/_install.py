@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from shardkeep import Error, ErrorCode
-from shardkeep.lightning import _rotation, _writer
+from shardkeep.lightning import _places, _rotation, _writer
 from shardkeep.lightning._fabric import FabricHook
 from shardkeep.lightning._hook import Hook, Options
 from shardkeep.lightning._trainer import TrainerHook, read_whole
@@ -116,6 +116,10 @@ def _patches(trainer: str, fabric: str, options: Options) -> list[_Patch]:
             f"{trainer}.core.saving:pl_load",
             lambda load: functools.partial(read_whole, load, options),
         ),
+        _patch(
+            f"{trainer}.trainer.connectors.checkpoint_connector:get_filesystem",
+            lambda stock: functools.partial(_places.file_system_for_last, stock),
+        ),
         *(
             _patch(f"{trainer}.callbacks:ModelCheckpoint.{x}", functools.partial(_rotation.wrap, x))
             for x in _rotation.WRAPPERS
@@ -141,12 +145,13 @@ def install(*, background: bool = True, per_rank: Literal["own", "first"] = "own
 
     It fits Lightning 2.6, as `lightning` or `pytorch_lightning`, on one device or with DDPStrategy
     or ModelParallelStrategy. Another strategy, or a CheckpointIO plugin, is refused when the
-    Trainer or Fabric is made. A URL as `dirpath`, or a logger with `log_model`, is refused when
-    `fit` starts.
+    Trainer or Fabric is made. A logger with `log_model`, or a URL other than s3:// as `dirpath`, is
+    refused when `fit` starts.
 
     Each checkpoint becomes a folder, which all ranks must share. It is written under a hidden name
     that ends in ".unfinished", and gets its own once it is durable. If a killed job leaves such a
     folder, a save beside it removes it a day later. What Lightning wrote is loaded by Lightning.
+    In a bucket, a checkpoint has its own name from the start, and "last" is copied by the store.
 
     A Trainer's checkpoint also has each rank's random generators, and each rank gets back its own
     buffers, callback states and position in the data. With `save_last`, "last" is made of hard

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from shardkeep import Error, ErrorCode
-from shardkeep.lightning import _files, _writer
-from shardkeep.lightning._files import PathLike, local_path
+from shardkeep.lightning import _bucket, _writer
+from shardkeep.lightning._places import PathLike, full_path, is_in_bucket, place_of, text_of
 
 # For these methods of ModelCheckpoint, that of Rotation which is called instead.
 WRAPPERS = {
+    "_find_last_checkpoints": "find_last_checkpoints",
     "_link_checkpoint": "link_checkpoint",
     "_remove_checkpoint": "remove_checkpoint",
     "_save_checkpoint": "save_checkpoint",
@@ -40,25 +41,33 @@ class Rotation:
         """Makes "last" from the step just saved, if there is one. A save would wait for that."""
         if self._source_of_last is None:
             return False
-        source, path = local_path(self._source_of_last), local_path(filepath)
+        source, path = full_path(self._source_of_last), full_path(filepath)
         if source != path:
-            self._then(path, lambda: _files.clone(source, path))
+            self._then(path, lambda: place_of(path).clone(source, path))
         return True
 
     def remove(self, filepath: PathLike) -> None:
-        path = local_path(filepath)
-        self._then(path, lambda: _files.remove(path), will_exist=False)
+        path = full_path(filepath)
+        self._then(path, lambda: place_of(path).remove(path), will_exist=False)
 
     def resume(self, trainer: Any, checkpoint: dict[str, Any], path: Path) -> None:
         """A clone or a link has the state of its source, which does not yet know of it."""
+        name = text_of(path)
         for callback in trainer.checkpoint_callbacks:
             state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
-            if "last_model_path" in state and str(path) in callback._find_last_checkpoints(trainer):
-                state["last_model_path"] = str(path)
+            if "last_model_path" in state and name in callback._find_last_checkpoints(trainer):
+                state["last_model_path"] = name
+
+    def find_last_checkpoints(self, stock: Any, callback: Any, trainer: Any) -> Any:
+        """Lightning's own lose their scheme, and so are never found in a bucket."""
+        if not is_in_bucket(callback._ModelCheckpoint__resolve_ckpt_dir(trainer)):
+            return stock(callback, trainer)
+        callback._fs = _bucket.store()
+        return {f"s3://{key}" for key in stock(callback, trainer)}
 
     def setup(self, stock: Any, callback: Any, trainer: Any, *others: Any, **named: Any) -> None:
         stock(callback, trainer, *others, **named)
-        local_path(callback.dirpath)
+        full_path(callback.dirpath)
         for logger in trainer.loggers:
             if getattr(logger, "_log_model", False):
                 raise Error(
@@ -68,7 +77,7 @@ class Rotation:
                 )
 
     def file_exists(self, stock: Any, callback: Any, filepath: PathLike, trainer: Any) -> Any:
-        exists = trainer.is_global_zero and _writer.will_exist(local_path(filepath))
+        exists = trainer.is_global_zero and _writer.will_exist(full_path(filepath))
         return self._strategy.reduce_boolean_decision(exists, all=False)
 
     def save_checkpoint(self, stock: Any, callback: Any, trainer: Any, filepath: str) -> None:
@@ -104,9 +113,9 @@ class Rotation:
     def link_checkpoint(
         self, stock: Any, callback: Any, trainer: Any, filepath: str, linkpath: str
     ) -> None:
-        target, path = local_path(filepath), local_path(linkpath)
+        target, path = full_path(filepath), full_path(linkpath)
         if target != path:
-            self._then(path, lambda: _files.link(target, path))
+            self._then(path, lambda: place_of(path).link(target, path))
         self._strategy.barrier()
 
     def _then(self, path: Path, work: Callable[[], None], will_exist: bool = True) -> None:

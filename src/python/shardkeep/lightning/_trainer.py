@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
-from shardkeep.lightning import _files, _random, _writer
+from shardkeep.lightning import _places, _random, _writer
 from shardkeep.lightning._contents import (
     Bulk,
     Packed,
@@ -20,8 +20,8 @@ from shardkeep.lightning._contents import (
     is_stored_live,
     pack,
 )
-from shardkeep.lightning._files import PathLike
 from shardkeep.lightning._hook import Hook, Options
+from shardkeep.lightning._places import PathLike
 from shardkeep.lightning._rotation import Rotation
 
 _MODEL = "state_dict"
@@ -254,9 +254,9 @@ def read_whole(
 ) -> Any:
     """What `load_from_checkpoint` reads. It is not collective."""
     _writer.wait()
-    if not isinstance(source, str | os.PathLike) or not _files.is_for_shardkeep(source):
+    if not isinstance(source, str | os.PathLike) or not _places.is_for_shardkeep(source):
         return stock(source, map_location=map_location, **others)
-    stored = Stored(Checkpointer(SINGLE_PROCESS), _files.local_path(source), 1, options.per_rank)
+    stored = Stored(Checkpointer(SINGLE_PROCESS), _places.full_path(source), 1, options.per_rank)
     unused = (_CALLBACKS, *_ONLY_FOR_FITTING)
     stored.check_ranks(unused)
     left_out = [*_live_optimizers(stored), _RANDOM]

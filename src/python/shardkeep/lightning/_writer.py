@@ -19,9 +19,9 @@ from shardkeep import (
     Saving,
     default_checkpointer,
 )
-from shardkeep.lightning import _files
+from shardkeep.lightning import _places
 from shardkeep.lightning._contents import Packed
-from shardkeep.lightning._files import PathLike
+from shardkeep.lightning._places import PathLike, full_path, place_of, text_of
 
 _POLL_SECONDS = 0.05
 _LONGEST_LAG_SECONDS = 90  # NFS may take a minute to show another host's change.
@@ -31,8 +31,8 @@ def _change(path: Path, work: Callable[[], None]) -> None:
     try:
         work()
     except OSError as cause:
-        reason = f"cannot update {str(path)!r}: {cause}"
-        raise Error(ErrorCode.STORAGE, reason, file=str(path)) from cause
+        reason = f"cannot update {text_of(path)!r}: {cause}"
+        raise Error(ErrorCode.STORAGE, reason, file=text_of(path)) from cause
 
 
 class _PendingSave:
@@ -122,8 +122,8 @@ def save(strategy: Any, collect: Callable[[], Packed], given: PathLike, backgrou
 
     def prepare() -> tuple[Path, Path | None, Packed]:
         _raise(error)
-        path = _files.local_path(given)
-        return path, _files.staging_folder(path) if is_first_rank else None, collect()
+        path = full_path(given)
+        return path, place_of(path).staging_folder(path) if is_first_rank else None, collect()
 
     path, staged, packed = checkpointer.agree("save a Lightning checkpoint", prepare)
     state = packed.to_save(checkpointer, strategy.world_size)
@@ -131,13 +131,16 @@ def save(strategy: Any, collect: Callable[[], Packed], given: PathLike, backgrou
     assert staged is not None
 
     def publish() -> None:
-        then(strategy, path, lambda: _files.publish(staged, path), will_exist=True)
+        then(strategy, path, lambda: place_of(path).publish(staged, path), will_exist=True)
+
+    def start() -> Saving:
+        return checkpointer.save_async(state, staged, overwrite=True, keep_others=True)
 
     if background:
-        _pending.append(_PendingSave(lambda: checkpointer.save_async(state, staged), staged))
+        _pending.append(_PendingSave(start, staged))
         publish()
     else:
-        checkpointer.save(state, staged)
+        checkpointer.save(state, staged, overwrite=True, keep_others=True)
         checkpointer.agree("save a Lightning checkpoint", publish)
 
 
@@ -152,12 +155,15 @@ def then(strategy: Any, path: Path, work: Callable[[], None], *, will_exist: boo
 def will_exist(path: Path) -> bool:
     """For the first rank: whether `path` exists once the changes that are waiting are made."""
     planned = _pending[0].will_exist.get(path) if _pending else None
-    return path.exists() if planned is None else planned
+    return place_of(path).exists(path) if planned is None else planned
 
 
 def find(strategy: Any, given: PathLike) -> Path | None:
     """Collective. The first rank's path, or None if Lightning is to load that itself."""
     finish(strategy)
-    is_ours = strategy.is_global_zero and _files.is_for_shardkeep(given)
-    found: Path | None = strategy.broadcast(_files.local_path(given) if is_ours else None)
+    is_ours = checkpointer_of(strategy).agree(
+        "find a Lightning checkpoint",
+        lambda: strategy.is_global_zero and _places.is_for_shardkeep(given),
+    )
+    found: Path | None = strategy.broadcast(full_path(given) if is_ours else None)
     return found

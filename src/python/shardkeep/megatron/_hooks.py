@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import megatron.core
 import torch
+from megatron.core.msc_utils import MultiStorageClientFeature, maybe_msc
 
 from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
 from shardkeep.megatron import _optimizer, _queries
@@ -17,7 +18,7 @@ from shardkeep.megatron._load import load
 from shardkeep.megatron._mapped import checking_arguments
 from shardkeep.megatron._queue import AsyncQueue
 from shardkeep.megatron._save import save
-from shardkeep.megatron._shared import MegatronError, Timeout, settings
+from shardkeep.megatron._shared import MegatronError, Timeout, is_in_bucket, settings
 from shardkeep.megatron._stored import is_ours
 
 _TESTED = "0.21"
@@ -154,17 +155,33 @@ def _reshardable(build: Any) -> Any:
     return build_metadata
 
 
+def _needing_msc(name_of: Any) -> Any:
+    """Without it, Megatron would keep the number of the last step in a local folder named "s3:"."""
+
+    def checked(folder: Any, *more: Any, **options: Any) -> Any:
+        if is_in_bucket(folder) and not MultiStorageClientFeature.is_enabled():
+            raise MegatronError(
+                ErrorCode.UNSUPPORTED,
+                f"Megatron cannot keep its own small files in {folder!r}; install "
+                "multi-storage-client and boto3, and pass --enable-msc",
+            )
+        return name_of(folder, *more, **options)
+
+    return checked
+
+
 # Megatron reads these two small files on rank 0, and broadcasts them as objects.
 def _read_train_state(train_state_filename: str) -> Any:
     state = importlib.import_module(f"{_TRAINING}.state").TrainState()
-    state.load_state_dict(torch.load(train_state_filename, map_location="cpu", weights_only=True))
+    with maybe_msc.open(train_state_filename, "rb") as file:
+        state.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
     return state
 
 
 def _run_config_reader(prepare: Any) -> Any:
     def read_run_config(run_config_filename: str) -> Any:
         yaml = importlib.import_module("yaml")
-        with open(run_config_filename, encoding="utf-8") as file:
+        with maybe_msc.open(run_config_filename, "rb") as file:
             return prepare(yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
     return read_run_config
@@ -190,6 +207,8 @@ def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
     return [
         *([_patch(metadata, _reshardable)] if reshardable_optimizer else []),
         _patch(f"{_TRAINING}.checkpointing:_load_global_dist_base_checkpoint", checking_arguments),
+        _patch(f"{_TRAINING}.checkpointing:get_checkpoint_name", _needing_msc),
+        _patch(f"{_TRAINING}.checkpointing:get_checkpoint_tracker_filename", _needing_msc),
         _instead(f"{files}:read_train_state", _read_train_state),
         _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
         _instead(f"{background}:_get_async_calls_queue", get_queue),

@@ -23,7 +23,7 @@ from shardkeep.megatron._shared import (
     COMMON_KEY,
     PathLike,
     as_megatron_errors,
-    check_local,
+    check_path,
     describe,
     flat_state,
     logger,
@@ -217,7 +217,7 @@ def load(
     if verify_integrity and not is_ours(checkpoint_dir):
         validation.verify_integrity_manifest(checkpoint_dir)
     with as_megatron_errors():
-        check_local(checkpoint_dir)
+        check_path(checkpoint_dir)
         checkpointer = shardkeep.default_checkpointer(process_group, timeout=settings.timeout)
         state, missing, unexpected = Load(checkpoint_dir, checkpointer).run(
             sharded_state_dict, mode

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from megatron.core.msc_utils import maybe_msc
 
 from shardkeep import ErrorCode
 from shardkeep.megatron._shared import MegatronError
@@ -38,9 +39,9 @@ def _wanted_by(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check(folder: Path, args: Any) -> None:
+def _check(folder: Any, args: Any) -> None:
     file = folder / "config.json"
-    config = json.loads(file.read_text("utf-8-sig")) if file.exists() else {}
+    config = json.loads(file.read_bytes()) if file.exists() else {}
     if "model_type" not in config:
         return
     faults = [
@@ -63,7 +64,7 @@ def checking_arguments(load: Callable[..., Any]) -> Callable[..., Any]:
         loaded = load(load_dir, args, *more, **options)
         state, folder = loaded[:2]
         if "args" not in state:
-            _check(Path(folder), args)
+            _check(maybe_msc.Path(folder), args)
         return loaded
 
     return load_checked

@@ -8,12 +8,12 @@ from megatron.core.dist_checkpointing import core, mapping
 
 from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
 from shardkeep.megatron._load import Load, load
-from shardkeep.megatron._shared import CONTENT_KEY, PathLike, as_megatron_errors, check_local
+from shardkeep.megatron._shared import CONTENT_KEY, PathLike, as_megatron_errors, check_path
 from shardkeep.megatron._stored import Stored, is_ours, refuse_if_replaced
 
 
 def _list(folder: PathLike) -> Stored:
-    check_local(folder)
+    check_path(folder)
     refuse_if_replaced(folder)
     return Stored(folder, Checkpointer(SINGLE_PROCESS).inspect(folder))
 
@@ -40,7 +40,7 @@ def load_common_state_dict(checkpoint_dir: PathLike, cache_metadata: bool = Fals
     """All that was saved and is not sharded."""
     alone = Checkpointer(SINGLE_PROCESS)  # Unlike the default one, it waits for no save.
     with as_megatron_errors():
-        check_local(checkpoint_dir)
+        check_path(checkpoint_dir)
         return Load(checkpoint_dir, alone).run({}, "assume_ok_unexpected")[0]
 
 

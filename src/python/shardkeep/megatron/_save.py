@@ -19,7 +19,7 @@ from shardkeep.megatron._shared import (
     CONTENT_KEY,
     PathLike,
     as_megatron_errors,
-    check_local,
+    check_path,
     describe,
     flat_state,
     logger,
@@ -116,7 +116,7 @@ def save(
     """
 
     def collect() -> _Contents:
-        check_local(checkpoint_dir)
+        check_path(checkpoint_dir)
         if async_sharded_save:
             _queue.request_class()
         return _Contents(sharded_state_dict, content_metadata, rank_in() == 0)

@@ -56,13 +56,17 @@ def rank_in(group: Any = None) -> int:
     return 0 if is_alone else dist.get_rank(group)
 
 
+def is_in_bucket(path: PathLike) -> bool:
+    return os.fspath(path).startswith("s3:/")  # pathlib keeps one of the two slashes.
+
+
 def describe(verb: str, path: PathLike) -> str:
-    return f"{verb} {os.path.normpath(path)!r}"
+    return f"{verb} {path if is_in_bucket(path) else os.path.normpath(path)!r}"
 
 
-def check_local(path: PathLike) -> None:
-    if "://" in os.fspath(path):
-        raise Error(ErrorCode.UNSUPPORTED, f"{path!r} is not a path of a file system")
+def check_path(path: PathLike) -> None:
+    if "://" in os.fspath(path) and not is_in_bucket(path):
+        raise Error(ErrorCode.UNSUPPORTED, f"{path!r} is not a path of a file system, or s3://")
     if os.fspath(path).startswith("~"):
         reason = f"Megatron would take {path!r} for a folder named '~'; give the full path"
         raise Error(ErrorCode.INVALID_ARGUMENT, reason)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import pathlib
+import os
 from typing import Any
 
 import torch
 from megatron.core import safe_globals
+from megatron.core.msc_utils import maybe_msc
 
 import shardkeep
 from shardkeep import Error, ErrorCode
-from shardkeep.megatron._shared import COMMON_KEY, PathLike, check_local, logger
+from shardkeep.megatron._shared import COMMON_KEY, PathLike, check_path, logger
 
 _THEIR_MARK = "metadata.json"
 _OLD_COMMON_FILE = "common.pt"  # Older versions of Megatron keep the common state there.
@@ -20,15 +21,15 @@ _OLD_COMMON_FILE = "common.pt"  # Older versions of Megatron keep the common sta
 def is_ours(folder: PathLike) -> bool:
     """False for a path that only Megatron can reach, such as one of the multi-storage client."""
     try:
-        check_local(folder)
-        return shardkeep.commit_time(folder) is not None
+        check_path(folder)
     except Error:
         return False
+    return shardkeep.commit_time(folder) is not None
 
 
 def refuse_if_replaced(folder: PathLike) -> None:
     """Megatron's own save leaves our files where they are."""
-    committed, folder = shardkeep.commit_time(folder), pathlib.Path(folder)
+    committed, folder = shardkeep.commit_time(folder), maybe_msc.Path(folder)
     with contextlib.suppress(FileNotFoundError):
         is_newer = committed is not None and (folder / _THEIR_MARK).stat().st_mtime > committed
         if is_newer and (folder / ".metadata").exists():
@@ -75,9 +76,12 @@ class Stored:
     def __init__(self, folder: PathLike, listing: shardkeep.Listing) -> None:
         self.tensors = listing.tensors
         self.old_common = None
-        old_file = pathlib.Path(folder, _OLD_COMMON_FILE)
-        if COMMON_KEY not in listing.keys and old_file.exists():
-            self.old_common = shardkeep.read(old_file)
+        try:
+            if COMMON_KEY not in listing.keys:
+                self.old_common = shardkeep.read(os.path.join(folder, _OLD_COMMON_FILE))
+        except Error as error:
+            if error.code is not ErrorCode.NOT_FOUND:
+                raise
         others = {COMMON_KEY, *(self.old_common or ())}
         self.names = [
             name for name, key in listing.keys.items() if key == (name,) and name not in others

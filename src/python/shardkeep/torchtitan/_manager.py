@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
+import fsspec
 import torch.distributed as dist
 from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
@@ -21,8 +22,22 @@ _logger = logging.getLogger("shardkeep")
 _CONFIGURATIONS = ("config.json", "generation_config.json")
 
 
+def _is_in_bucket(folder: str) -> bool:
+    return folder.startswith("s3://")
+
+
+def _is_in_reach(folder: str) -> bool:
+    return _is_in_bucket(folder) or not filesystem.is_remote(folder)
+
+
 def _is_ours(folder: str) -> bool:
-    return not filesystem.is_remote(folder) and commit_time(folder) is not None
+    return _is_in_reach(folder) and commit_time(folder) is not None
+
+
+def _forget_listings(folder: str) -> None:
+    """torchtitan lists a bucket through fsspec, which does not see what the engine writes."""
+    if _is_in_bucket(folder):
+        fsspec.filesystem("s3").invalidate_cache()
 
 
 class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
@@ -40,7 +55,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     to it in the same folder.
 
     Raises:
-        Error: If the folder is a URL, or `per_rank` has another value.
+        Error: If the folder is a URL other than s3://, or `per_rank` has another value.
     """
 
     @dataclasses.dataclass(kw_only=True, slots=True)
@@ -56,8 +71,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def __init__(self, config: Config, **components: Any) -> None:
         folder = filesystem.join(components.get("base_folder", ""), config.folder)
-        if filesystem.is_remote(folder):
-            reason = f"{folder!r} is a URL; shardkeep.torchtitan needs the path of a file system"
+        if not _is_in_reach(folder):
+            reason = f"{folder!r} is a URL; shardkeep.torchtitan needs a file system, or s3://"
             raise Error(ErrorCode.UNSUPPORTED, reason, file=folder)
         if config.per_rank not in ("own", "first"):
             reason = f"per_rank is {config.per_rank!r}, not 'own' or 'first'"
@@ -176,6 +191,14 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
                 "or put its owner in exclude_from_loading"
             )
             raise Error(error.code, reason, error.rank, error.key, error.file) from None
+
+    def _find_load_step(self, folder: str = "", max_step: int | None = None) -> int:
+        _forget_listings(folder or self.folder)
+        return int(super()._find_load_step(folder, max_step))
+
+    def _should_purge(self) -> bool:
+        _forget_listings(self.folder)
+        return bool(super()._should_purge())
 
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         return _is_ours(checkpoint_dir) or super()._is_resumable_checkpoint(checkpoint_dir)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 from shardkeep import Error, ErrorCode
-from shardkeep.accelerate import Patches, Saver
+from shardkeep.accelerate import Patches, Saver, refuse_url
 from shardkeep.transformers import _files, _setups
 from shardkeep.transformers._run import STEPS, Run
 
@@ -46,6 +46,7 @@ def _train(
     ignore_keys_for_eval: Any = None,
 ) -> Any:
     _setups.refuse_unfit_trainer(self)  # It may have been made before `install`.
+    refuse_url("resume_from_checkpoint", resume_from_checkpoint)
     readers = filter(_setups.may_read_steps, self.callback_handler.callbacks)
     if _waits_for_callbacks and (names := [type(each).__name__ for each in readers]):
         _log.warning(
@@ -139,6 +140,7 @@ def _export(self: Any, folder: str) -> None:
 def _save_model(
     stock: Stock, self: Any, output_dir: Any = None, _internal_call: bool = False
 ) -> None:
+    refuse_url("output_dir", output_dir)
     is_sharded = self.is_fsdp_enabled or any(
         isinstance(each, DTensor) for each in self.model.parameters()
     )

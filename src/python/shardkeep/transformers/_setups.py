@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.utils import is_sagemaker_mp_enabled
 
 from shardkeep import Error, ErrorCode
-from shardkeep.accelerate import refuse_unfit
+from shardkeep.accelerate import refuse_unfit, refuse_url
 
 # A subclass that changes these has files of its own to write or to read, in the stock layout.
 _BOUND_TO_FILES = (
@@ -50,6 +50,7 @@ def _misfit(trainer: Any) -> str | None:
 
 def refuse_unfit_trainer(trainer: Any) -> None:
     refuse_unfit(trainer.accelerator, trainer.args.save_on_each_node)
+    refuse_url("output_dir", trainer.args.output_dir)
     if reason := _misfit(trainer):
         message = f"Shardkeep's hook does not fit this {type(trainer).__name__}: {reason}"
         raise Error(ErrorCode.UNSUPPORTED, message)
