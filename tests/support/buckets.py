@@ -1,4 +1,4 @@
-"""Fixtures for tests under scripts/loopback. Requests pass through one proxy, to MinIO by default."""
+"""Fixtures for tests under scripts/loopback. All requests pass through one proxy."""
 
 import contextlib
 import functools
@@ -66,7 +66,7 @@ def proxy():
 
 @pytest.fixture
 def server():
-    """A test that is for both takes this as a parameter."""
+    """A test that is for both servers takes this as a parameter."""
     return "minio"
 
 

@@ -49,7 +49,7 @@ def _check_class(argument: str, item: object, *names: str) -> None:
 
 def store_options(storage: Any) -> list[str]:
     """Those that tell fsspec which store to use, and how. The engine would use another."""
-    client = getattr(storage.fs, "fs", None)
+    client: Any = getattr(storage.fs, "fs", None)
     return sorted(client.storage_options) if "s3" in getattr(client, "protocol", ()) else []
 
 

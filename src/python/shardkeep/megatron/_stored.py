@@ -29,10 +29,10 @@ def is_ours(folder: PathLike) -> bool:
 
 def refuse_if_replaced(folder: PathLike) -> None:
     """Megatron's own save leaves our files where they are."""
-    committed, folder = shardkeep.commit_time(folder), maybe_msc.Path(folder)
+    committed, files = shardkeep.commit_time(folder), maybe_msc.Path(folder)
     with contextlib.suppress(FileNotFoundError):
-        is_newer = committed is not None and (folder / _THEIR_MARK).stat().st_mtime > committed
-        if is_newer and (folder / ".metadata").exists():
+        is_newer = committed is not None and (files / _THEIR_MARK).stat().st_mtime > committed
+        if is_newer and (files / ".metadata").exists():
             raise Error(
                 ErrorCode.INVALID_ARGUMENT,
                 f"{str(folder)!r} has a Shardkeep checkpoint and a later one of torch_dist; remove "
