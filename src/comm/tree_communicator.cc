@@ -5,6 +5,7 @@
 #include <bit>
 #include <set>
 
+#include "base/copy_bytes.h"
 #include "base/errors.h"
 #include "comm/network.h"
 
@@ -110,7 +111,7 @@ class TreeCommunicator final : public Communicator {
   void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
                 Duration timeout) override {
     if (to == rank_) {
-      std::ranges::copy(sent, received.begin());
+      copy_bytes(sent, received.data());
       return;
     }
     std::erase_if(extra_links_, [&](int peer) {

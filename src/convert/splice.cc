@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/copy_bytes.h"
 #include "base/errors.h"
 #include "codec/value_codec.h"
 #include "convert/edit.h"
@@ -34,7 +35,7 @@ Box box_of(const Splicer::Rows& rows, std::int64_t count) {
 /// `block` of `batch` has been filled in the row-major order of its origin.
 void transpose(const Batch& batch, const Block& block, const Origin& origin,
                std::span<std::byte> scratch) {
-  std::ranges::copy(batch.bytes_of(block), scratch.begin());
+  copy_bytes(batch.bytes_of(block), scratch.data());
   const View read = dense_view(scratch.data(), block.dtype, origin.map.apply(block.box).extent);
   copy_elements(batch.box_view_of(block).view, origin.map.inverse().apply(read));
 }

@@ -18,6 +18,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/copy_bytes.h"
 #include "base/errors.h"
 #include "storage/posix/descriptor.h"
 #include "storage/posix/huge_pages.h"
@@ -70,7 +71,7 @@ class PosixWritableFile final : public OutputStream {
     write_all(vectors);
     if (!overhang.empty() && !held_) held_ = std::make_unique<Stripe>();
     for (const ByteSpan part : overhang) {
-      std::ranges::copy(part, held_->begin() + held_bytes_);
+      copy_bytes(part, held_->data() + held_bytes_);
       held_bytes_ += part.size();
     }
   }

@@ -4,6 +4,7 @@
 
 #include <aws/common/byte_buf.h>
 #include <aws/common/string.h>
+#include <aws/io/channel.h>
 #include <aws/s3/s3.h>
 
 #include <memory>
@@ -18,6 +19,8 @@ namespace shardkeep::s3 {
 /// a request may outlive `main`.
 inline aws_allocator* allocator() {
   static aws_allocator* const kept = [] {
+    // With the default of 16 KiB, system calls take more CPU than the bytes do.
+    g_aws_channel_max_fragment_size = 256 << 10;
     aws_s3_library_init(aws_default_allocator());
     return aws_default_allocator();
   }();

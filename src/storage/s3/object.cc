@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "base/copy_bytes.h"
 #include "base/errors.h"
 #include "base/mutex.h"
 #include "storage/file_cache.h"
@@ -124,7 +125,7 @@ class StoredObject final : public ReadableFile {
     const MutexLock lock(mutex_);
     const std::int64_t within = offset - (size_ - std::ssize(tail_));
     if (within < 0) return false;
-    std::ranges::copy(bytes_of(tail_).subspan(within, buffer.size()), buffer.begin());
+    copy_bytes(bytes_of(tail_).subspan(within, buffer.size()), buffer.data());
     if (buffer.size() == tail_.size()) std::string().swap(tail_);
     return true;
   }

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/copy_bytes.h"
 #include "base/errors.h"
 #include "storage/s3/xml.h"
 
@@ -98,7 +99,7 @@ class NewObject final : public WritableFile {
         if (filled_ == part_bytes_) send_part();
         if (upload_ && upload_->in_flight() == buffer_count()) upload_->await_oldest();
         const ByteSpan taken = rest.first(std::min(rest.size(), part_bytes_ - filled_));
-        std::ranges::copy(taken, current().subspan(filled_).begin());
+        copy_bytes(taken, &current()[filled_]);
         filled_ += taken.size();
         rest = rest.subspan(taken.size());
       }
