@@ -6,6 +6,7 @@ import argparse
 import gc
 import multiprocessing
 import os
+import shutil
 import tempfile
 import warnings
 from functools import partial
@@ -69,9 +70,13 @@ class Bench:
 
     def _remove(self, path: Path) -> None:
         def remove() -> None:
-            found = self._client.list_objects_v2(Bucket=stores.BUCKET, Prefix=f"{path.name}/")
+            client = stores.client(stores.PORTS["minio"])
+            found = client.list_objects_v2(Bucket=stores.BUCKET, Prefix=f"{path.name}/")
             for item in found.get("Contents", []):
-                self._client.delete_object(Bucket=stores.BUCKET, Key=item["Key"])
+                client.delete_object(Bucket=stores.BUCKET, Key=item["Key"])
+            # MinIO would keep them for minutes, and then remove them during some other call.
+            for trash in Path(self._given.folder).glob("*/.minio.sys/tmp/.trash/*"):
+                shutil.rmtree(trash, ignore_errors=True)
 
         on_one_rank(remove)
 
@@ -175,7 +180,8 @@ def main() -> None:
     add("--scenarios", nargs="+", choices=SCENARIOS, default=SCENARIOS[:-1], help="all but memory")
     given = parser.parse_args()
     from_ranks, to_proxy = multiprocessing.Pipe()
-    with stores.running("minio", given.folder), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=given.folder) as folder, stores.running("minio", folder):
+        given.folder = folder
         arguments = (given, to_proxy, Path(folder, "store"))
         ranks = torch.multiprocessing.start_processes(
             run, arguments, given.ranks, join=False, start_method="fork"

@@ -57,7 +57,6 @@ def running(name, parent=None):
         "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
-        "MINIO_API_DELETE_CLEANUP_INTERVAL": "1s",  # Or what is deleted fills the disk for minutes.
         "MINIO_CALLHOME_ENABLE": "off",
     }
     with tempfile.TemporaryDirectory(dir=parent) as folder, tempfile.TemporaryFile() as log:
