@@ -90,7 +90,7 @@ def test_small_tensors_share_requests_and_one_key_costs_only_its_own_bytes(folde
     blank = {name: np.zeros(1024, np.float32) for name in state}
     shardkeep.load(blank, folder / "a")
     assert describe(blank) == describe(state)
-    assert len(proxy.take_log()) <= 100
+    assert len(proxy.take_log()) <= 50  # So two ranks that each have half of every tensor need 100.
 
     assert list(shardkeep.inspect(folder / "a").tensors) != []
     assert data_in(proxy.take_log()) == []

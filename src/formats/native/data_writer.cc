@@ -18,9 +18,16 @@ std::int64_t place_raw(std::int64_t end, std::int64_t length) {
   return length >= 64 << 10 ? round_up(end, kAlignment) : end;
 }
 
-/// A page is padded to this, so that the chunks after it stay aligned.
+/// Holds a page of this many chunks, or a part of a longer one. A page is padded to whole ones, so
+/// that the chunks after it stay aligned.
 struct alignas(kAlignment) PageBuffer : std::array<std::byte, 3 * kAlignment> {};
-constexpr std::int64_t kChunksPerPage = 500;
+constexpr std::int64_t kChunksPerBuffer = 500;
+
+/// In a bucket each page costs a request, so a file of many small chunks gets longer ones.
+std::int64_t choose_chunks_per_page(std::int64_t chunks, std::int64_t bytes) {
+  const bool has_many_small = chunks >= 16 * kChunksPerBuffer && bytes / chunks < 64 << 10;
+  return has_many_small ? 4 * kChunksPerBuffer : kChunksPerBuffer;
+}
 
 }  // namespace
 
@@ -30,13 +37,15 @@ DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t 
       pieces_(std::move(pieces)),
       name_(data_name(save_id, file_id)),
       record_{.id = file_id} {
-  footer_.chunks_per_page = kChunksPerPage;
+  std::int64_t bytes = 0;
   footer_.pieces.reserve(pieces_.size());
   for (const NewPiece& piece : pieces_) {
     const Dims chunk_shape = choose_chunk_shape(piece.dtype, piece.box.extent);
     footer_.pieces.push_back({piece.ordinal, piece.box.extent, chunk_shape, footer_.chunks});
     footer_.chunks += Grid(piece.box, chunk_shape).size();
+    bytes += byte_size(piece.dtype, piece.box.extent);
   }
+  footer_.chunks_per_page = choose_chunks_per_page(footer_.chunks, bytes);
 }
 
 WritableFile& DataWriter::file() {
@@ -100,12 +109,14 @@ void DataWriter::append(std::span<const Batch* const> batches) {
     record_.length += size;
     parts.emplace_back(batch->buffer.first(size));
   }
-  std::vector<PageBuffer> pages(unlisted_.size() / kChunksPerPage);
+  const std::int64_t per_page = footer_.chunks_per_page;
+  const std::size_t page_bytes = per_page / kChunksPerBuffer * sizeof(PageBuffer);
+  std::vector<PageBuffer> buffers(unlisted_.size() / per_page * (per_page / kChunksPerBuffer));
   auto next = unlisted_.begin();
-  for (PageBuffer& page : pages) {
-    std::ranges::copy(add_page({next, kChunksPerPage}), page.begin());
-    next += kChunksPerPage;
-    record_.length += std::ssize(parts.emplace_back(page));
+  for (auto rest = std::as_writable_bytes(std::span(buffers)); !rest.empty(); next += per_page) {
+    std::ranges::copy(add_page({next, next + per_page}), rest.begin());
+    record_.length += std::ssize(parts.emplace_back(rest.first(page_bytes)));
+    rest = rest.subspan(page_bytes);
   }
   unlisted_.erase(unlisted_.begin(), next);
   file().append(parts);
