@@ -32,7 +32,7 @@ add_test_program(unit_tests
   formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
   engine/observer_test.cc engine/opening_test.cc engine/pipeline_test.cc
   engine/single_process_test.cc convert/convert_test.cc formats/stored_array_test.cc
-  engine/best_steps_test.cc engine/rename_test.cc)
+  engine/best_steps_test.cc engine/incremental_test.cc engine/rename_test.cc)
 target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -42,6 +42,7 @@ if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
   set_source_files_properties(compatibility/golden_test.cc PROPERTIES COMPILE_DEFINITIONS
                               SHARDKEEP_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/compatibility/golden")
   add_test_program(simulated_tests comm/tree_test.cc plan/router_test.cc engine/direct_read_test.cc
+                   engine/incremental_ranks_test.cc
                    engine/many_ranks_test.cc compatibility/golden_test.cc)
   target_link_libraries(simulated_tests PRIVATE shardkeep_convert GTest::gtest_main)
   add_test(NAME simulated_ranks COMMAND simulated_tests)

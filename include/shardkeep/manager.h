@@ -27,6 +27,9 @@ struct ManagerOptions {
   /// So many of the steps with the best metrics are kept as well.
   int keep_best = 0;
   Best best = Best::kMin;
+  /// Whether a save takes over from the one before it the tensors whose bytes have not changed, by
+  /// links or by copies within a bucket. Each step's folder is still whole by itself.
+  bool incremental = false;
 };
 
 struct RestoreOptions {

@@ -61,13 +61,12 @@ void bind_manager(nb::module_& module) {
       .def(
           "__init__",
           [](BoundManager* self, Session& session, const Path& root, int keep,
-             std::int64_t keep_every, std::vector<int> signals, int keep_best, int best) {
+             std::int64_t keep_every, std::vector<int> signals, int keep_best, int best, bool incremental) {
             new (self) BoundManager(session, root,
                                     {keep, keep_every, std::move(signals), keep_best,
-                                     static_cast<ManagerOptions::Best>(best)});
+                                     static_cast<ManagerOptions::Best>(best), incremental});
           },
-          "session"_a, "root"_a, "keep"_a, "keep_every"_a, "signals"_a, "keep_best"_a = 0,
-          "best"_a = 0, nb::keep_alive<1, 2>())
+          nb::keep_alive<1, 2>())
       .def(
           "save",
           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options,
@@ -75,7 +74,7 @@ void bind_manager(nb::module_& module) {
             return from_report(self.call(
                 [&](ManagerImpl& steps) { return steps.save(step, held.state, options, metric); }));
           },
-          "state"_a, "step"_a, "options"_a, "metric"_a = nb::none())
+          "state"_a, "step"_a, "options"_a, "metric"_a.none())
       .def(
           "save_async",
           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options,
@@ -84,7 +83,7 @@ void bind_manager(nb::module_& module) {
               return self.steps->save_async(step, held.state, options, metric);
             });
           },
-          "state"_a, "step"_a, "options"_a, "metric"_a = nb::none())
+          "state"_a, "step"_a, "options"_a, "metric"_a.none())
       .def(
           "restoration",
           [](BoundManager& self, std::optional<std::int64_t> step, bool fall_back,

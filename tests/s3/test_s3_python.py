@@ -125,3 +125,17 @@ def test_a_forked_child_gets_a_client_of_its_own(folder):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("server", stores.PORTS)
+def test_an_incremental_save_sends_only_what_changed(folder, proxy):
+    state = {"frozen": torch.randn(5 * MIB), "trained": torch.randn(6 * MIB)}
+    manager, sent = shardkeep.Manager(folder / "run", keep=1, incremental=True), []
+    for step in range(4):
+        state["trained"] += 1
+        manager.save_async(step, state).wait()
+        sent.append(sum(request.body_bytes for request in proxy.take_log()) // MIB)
+        assert describe(shardkeep.read(manager.path_of(step))) == describe(state)
+    assert sent == [44, 44, 24, 24]
+    assert {name.split("/")[1] for name in folder.names()} == {"step-3"}
+    assert folder.uploads() == []

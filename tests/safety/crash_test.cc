@@ -177,6 +177,21 @@ TEST_P(Crash, RetentionLeavesTheOldStepsOrTheNewOneAndNoHalfOfAny) {
   EXPECT_TRUE(survives([&](bool returned) { keeps_steps(returned); }));
 }
 
+TEST_P(Crash, AnIncrementalSaveLeavesTheOldStepOrTheNewOneWithAllThatItTookOver) {
+  Engine engine(single_process(), disk_, kSmall);
+  ManagerImpl manager = manager_of(engine, kRoot, {.keep = 1, .incremental = true});
+  const Memory memory = version(7);
+  const std::int64_t all = manager.save(1, memory.state).bytes;
+  EXPECT_EQ(manager.save(2, memory.state).bytes < all, GetParam());
+  EXPECT_TRUE(survives([&](bool returned) {
+    ManagerImpl restarted = manager_of(engine_, kRoot);
+    const std::vector<std::int64_t> steps = restarted.steps();
+    require(!returned || steps == std::vector<std::int64_t>{2}, "the new step is lost");
+    for (const std::int64_t step : steps)
+      require(version_at(engine_, restarted.path_of(step)) == 7, "a step is wrong");
+  }));
+}
+
 TEST_P(Crash, ARollbackLeavesTheOldHistoryOrTheNewOne) {
   for (const int step : {1, 3, 4}) save(step, step);
   const Image start = disk_->image();

@@ -39,6 +39,7 @@ ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
   if (options.keep == 0 && options.keep_best > 0) {
     fail(ErrorCode::kInvalidArgument, "keep_best means nothing while keep is 0, which keeps all");
   }
+  if (options.incremental) retention_.baseline = std::make_shared<native::Baseline>();
   if (options.save_on_signals.empty()) return;
   signals_ = std::make_unique<SignalWatch>(options.save_on_signals);
   // Duplicating has no timeout, so the ranks first make sure that all have come.
@@ -136,6 +137,8 @@ std::optional<std::string> ManagerImpl::find_other_checkpoint() {
 
 void ManagerImpl::note_restore(std::vector<native::StepId> higher,
                                const std::vector<native::StepId>& damaged) {
+  // The restore may have found its files damaged.
+  if (retention_.baseline) retention_.baseline = std::make_shared<native::Baseline>();
   retention_.abandons = std::move(higher);
   retention_.damaged.insert(retention_.damaged.end(), damaged.begin(), damaged.end());
 }

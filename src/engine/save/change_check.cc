@@ -6,7 +6,8 @@ namespace shardkeep {
 
 ChangeCheck::ChangeCheck(const Layout& layout, const Outgoing& outgoing, std::uint64_t seed,
                          const ViewReader& reader) {
-  for (const Part& part : outgoing.late_parts) {
+  for (std::size_t i = outgoing.early_pieces; i < outgoing.parts.size(); ++i) {
+    const Part& part = *outgoing.parts[i];
     keys_.push_back(&layout.entries()[part.local].key);
     samples_.push_back(sample_of(layout.view_of(part), wire::digest(seed, samples_.size()).low));
   }

@@ -1,5 +1,6 @@
 #include "engine/save/outgoing.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/errors.h"
@@ -40,7 +41,8 @@ Outgoing::Outgoing(const State& state, const Layout& layout,
       const Part& part = assignment.part;
       if (early[part.local] != are_early) continue;
       const LocalEntry& local = layout.entries()[part.local];
-      if (!are_early) late_parts.push_back(part);
+      parts.push_back(&part);
+      is_tensor.push_back(local.kind == EntryKind::kTensor);
       if (local.kind == EntryKind::kTensor) {
         box_views.push_back(layout.box_view(local, part.shard));
         pieces.push_back({assignment.ordinal, local.dtype, part.box, compress});
@@ -50,14 +52,36 @@ Outgoing::Outgoing(const State& state, const Layout& layout,
                   [&] { return encode_value(state.value(local.key)); }))));
         pieces.push_back({assignment.ordinal, DType::kU8, box_views.back().box});
       }
-      bytes += byte_size(pieces.back().dtype, pieces.back().box.extent);
     }
   };
   add_those(true);
   early_pieces = pieces.size();
-  early_bytes = bytes;
   add_those(false);
-  if (early_pieces < pieces.size()) pieces[early_pieces].starts_batch = true;
+  add_up();
+}
+
+void Outgoing::keep_only(const std::vector<std::size_t>& first,
+                         const std::vector<std::size_t>& others) {
+  const auto select = [&](auto& column) {
+    const auto all = std::exchange(column, {});
+    for (const std::size_t i : first) column.push_back(all[i]);
+    for (const std::size_t i : others) column.push_back(all[i]);
+  };
+  select(pieces);
+  select(box_views);
+  select(parts);
+  select(is_tensor);
+  early_pieces = first.size() + (std::ranges::lower_bound(others, early_pieces) - others.begin());
+  add_up();
+}
+
+void Outgoing::add_up() {
+  bytes = early_bytes = 0;
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    bytes += bytes_of(i);
+    if (i < early_pieces) early_bytes = bytes;
+    pieces[i].starts_batch = i == early_pieces;
+  }
 }
 
 }  // namespace shardkeep

@@ -32,6 +32,7 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
           fmt::format(", and the {} with the {} metric", retention_->keep_best,
                       retention_->best == ManagerOptions::Best::kMin ? "least" : "greatest");
     }
+    if (is_incremental()) call.options += ", incrementally";
     if (retention_->step < 0)
       call.error = Error(ErrorCode::kInvalidArgument, "the step is negative");
   }
@@ -53,7 +54,6 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
   });
   if (replicas_differ()) keep_own_copies(state, plans.separated);
   replica_check_.reset();
-  if (lazy_) group_.run("sampling its tensors", step(&Save::sample_late_tensors));
   if (run_) clear_after_crashes();
   coordinator_.prepare();
 
@@ -109,13 +109,14 @@ void Save::keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& 
 
 Report Save::finish() {
   if (const auto warning = coordinator_.commit()) recorder_.warn(*warning);
+  if (increment_) *retention_->baseline = increment_->finish();
   return recorder_.finish();
 }
 
 bool Save::capture_early() noexcept {
   capture(Capture::Part::kEarly);
   capture_->open_gate();
-  const bool is_all = outgoing_->late_parts.empty();
+  const bool is_all = !outgoing_->has_late_pieces();
   if (is_all && lazy_ && on_captured_) error_from(on_captured_);
   return is_all;
 }
@@ -142,6 +143,31 @@ void Save::let_go() noexcept {
 void Save::prepare() {
   group_.run("making the folder", step(&Save::prepare_folder, is_coordinator()));
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
+  if (is_incremental()) leave_out_unchanged();
+  if (lazy_) group_.run("sampling its tensors", step(&Save::sample_late_tensors));
+}
+
+// Links are made before the call returns, so the caller may then remove the last step. A bucket's
+// copies take long, and follow the writing.
+void Save::leave_out_unchanged() {
+  increment_ = std::make_unique<Increment>(
+      storage(), rank_, std::exchange(*retention_->baseline, {}),
+      native::Baseline{folder_, id_, plan_->fingerprint, compress_, {}, {}, {}});
+  const bool follows = increment_->follows_last(group_);
+  if (follows) run_phase("compare", 0, "comparing its tensors", step(&Save::compare_with_last));
+  increment_->choose_slots(layout(), *plan_, *outgoing_, router_);
+  if (follows && !is_remote()) {
+    group_.run("linking its unchanged files", step(&Save::link_unchanged, has_file()));
+    if (group_.least(has_linked_ ? 1 : 0, {}) == 0) {
+      group_.run("removing its links", [self = shared_from_this(), this](Monitor& /*monitor*/) {
+        increment_->forgo();
+      });
+      recorder_.warn(fmt::format(
+          "the save is not incremental, since the last step's files cannot be linked into {}",
+          quote(folder_)));
+    }
+  }
+  group_.attempt([&] { increment_->narrow(*outgoing_); });
 }
 
 void Save::write() {
@@ -155,7 +181,7 @@ void Save::write() {
 
 void Save::confirm() {
   recorder_.enter("commit");
-  announce_file();
+  announce_files();
   group_.run("writing the index", step(&Save::witness_and_index));
   collect_index_parts();
   if (retention_) metric_ = mean_metric(retention_->metric, router_);
@@ -164,15 +190,15 @@ void Save::confirm() {
 
 // Whether ranks are dealt to hosts in blocks or in turn, one of the two witnesses is on another
 // host.
-void Save::announce_file() {
+void Save::announce_files() {
   wire::Outbox to_witnesses;
   PacketMap<Sole<native::DataFile>> to_owner;
-  if (has_file()) {
+  for (const native::DataFile& file : own_files_) {
     for (const int witness : std::set{(rank_ + 1) % ranks_, (rank_ + ranks_ / 2) % ranks_}) {
-      to_witnesses.send(witness, own_file_);
+      to_witnesses.send(witness, file);
     }
-    const int owner = plan_->owners.rank_for(route_hash(own_file_.id));
-    to_owner.post(router_.address_at(owner, {0, own_file_.id}), {own_file_});
+    const int owner = plan_->owners.rank_for(route_hash(file.id));
+    to_owner.post(router_.address_at(owner, {0, file.id}), {file});
   }
   witnessed_files_ = wire::decode_all<native::DataFile>(group_.exchange(to_witnesses.take()));
   for (auto& [address, row] : router_.deliver(std::move(to_owner))) {
@@ -253,26 +279,43 @@ void Save::prepare_folder(Monitor& monitor) {
   commit_warnings_ = commit_->prepare();
 }
 
+void Save::compare_with_last(Monitor& monitor) {
+  MemorySource source(outgoing_->box_views, workspace_->devices(), lease_, Reuse::kSoon);
+  increment_->compare(*outgoing_, source, workspace_->staging(false), monitor);
+}
+
+void Save::link_unchanged(Monitor& monitor) {
+  await_file({folder_}, monitor);
+  const auto error = error_from([&] { has_linked_ = increment_->take_over(monitor); });
+  if (error) has_linked_ = false;  // If the storage is at fault, writing will say so.
+}
+
 void Save::write_data(Monitor& monitor) {
   const Staging to_hold = workspace_->staging_to_hold(outgoing_->bytes);
   const std::span parts = async_ ? to_hold.parts : workspace_->staging_to_write(false).parts;
   const auto create = [&](const std::string& name) {
-    if (!storage().profile(folder_).is_remote) await_file({folder_}, monitor);
+    if (!is_remote()) await_file({folder_}, monitor);
     return storage().create(folder_ / name, {outgoing_->bytes, parts});
   };
   try {
-    native::DataWriter writer(create, id_, rank_, std::move(outgoing_->pieces));
+    RankWriter writer(create, id_, rank_, std::move(outgoing_->pieces),
+                      increment_ ? increment_->apart() : RankWriter::Apart(),
+                      increment_ ? &increment_->digests() : nullptr);
     pool_peak_ = async_ ? run_pipeline(writer, *capture_, writer, to_hold, monitor)
                         : run_pipeline(writer, *source_, writer,
                                        workspace_->staging_to_write(writer.is_direct()), monitor);
     pool_peak_ += std::min(std::ssize(parts), outgoing_->bytes);
     // Had the caller given up waiting, a device copy might have seen a later state.
     lease_.check();
-    own_file_ = writer.finish();
+    own_files_ = writer.finish();
   } catch (...) {
     if (capture_) capture_->close();  // The caller need not wait for the other ranks to hear of it.
     throw;
   }
+  if (!increment_) return;
+  if (is_remote() && !increment_->take_over(monitor))
+    fail(ErrorCode::kUnsupported, "cannot copy the last step's files into {}", quote(folder_));
+  increment_->note_files(own_files_, monitor);
 }
 
 /// An owner has one even if it is empty, since the witnesses of that vouch for its storage.
@@ -291,10 +334,10 @@ void Save::witness_and_index(Monitor& monitor) {
   for (const native::DataFile& file : witnessed_files_) {
     await_file({folder_ / file.name_in(id_), static_cast<int>(file.id), file.length}, monitor);
   }
-  if (owner_) {
-    own_part_ =
-        native::write_index_part(storage(), folder_, id_, *owner_, plan_->records, indexed_files_);
-  }
+  const auto write_part = [&](const std::vector<Record>& records) {
+    own_part_ = native::write_index_part(storage(), folder_, id_, *owner_, records, indexed_files_);
+  };
+  if (owner_) increment_ ? write_part(increment_->in_slots(plan_->records)) : write_part(plan_->records);
 }
 
 void Save::stage_manifest(Monitor& monitor) {
@@ -310,7 +353,7 @@ void Save::find_leftovers(Monitor& monitor) {
 }
 
 void Save::remove_share(Monitor& monitor) {
-  native::remove_share(storage(), folder_, leftovers_.saves, rank_, [&] { monitor.advance(); });
+  native::remove_share(storage(), folder_, leftovers_.saves, rank_, is_incremental() ? native::kSlots : 1, [&] { monitor.advance(); });
 }
 
 void Save::remove_rest(Monitor& monitor) {

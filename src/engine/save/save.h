@@ -8,6 +8,7 @@
 #include "engine/operation.h"
 #include "engine/save/capture.h"
 #include "engine/save/change_check.h"
+#include "engine/save/increment.h"
 #include "engine/save/outgoing.h"
 #include "engine/save/rank_plan.h"
 #include "engine/save/replica_check.h"
@@ -64,7 +65,8 @@ class Save final : public Operation, private Transaction {
   void use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes fingerprint);
   bool replicas_differ();
   void keep_own_copies(const State& state, std::shared_ptr<const RankPlan>& plan);
-  void announce_file();
+  void leave_out_unchanged();
+  void announce_files();
   void collect_index_parts();
   void clear_after_crashes();
   void remove_leftovers();
@@ -73,6 +75,8 @@ class Save final : public Operation, private Transaction {
   ViewReader view_reader(Monitor& monitor);
   void confirm_unchanged(std::span<std::byte> scratch);
   bool has_file() const;
+  bool is_incremental() const { return retention_ && retention_->baseline; }
+  bool is_remote() const { return storage().profile(folder_).is_remote; }
   void await_file(const Awaited& file, Monitor& monitor) const;
 
   // The work of the steps that may block.
@@ -81,6 +85,8 @@ class Save final : public Operation, private Transaction {
   void sample_late_tensors(Monitor& monitor);
   void find_crash_leftovers(Monitor& monitor);
   void prepare_folder(Monitor& monitor);
+  void compare_with_last(Monitor& monitor);
+  void link_unchanged(Monitor& monitor);
   void write_data(Monitor& monitor);
   void witness_and_index(Monitor& monitor);
   void stage_manifest(Monitor& monitor);
@@ -110,11 +116,13 @@ class Save final : public Operation, private Transaction {
   std::unique_ptr<ReplicaCheck> replica_check_;
   std::unique_ptr<ChangeCheck> change_check_;  ///< If lazy.
   std::unique_ptr<Outgoing> outgoing_;
+  std::unique_ptr<Increment> increment_;  ///< If incremental.
   std::unique_ptr<MemorySource> source_;
   std::unique_ptr<Capture> capture_;  ///< If async.
   std::int64_t pool_peak_ = 0;
   bool has_begun_writing_ = false;
-  native::DataFile own_file_;
+  bool has_linked_ = true;
+  std::vector<native::DataFile> own_files_;
   std::vector<native::DataFile> witnessed_files_;
   std::vector<native::DataFile> indexed_files_;
   native::IndexPart own_part_;

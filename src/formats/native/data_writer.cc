@@ -32,9 +32,10 @@ std::int64_t choose_chunks_per_page(std::int64_t chunks, std::int64_t bytes) {
 }  // namespace
 
 DataWriter::DataWriter(Create create, const std::string& save_id, std::uint64_t file_id,
-                       std::vector<NewPiece> pieces)
+                       std::vector<NewPiece> pieces, std::size_t first_item)
     : create_(std::move(create)),
       pieces_(std::move(pieces)),
+      first_item_(first_item),
       name_(data_name(save_id, file_id)),
       record_{.id = file_id} {
   std::int64_t bytes = 0;
@@ -66,7 +67,7 @@ bool DataWriter::add_chunks(Batch& batch, std::int64_t target_bytes) {
   if (piece.starts_batch && !batch.blocks.empty()) return false;
   const Grid grid(piece.box, footer_.pieces[next_piece_].chunk_shape);
   for (; next_chunk_ < grid.size(); ++next_chunk_) {
-    Block block = {next_piece_, piece.dtype, grid.cell(next_chunk_)};
+    Block block = {first_item_ + next_piece_, piece.dtype, grid.cell(next_chunk_)};
     block.encoding.length = static_cast<std::int32_t>(block.size());
     block.offset = block.file_offset = place_raw(batch.size, block.encoding.length);
     if (!batch.add(std::move(block), target_bytes)) return false;
@@ -79,7 +80,7 @@ Fences DataWriter::take(Batch& batch, std::span<std::byte> scratch) {
   std::int64_t end = 0;
   for (Block& block : batch.blocks) {
     const std::span chunk = batch.bytes_of(block);
-    if (pieces_[block.item].compress) {
+    if (pieces_[block.item - first_item_].compress) {
       block.encoding = compress_chunk(block.dtype, chunk, image + end, scratch);
     }
     block.file_offset = end;

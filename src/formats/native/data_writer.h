@@ -30,10 +30,11 @@ class DataWriter final : public Batcher, public Sink {
   /// Creates the file of this name in the checkpoint's folder.
   using Create = std::function<std::unique_ptr<WritableFile>(const std::string&)>;
 
-  /// Block::item is a position in `pieces`, which are written in that order. The file is created
-  /// only when it is needed, so batches can be filled while storage is slow to answer.
+  /// Block::item is `first_item` and a position in `pieces`, which are written in that order. The
+  /// file is created only when it is needed, so batches can be filled while storage is slow to
+  /// answer.
   DataWriter(Create create, const std::string& save_id, std::uint64_t file_id,
-             std::vector<NewPiece> pieces);
+             std::vector<NewPiece> pieces, std::size_t first_item = 0);
 
   bool is_direct() { return file().is_direct(); }
 
@@ -55,6 +56,7 @@ class DataWriter final : public Batcher, public Sink {
 
   Create create_;
   std::vector<NewPiece> pieces_;
+  std::size_t first_item_;
   std::string name_;
   DataFile record_;
   std::unique_ptr<WritableFile> file_;

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "base/errors.h"
+#include "formats/native/baseline.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
 
@@ -53,11 +54,12 @@ void remove_files_of(Storage& storage, const Path& folder, const std::string& sa
 }
 
 void remove_share(Storage& storage, const Path& folder, const std::vector<Obsolete>& saves,
-                  int rank, const Tick& tick) {
+                  int rank, int slots, const Tick& tick) {
   for (const Obsolete& save : saves) {
     const Path place = folder_of(save, folder);
-    remove_quietly(storage,
-                   {place / data_name(save.save_id, rank), place / index_name(save.save_id, rank)});
+    for (int slot = 0; slot < slots; ++slot)
+      remove_quietly(storage, {place / data_name(save.save_id, file_id_of(rank, slot))});
+    remove_quietly(storage, {place / index_name(save.save_id, rank)});
     tick();
   }
 }

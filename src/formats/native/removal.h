@@ -48,10 +48,10 @@ void for_each_file_of(Storage& storage, const Path& folder, const std::string& s
 void remove_files_of(Storage& storage, const Path& folder, const std::string& save_id,
                      const Tick& tick);
 
-/// Removes the files with the number `rank`, so that a large job shares the work. `folder` is that
-/// of the new save. Failures are left for `remove_rest` to report.
+/// Removes the files of `rank` in the first `slots`, so that a large job shares the work. `folder` is
+/// that of the new save. Failures are left for `remove_rest` to report.
 void remove_share(Storage& storage, const Path& folder, const std::vector<Obsolete>& saves,
-                  int rank, const Tick& tick);
+                  int rank, int slots, const Tick& tick);
 
 /// Removes all other files of `saves`, and the folders that this empties. Returns any warnings.
 std::vector<std::string> remove_rest(Storage& storage, const Path& folder,

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/native/baseline.h"
 #include "formats/native/steps.h"
 #include "shardkeep/manager.h"
 
@@ -27,6 +28,8 @@ struct Retention {
   std::vector<StepId> damaged = {};   ///< Steps that do not count among those kept.
   /// Whether the Manager's last save went through. Only the coordinator keeps it up to date.
   std::shared_ptr<std::atomic<bool>> is_tidy = std::make_shared<std::atomic<bool>>(false);
+  /// Null unless saves are incremental. A save empties it, and fills it once it is committed.
+  std::shared_ptr<Baseline> baseline = {};
 };
 
 /// At most `count` steps, the best first. Of equals, the earlier is the better.

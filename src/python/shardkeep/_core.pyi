@@ -163,6 +163,7 @@ class Manager:
         signals: list[int],
         keep_best: int,
         best: int,
+        incremental: bool,
         /,
     ) -> None: ...
     def save(

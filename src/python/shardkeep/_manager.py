@@ -65,6 +65,12 @@ class Manager:
         keep_every: Multiples of this are kept as well.
         keep_best: So many of the steps with the best metrics are kept as well.
         best: Whether the best metric is the least, "min", or the greatest, "max".
+        incremental: Whether a save takes over from the one before it the tensors whose bytes have
+            not changed, by links or by copies within a bucket. Each step's folder is still whole
+            by itself. Everything is written in this Manager's first save, after a restore or a
+            failed save, and when a key, a shape or `compress` changes. The tensors are compared
+            before the call returns, even in a lazy save. In a bucket, leave the last step where it
+            is until the save has ended.
         save_on_signals: Signals, such as SIGTERM, that make `save_requested` true instead of
             ending the process.
         checkpointer: Give one to choose the group, the pool or the timeout.
@@ -81,6 +87,7 @@ class Manager:
         keep_every: int | None = None,
         keep_best: int = 0,
         best: Best = "min",
+        incremental: bool = False,
         save_on_signals: Iterable[int] = (),
         checkpointer: Checkpointer | None = None,
     ) -> None:
@@ -91,9 +98,8 @@ class Manager:
         with calls.turn():
             signals = [int(signal) for signal in save_on_signals]
             order = number_of("best", best, Best)
-            self._impl = _core.Manager(
-                calls.session, root, keep or 0, keep_every or 0, signals, keep_best or 0, order
-            )
+            retention = (keep or 0, keep_every or 0, signals, keep_best or 0, order)
+            self._impl = _core.Manager(calls.session, root, *retention, bool(incremental))
 
     def save(
         self,

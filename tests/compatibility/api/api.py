@@ -159,7 +159,7 @@ class Name:
 
 def use_types_names_and_exports(folder):
     shardkeep.register_type(cls=Name, encode=lambda name: name.text, decode=Name)
-    manager = shardkeep.Manager(folder / "run", keep=1, keep_best=1, best="min")
+    manager = shardkeep.Manager(folder / "run", keep=1, keep_best=1, best="min", incremental=True)
     manager.save(1, {"old": {"w": torch.ones(2)}, "name": Name("a")}, metric=0.5, keep_others=True)
     assert (manager.best(), manager.metrics()) == (1, {1: 0.5})
 
