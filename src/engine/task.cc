@@ -3,6 +3,7 @@
 #include <cfenv>
 
 #include "base/mutex.h"
+#include "base/sign_of_life.h"
 
 namespace shardkeep {
 
@@ -33,6 +34,7 @@ Task::Task(Work work) : shared_(std::make_shared<Shared>()) {
     thread_ = std::thread([shared = shared_, work = std::move(work)]() mutable {
       // A trainer may flush subnormal numbers to zero. Threads inherit that, and casts must not.
       std::fesetenv(FE_DFL_ENV);
+      sign_of_life() = [monitor = &shared->monitor] { monitor->note_life(); };
       auto error = error_from([&] { work(shared->monitor); });
       work = nullptr;
       shared->end(std::move(error));

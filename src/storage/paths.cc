@@ -16,12 +16,21 @@ Path without_last_slash(const Path& path) {
   return path.has_filename() ? path : path.parent_path();
 }
 
+/// Of KEY:SECRET@BUCKET, which no message may repeat. A secret may have slashes.
+bool has_credentials(const std::string& rest) {
+  return rest.find(':') < rest.find('/') && rest.find('@') != std::string::npos;
+}
+
 /// `rest` is what follows the scheme and its slashes.
 Path resolve_url(const std::string& text, const std::string& rest) {
   const std::string bucket = rest.substr(0, rest.find('/'));
   const auto is_allowed = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
   };
+  if (has_credentials(rest)) {
+    fail(ErrorCode::kInvalidArgument,
+         "an s3:// URL takes no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
+  }
   if (bucket.find_first_not_of('.') == std::string::npos ||
       !std::ranges::all_of(bucket, is_allowed)) {
     fail(ErrorCode::kInvalidArgument, "{} names no bucket; write s3://BUCKET/FOLDER", quote(text));
@@ -66,7 +75,11 @@ Path absolute_path(const Path& path) {
 
 Path normal_path(const Path& path) {
   std::string normal = without_last_slash(path.lexically_normal());
-  if (normal.starts_with("s3:/")) normal.insert(normal.find('/'), "/");
+  if (!normal.starts_with("s3:/")) return normal;
+  normal.insert(normal.find('/'), "/");
+  const std::size_t start = kS3Prefix.size();
+  if (has_credentials(normal.substr(start)))
+    normal.replace(start, normal.rfind('@') - start, "...");
   return normal;
 }
 

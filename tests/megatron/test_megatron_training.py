@@ -121,10 +121,18 @@ def refuse_without_msc(url):
     assert "--enable-msc" in refusal("UNSUPPORTED", save, DENSE, url)
 
 
+def load_and_delete(url):
+    from megatron.training import checkpointing
+
+    load(f"{DENSE} --enable-msc", url)
+    checkpointing._async_delete_checkpoint_impl(url, 7, False)  # For --save-retain-interval.
+
+
 def test_a_run_in_a_bucket_loads_in_another_layout(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     on_ranks(1, refuse_without_msc, folder / "run")
     on_ranks(2, save, f"{DENSE} --enable-msc {layout(tp=2)}", folder / "run")
     assert {"run/iter_0000007/manifest", "run/latest_train_state.pt"} <= set(folder.names())
-    on_ranks(1, load, f"{DENSE} --enable-msc", folder / "run")
+    on_ranks(1, load_and_delete, folder / "run")
+    assert folder.names("run/iter_") == []
     assert list(tmp_path.iterdir()) == []

@@ -207,6 +207,39 @@ def test_a_save_that_another_host_sweeps_at_any_point_commits_whole_or_fails(fol
     assert outcomes == {1, 2}
 
 
+def test_a_sweep_spares_a_save_whose_commit_may_be_on_its_way(folder, proxy):
+    shardkeep.Manager(folder / "run").save(1, version(1))
+    committed = []
+
+    def sweep_and_then_fail(request):
+        if committed:
+            return DENIED  # So the save can undo nothing.
+        if is_commit(request):
+            for name in folder.names("run/step-1/claim"):
+                folder.put(name, b"elsewhere")
+            shardkeep.Manager(folder / "run", checkpointer=shardkeep.Checkpointer()).sweep()
+            committed.append(True)
+        return None
+
+    proxy.rule = sweep_and_then_fail
+    refusal("STORAGE", shardkeep.save, version(2), folder / "run/step-1", overwrite=True)
+    proxy.rule = lambda request: None
+    assert version_at(folder / "run/step-1") == 2
+
+
+def test_an_empty_page_that_is_not_the_last_does_not_hide_a_run(folder, proxy):
+    shardkeep.Manager(folder / "run").save(1, version(1))
+    page = "<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"
+    proxy.rule = lambda request: (200, {}, page) if "max-keys" in request.query else None
+    assert shardkeep.Manager(folder / "run").steps() == [1]
+
+
+def test_keys_in_a_url_are_refused_and_not_repeated():
+    message = refusal("INVALID_ARGUMENT", shardkeep.save, {}, "s3://KEY:very/hidden@bucket/run")
+    assert "takes no credentials" in message
+    assert "hidden" not in message
+
+
 @on_both
 def test_the_next_save_clears_the_uploads_of_a_job_that_crashed(folder, proxy):
     program = "import numpy, shardkeep, sys\n"

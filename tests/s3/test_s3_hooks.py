@@ -1,7 +1,9 @@
 """The hooks, on sharded models whose checkpoints are in a bucket."""
 
 import os
+import pathlib
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -75,7 +77,7 @@ def resume_titan(url):
 
 def test_torchtitan_resumes_after_a_kill_and_removes_old_steps(folder):
     until_killed(2, train_titan_until_killed, folder / "run")
-    on_ranks(2, resume_titan, folder / "run")
+    on_ranks(2, resume_titan, folder / "/./run/")
     assert sorted({name.split("/")[2] for name in folder.names()}) == ["step-10", "step-8"]
 
 
@@ -94,17 +96,22 @@ def resume_the_fit(url):
 
 
 def test_lightning_resumes_from_last_after_a_kill_and_removes_old_steps(folder):
-    until_killed(2, fit_until_killed, folder / "run")
-    on_ranks(2, resume_the_fit, folder / "run")
+    until_killed(2, fit_until_killed, folder / "run[12]")
+    on_ranks(2, resume_the_fit, folder / "/run[12]/")
     assert tops(folder) == ["last.ckpt", "step=9.ckpt"]
-    last, step = (folder.names(f"run/{name}/") for name in tops(folder))
+    last, step = (folder.names(f"run[12]/{name}/") for name in tops(folder))
     assert list(map(os.path.basename, last)) == list(map(os.path.basename, step))
 
 
 def take_over_from_lightning(url):
     dist.destroy_process_group()
     fit("auto", 3, every(3, url, save_last=True))
+    lightning.Fabric(accelerator="cpu").save(f"{url}/own.ckpt", {"step": 1})
     shardkeep.lightning.install()
+    fabric = lightning.Fabric(accelerator="cpu")
+    fabric.save(f"{url}/own.ckpt", {"step": 2})
+    assert fabric.load(f"{url}/own.ckpt") == {"step": 2}
+    assert "as a str" in refusal("INVALID_ARGUMENT", fit, "auto", 1, every(1, pathlib.Path(url)))
     resumed = fit("auto", 6, every(3, url, save_last=True), ckpt_path="last")
     assert len(resumed.losses) == 3
     assert snapshot(Module.load_from_checkpoint(f"{url}/last.ckpt")) == snapshot(resumed)
@@ -113,8 +120,8 @@ def take_over_from_lightning(url):
 @pytest.mark.parametrize("server", ["minio", "seaweedfs"])
 def test_lightning_replaces_the_files_that_it_wrote_before_the_switch(folder):
     on_ranks(1, take_over_from_lightning, folder / "run")
-    assert tops(folder) == ["last.ckpt", "step=6.ckpt"]
-    assert "run/last.ckpt" not in folder.names()
+    assert tops(folder) == ["last.ckpt", "own.ckpt", "step=6.ckpt"]
+    assert not {"run/last.ckpt", "run/own.ckpt"} & set(folder.names())
 
 
 def check_hugging_face(url, local):

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import stores
+from proxy import error_reply
 from tools import BIN, DATA, ROOT, convert, inspect, mpirun, read, run, snapshot, write_raw
 
 on_both = pytest.mark.parametrize("server", stores.PORTS)
@@ -67,6 +68,8 @@ def test_a_large_file_is_sent_in_equal_parts_and_copied_within_the_store(folder,
     proxy.take_log()
     convert(folder / "a", folder / "b", "--rename", "w=v")
     assert sum(request.body_bytes for request in proxy.take_log()) < 10_000
+    unknown = error_reply(501, "NotImplemented")  # As Google's store copies no part.
+    proxy.rule = lambda request: unknown if "x-amz-copy-source-range" in request.headers else None
     convert(folder / "b", folder / "c/model.safetensors")
     assert len([r for r in proxy.log if r.method == "GET"]) < 100
     assert read(folder.download("c", tmp_path / "c"))["v"][2] == data

@@ -15,9 +15,11 @@ class Monitor {
   /// Notes a sign of life, with the bytes that were moved. Throws once cancelled.
   void advance(std::int64_t bytes = 0) {
     bytes_ += bytes;
-    last_advance_ = Clock::now();
+    note_life();
     check();
   }
+
+  void note_life() noexcept { last_advance_ = Clock::now(); }
 
   /// Throws once cancelled.
   void check() const {

@@ -48,6 +48,7 @@ class Sweep {
         if (probe) remove_(folder_ / claim_name(id));
         continue;
       }
+      if (!(probe && probe->creator == Creator::kGone) && may_yet_commit(id)) continue;
       add_tombstone(storage_, folder_, id);
       remove_(folder_ / claim_name(id));
       remove_(folder_ / pending_manifest_name(id));
@@ -104,6 +105,15 @@ class Sweep {
     if (if_unknown_ == IfUnknown::kRemove || files.has_tombstone) return true;
     if (probe) return is_old(claim_name(id));
     return was_committed_ || files.other.empty() || is_old(files.other);
+  }
+
+  /// A bucket commits by a put, which succeeds even if the pending manifest has gone meanwhile. So
+  /// only a save that loses its claim before it has written that is sure to stop.
+  bool may_yet_commit(const std::string& id) const {
+    if (!storage_.profile(folder_).is_remote) return false;
+    remove_(folder_ / claim_name(id));
+    const std::string pending = pending_manifest_name(id);
+    return storage_.status(folder_ / pending) && !is_old(pending);
   }
 
   bool is_old(const std::string& name) const {

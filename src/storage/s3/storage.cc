@@ -88,7 +88,10 @@ class S3Storage final : public Storage {
     const Response& head = heading.wait();
     const Response& inside = listing.wait();
     if (head.is_ok() && (status_in(head).size > 0 || !inside.is_ok())) return status_in(head);
-    if (!page_in(inside, path).children("Contents").empty()) return FileStatus{.is_folder = true};
+    // Where many versions have been deleted, a page may be empty and yet not the last.
+    const Xml page = page_in(inside, path);
+    if (!page.children("Contents").empty() || page.text("IsTruncated") == "true")
+      return FileStatus{.is_folder = true};
     if (head.is_absent()) return std::nullopt;
     return status_in(head.ok());
   }

@@ -4,6 +4,7 @@
 
 #include "base/copy_bytes.h"
 #include "base/errors.h"
+#include "base/sign_of_life.h"
 #include "storage/s3/xml.h"
 
 namespace shardkeep::s3 {
@@ -41,6 +42,12 @@ class Multipart {
     in_flight_.emplace_back(client_, Request{operation, path_, query, std::move(headers), body});
   }
 
+  /// Whether the store knows nothing of such a part, as Google's does not of one that is copied.
+  bool oldest_is_unknown() {
+    const int status = in_flight_.front().wait().status;
+    return status == 400 || status == 501;
+  }
+
   void await_oldest() {
     const Response& response = in_flight_.front().wait();
     if (response.is_absent()) refuse_aborted();
@@ -49,6 +56,7 @@ class Multipart {
     listing_ += fmt::format("<Part><PartNumber>{}</PartNumber><ETag>{}</ETag></Part>",
                             started_ - std::ssize(in_flight_) + 1, tag);
     in_flight_.pop_front();
+    sign_of_life()();
   }
 
   void complete(std::int64_t bytes) {
@@ -138,6 +146,22 @@ class NewObject final : public WritableFile {
   std::optional<Multipart> upload_;
 };
 
+/// False, having done nothing, if the store cannot.
+bool copy_in_parts(Client& client, const Fields::value_type& source, std::int64_t bytes,
+                   const Path& to) {
+  const std::int64_t part_bytes = std::max(kCopyPartBytes, kProfile.part_bytes(bytes));
+  Multipart upload(client, to);
+  for (std::int64_t start = 0; start < bytes; start += part_bytes) {
+    if (upload.in_flight() == kCopiesInFlight) upload.await_oldest();
+    const std::string range =
+        fmt::format("bytes={}-{}", start, std::min(start + part_bytes, bytes) - 1);
+    upload.start_part(kCopyPart, {source, {"x-amz-copy-source-range", range}}, {});
+    if (start == 0 && upload.oldest_is_unknown()) return false;
+  }
+  upload.complete(bytes);
+  return true;
+}
+
 /// Calls `visit` with the key and the id of each upload, and returns whether there was any.
 bool list_uploads(Client& client, const Path& folder, const std::string& prefix,
                   const std::function<void(const std::string&, const std::string&)>& visit) {
@@ -165,19 +189,9 @@ std::unique_ptr<WritableFile> create_object(std::shared_ptr<Client> client, cons
 
 void copy_object(Client& client, const Path& from, std::int64_t bytes, const Path& to) {
   const Fields::value_type source = {"x-amz-copy-source", copy_source(from)};
-  if (bytes <= kCopyPartBytes) {
+  if (bytes <= kCopyPartBytes || !copy_in_parts(client, source, bytes, to))
     client.send({kCopy, to, {}, {source}}).ok();
-    return;
-  }
-  const std::int64_t part_bytes = std::max(kCopyPartBytes, kProfile.part_bytes(bytes));
-  Multipart upload(client, to);
-  for (std::int64_t start = 0; start < bytes; start += part_bytes) {
-    if (upload.in_flight() == kCopiesInFlight) upload.await_oldest();
-    const std::string range =
-        fmt::format("bytes={}-{}", start, std::min(start + part_bytes, bytes) - 1);
-    upload.start_part(kCopyPart, {source, {"x-amz-copy-source-range", range}}, {});
-  }
-  upload.complete(bytes);
+  sign_of_life()();
 }
 
 void abort_uploads(Client& client, const Path& folder, std::string_view text) {

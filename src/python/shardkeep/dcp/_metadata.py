@@ -38,7 +38,7 @@ class SavedMetadata(metadata.Metadata):  # type: ignore[misc]
 
     def __init__(self, path: str) -> None:
         self.storage_meta = metadata.StorageMeta(checkpoint_id=path)
-        self._folder = path if "://" in path else os.path.abspath(path)
+        self._folder = path if path.startswith("s3:/") else os.path.abspath(path)
 
     @functools.cached_property
     def _listed(self) -> Listing:

@@ -6,15 +6,22 @@ Lightning reaches a bucket through fsspec, and so do the copies and removals her
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import posixpath
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import fsspec
+import fsspec.asyn
 
 from shardkeep import commit_time
-from shardkeep.lightning._files import FILE_OF_A_SAVE, LIGHTNINGS_METADATA, MANIFEST, is_replaced
+from shardkeep.lightning._files import (
+    FILE_OF_A_SAVE,
+    LIGHTNINGS_METADATA,
+    MANIFEST,
+    UNFINISHED,
+    is_replaced,
+)
 
 
 def holds(path: Path) -> bool:
@@ -35,9 +42,17 @@ def _names_in(path: Path) -> set[str]:
     return {posixpath.basename(key) for key in store().ls(url_of(path), detail=False)}
 
 
-def _delete(path: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        store().rm_file(url_of(path))
+def _for_each(request: Callable[..., Awaitable[object]], *columns: Iterable[Path]) -> None:
+    """fsspec's own calls for several files would take a name such as "run[1]" for a pattern."""
+
+    async def make_all() -> None:
+        await asyncio.gather(*(request(*map(url_of, row)) for row in zip(*columns, strict=True)))
+
+    fsspec.asyn.sync(store().loop, make_all)
+
+
+def _delete(*paths: Path) -> None:
+    _for_each(store()._rm_file, paths)
 
 
 def _is_lightnings(path: Path) -> bool:
@@ -53,25 +68,30 @@ def is_for_shardkeep(path: Path) -> bool:
 
 
 def staging_folder(path: Path) -> Path:
-    return path
+    """The engine makes no folder that has the name of a file."""
+    if not store().isfile(url_of(path)):
+        return path
+    hidden = path.with_name(f".{path.name}{UNFINISHED}")
+    remove(hidden)
+    return hidden
 
 
 def publish(staged: Path, path: Path) -> None:
     """Removes a checkpoint of Lightning's that had the name."""
-    _delete(path)
-    for name in _names_in(path):
-        if is_replaced(name) and not FILE_OF_A_SAVE.fullmatch(name):
-            _delete(path / name)
+    if staged != path:
+        clone(staged, path)
+        remove(staged)
+    names = _names_in(path)
+    _delete(*(path / x for x in names if is_replaced(x) and not FILE_OF_A_SAVE.fullmatch(x)))
 
 
 def clone(source: Path, path: Path) -> None:
     """The store copies the files, beside those of the save that they replace."""
     names = set(filter(FILE_OF_A_SAVE.fullmatch, _names_in(source)))
-    for step in (sorted(names), [MANIFEST]):
-        store().copy([url_of(source / x) for x in step], [url_of(path / x) for x in step])
+    for step in (names, {MANIFEST}):
+        _for_each(store()._cp_file, [source / x for x in step], [path / x for x in step])
     _delete(path)
-    if stale := [url_of(path / name) for name in _names_in(path) - names if is_replaced(name)]:
-        store().rm(stale)
+    _delete(*(path / name for name in _names_in(path) - names if is_replaced(name)))
 
 
 link = clone
@@ -79,5 +99,4 @@ link = clone
 
 def remove(path: Path) -> None:
     _delete(path / MANIFEST)
-    with contextlib.suppress(FileNotFoundError):
-        store().rm(url_of(path), recursive=True)
+    _delete(*(Path("s3:", key) for key in store().find(url_of(path))))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from shardkeep import commit_time
 
-_UNFINISHED = ".unfinished"
+UNFINISHED = ".unfinished"
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 # As docs/format.md specifies. The other files of a save have its id in their names.
 MANIFEST = "manifest"
@@ -63,7 +63,7 @@ def _sync(path: Path) -> None:
 
 
 def _hidden_name(path: Path) -> Path:
-    hidden = path.with_name(f".{path.name}{_UNFINISHED}")
+    hidden = path.with_name(f".{path.name}{UNFINISHED}")
     _delete(hidden)
     return hidden
 
@@ -102,7 +102,7 @@ def _rename(staged: Path, path: Path) -> None:
 
 def _remove_abandoned(folder: Path) -> None:
     """Another job may be saving in the same folder, so only age tells."""
-    for staged in folder.glob(f".*{_UNFINISHED}"):
+    for staged in folder.glob(f".*{UNFINISHED}"):
         with contextlib.suppress(OSError):
             changed = max(each.stat().st_mtime for each in (staged, *staged.iterdir()))
             if time.time() - changed > _ABANDONED_AFTER_SECONDS and commit_time(staged) is None:

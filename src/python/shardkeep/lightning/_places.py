@@ -42,7 +42,10 @@ def full_path(given: PathLike) -> Path:
     if _is_out_of_reach(given):
         reason = f"{text!r} is a URL; shardkeep.lightning needs a file system, or s3://"
         raise Error(ErrorCode.UNSUPPORTED, reason, file=text)
-    return Path(text if is_in_bucket(text) else os.path.abspath(text))
+    if "s3:" in Path(text).parts[1:]:
+        reason = f"Lightning has taken a URL for the local folder {text!r}; give it as a str"
+        raise Error(ErrorCode.INVALID_ARGUMENT, reason, file=text)
+    return Path(os.path.normpath(text) if is_in_bucket(text) else os.path.abspath(text))
 
 
 def text_of(path: Path) -> str:

@@ -60,14 +60,16 @@ class Rotation:
 
     def find_last_checkpoints(self, stock: Any, callback: Any, trainer: Any) -> Any:
         """Lightning's own lose their scheme, and so are never found in a bucket."""
-        if not is_in_bucket(callback._ModelCheckpoint__resolve_ckpt_dir(trainer)):
+        folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
+        if not is_in_bucket(folder):
             return stock(callback, trainer)
-        callback._fs = _bucket.store()
+        callback.dirpath, callback._fs = text_of(full_path(folder)), _bucket.store()
         return {f"s3://{key}" for key in stock(callback, trainer)}
 
     def setup(self, stock: Any, callback: Any, trainer: Any, *others: Any, **named: Any) -> None:
         stock(callback, trainer, *others, **named)
-        full_path(callback.dirpath)
+        if is_in_bucket(folder := full_path(callback.dirpath)):
+            callback.dirpath = text_of(folder)  # fsspec takes a URL as it is spelt.
         for logger in trainer.loggers:
             if getattr(logger, "_log_model", False):
                 raise Error(

@@ -170,6 +170,22 @@ def _needing_msc(name_of: Any) -> Any:
     return checked
 
 
+def _deleting_in_buckets(stock: Any) -> Any:
+    """Megatron's own deletes only from a file system. The manifest goes first."""
+
+    def delete(save_path: str, iteration: int, log_progress: bool = False) -> None:
+        if not is_in_bucket(save_path):
+            stock(save_path, iteration, log_progress)
+            return
+        name_of = sys.modules[f"{_TRAINING}.checkpointing"].get_checkpoint_name
+        folder = name_of(save_path, iteration=iteration, return_base_dir=True)
+        if is_ours(folder):
+            maybe_msc.delete(f"{folder}/manifest")
+        maybe_msc.delete(f"{folder}/", recursive=True)
+
+    return delete
+
+
 # Megatron reads these two small files on rank 0, and broadcasts them as objects.
 def _read_train_state(train_state_filename: str) -> Any:
     state = importlib.import_module(f"{_TRAINING}.state").TrainState()
@@ -209,6 +225,7 @@ def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
         _patch(f"{_TRAINING}.checkpointing:_load_global_dist_base_checkpoint", checking_arguments),
         _patch(f"{_TRAINING}.checkpointing:get_checkpoint_name", _needing_msc),
         _patch(f"{_TRAINING}.checkpointing:get_checkpoint_tracker_filename", _needing_msc),
+        _patch(f"{_TRAINING}.checkpointing:_async_delete_checkpoint_impl", _deleting_in_buckets),
         _instead(f"{files}:read_train_state", _read_train_state),
         _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
         _instead(f"{background}:_get_async_calls_queue", get_queue),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import posixpath
 import shutil
 import time
 from pathlib import Path
@@ -69,6 +70,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         """With "first", a load on another number of ranks gives all of them the first rank's copy
         of what differed. With "own", that is an error, except for the model's buffers."""
 
+    folder: str
+
     def __init__(self, config: Config, **components: Any) -> None:
         folder = filesystem.join(components.get("base_folder", ""), config.folder)
         if not _is_in_reach(folder):
@@ -82,6 +85,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self._loaded_step: int | None = None
         # In another mode, it would make a process group for DCP.
         super().__init__(dataclasses.replace(config, async_mode="disabled"), **components)
+        if self.folder.startswith(
+            "s3:/"
+        ):  # fsspec takes a URL as it is spelt, and would find no step.
+            self.folder = "s3://" + posixpath.normpath(self.folder[len("s3:") :].lstrip("/"))
 
     def dcp_save(
         self,
