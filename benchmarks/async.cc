@@ -1,3 +1,4 @@
+// Usage: scripts/mpirun 2 build/release/bin/bench-async FOLDER [GIB]
 // Times how long save_async holds up its caller, against a memcpy of the same bytes.
 
 #include <cstring>

@@ -1,3 +1,4 @@
+// Usage: scripts/mpirun 2 build/release/bin/bench-check FOLDER [GIB]
 // Times the comparison of replicas that every save makes, beside a save and its stall. Every rank
 // holds the whole state, which is the most that there can be to compare.
 

@@ -1,3 +1,4 @@
+// Usage: build/release/bin/bench-kernels [CHECKPOINT...]
 // The inner loops, on one core. Arguments that Google Benchmark does not know are checkpoints,
 // whose floating tensors are compressed as well as random ones.
 

@@ -1,3 +1,4 @@
+// Usage: scripts/mpirun 2 build/release/bin/bench-memory FOLDER [GIB]
 // Measures what a first save and a load add to a rank's resident memory, and to the dirty pages of
 // the machine.
 

@@ -1,3 +1,4 @@
+// Usage: scripts/mpirun 4 build/release/bin/bench-replicas FOLDER [GIB]
 // Measures what replicas read and how long they take, and what a gather costs in memory.
 
 #include <fcntl.h>

@@ -17,12 +17,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from compare import conversion, megatron_job, report, scenarios, shapes
+from compare import conversion, incremental, megatron_job, report, scenarios, shapes
 from compare.scenarios import Setup
 
 PACKAGES = {"dcp": "torch", "safetensors": "safetensors", "orbax": "orbax-checkpoint"}
 FAMILIES = ["plain", "shardkeep", *PACKAGES]
-USUAL = scenarios.ALL | {"convert": conversion.convert}
+USUAL = scenarios.ALL | {"convert": conversion.convert, "incremental": incremental.incremental}
 # Importing Megatron changes PyTorch's own loading, so it is raced last, and only on request.
 SCENARIOS = USUAL | {"megatron": megatron_job.save_and_load}
 

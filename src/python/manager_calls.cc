@@ -61,7 +61,8 @@ void bind_manager(nb::module_& module) {
       .def(
           "__init__",
           [](BoundManager* self, Session& session, const Path& root, int keep,
-             std::int64_t keep_every, std::vector<int> signals, int keep_best, int best, bool incremental) {
+             std::int64_t keep_every, std::vector<int> signals, int keep_best, int best,
+             bool incremental) {
             new (self) BoundManager(session, root,
                                     {keep, keep_every, std::move(signals), keep_best,
                                      static_cast<ManagerOptions::Best>(best), incremental});

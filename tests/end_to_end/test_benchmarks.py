@@ -48,6 +48,9 @@ def test_every_contender_runs_in_the_comparison(in_memory):
     for name in ["Shardkeep", "DCP", "safetensors", "Orbax, uncompressed"]:
         assert saves[name]["stored_bytes"] >= saves[name]["bytes"]
     assert sum(row["contender"] == "shardkeep.dcp" for row in rows) == 3
+    lora, dense = (row for row in rows if row["contender"] == "Incremental")
+    assert lora["stored_bytes"] < lora["bytes"]
+    assert dense["stored_bytes"] >= dense["bytes"]
     conversions = [row for row in rows if row["scenario"].startswith("Convert")]
     contenders = ["Plain cat", "Shardkeep", "DCP", "DCP, tuned"]
     assert [row["contender"] for row in conversions] == contenders * 2

@@ -24,7 +24,8 @@ class Incremental : public testing::Test {
 
   /// Changes the tensors whose names are letters of `trained`, and returns the rows written.
   std::int64_t save(std::string_view trained, const SaveOptions& options = {}) {
-    for (Tensor& tensor : tensors_) tensor.seed += trained.find(tensor.name) != trained.npos ? 1 : 0;
+    for (Tensor& tensor : tensors_)
+      tensor.seed += trained.find(tensor.name) != trained.npos ? 1 : 0;
     history_[++step_] = shards();
     const Memory memory = Memory::filled(shards());
     last_ = options.lazy ? run_.save_async(step_, memory.state, options).wait()
@@ -116,7 +117,7 @@ TEST_F(Incremental, WithoutLinksEverythingIsWrittenWithAWarning) {
   add("f", 600);
   save("");
   hook_ = [](std::string_view operation, auto&&...) {
-    if (operation == "link" || operation == "clone") fail(ErrorCode::kStorage, "not permitted");
+    if (operation == "link") fail(ErrorCode::kStorage, "not permitted");
   };
   EXPECT_EQ(save(""), 600);
   ASSERT_EQ(last_.warnings.size(), 1);

@@ -33,8 +33,9 @@ class Digests {
   std::vector<Sums> sums_;
 };
 
-/// For each of `pieces`, whether `source` holds the bytes that have the digest `expected`, which may
-/// be null. It reads on only if the first chunk is the same, so what is being trained costs little.
+/// For each of `pieces`, whether `source` holds the bytes that have the digest `expected`, which
+/// may be null. It reads on only if the first chunk is the same, so what is being trained costs
+/// little.
 std::vector<bool> find_unchanged(const std::vector<native::NewPiece>& pieces,
                                  const std::vector<const native::PieceDigest*>& expected,
                                  Source& source, const Staging& staging, Monitor& monitor);

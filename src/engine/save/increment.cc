@@ -179,7 +179,8 @@ void Increment::note_files(std::vector<native::DataFile>& files, Monitor& monito
 
 std::vector<Record> Increment::in_slots(std::vector<Record> records) const {
   for (std::size_t i = 0; i < record_slots_.size(); ++i) {
-    for (Run& run : records[i].entry.runs) run.first.file += native::file_id_of(0, record_slots_[i]);
+    for (Run& run : records[i].entry.runs)
+      run.first.file += native::file_id_of(0, record_slots_[i]);
   }
   return records;
 }

@@ -69,7 +69,7 @@ class Increment {
   native::Baseline next_;
 
   std::uint64_t job_bytes_ = 0;
-  std::vector<bool> unchanged_;    ///< By piece, before `narrow`, as is the next.
+  std::vector<bool> unchanged_;  ///< By piece, before `narrow`, as is the next.
   std::vector<int> piece_slots_;
   std::vector<int> record_slots_;  ///< Empty if all are 0.
   std::map<int, int> taken_from_;  ///< From a new slot to the old one.

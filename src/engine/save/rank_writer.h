@@ -8,8 +8,8 @@
 
 namespace shardkeep {
 
-/// Writes a rank's pieces in one run of the pipeline: any that are set apart to a file of their own,
-/// and then the others to the rank's file.
+/// Writes a rank's pieces in one run of the pipeline: any that are set apart to a file of their
+/// own, and then the others to the rank's file.
 class RankWriter final : public Batcher, public Sink {
  public:
   /// The first `pieces` of all, which go to the file `file_id`.

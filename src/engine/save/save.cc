@@ -159,9 +159,8 @@ void Save::leave_out_unchanged() {
   if (follows && !is_remote()) {
     group_.run("linking its unchanged files", step(&Save::link_unchanged, has_file()));
     if (group_.least(has_linked_ ? 1 : 0, {}) == 0) {
-      group_.run("removing its links", [self = shared_from_this(), this](Monitor& /*monitor*/) {
-        increment_->forgo();
-      });
+      group_.run("removing its links",
+                 [self = shared_from_this(), this](Monitor& /*monitor*/) { increment_->forgo(); });
       recorder_.warn(fmt::format(
           "the save is not incremental, since the last step's files cannot be linked into {}",
           quote(folder_)));
@@ -337,7 +336,8 @@ void Save::witness_and_index(Monitor& monitor) {
   const auto write_part = [&](const std::vector<Record>& records) {
     own_part_ = native::write_index_part(storage(), folder_, id_, *owner_, records, indexed_files_);
   };
-  if (owner_) increment_ ? write_part(increment_->in_slots(plan_->records)) : write_part(plan_->records);
+  if (owner_)
+    increment_ ? write_part(increment_->in_slots(plan_->records)) : write_part(plan_->records);
 }
 
 void Save::stage_manifest(Monitor& monitor) {
@@ -353,7 +353,8 @@ void Save::find_leftovers(Monitor& monitor) {
 }
 
 void Save::remove_share(Monitor& monitor) {
-  native::remove_share(storage(), folder_, leftovers_.saves, rank_, is_incremental() ? native::kSlots : 1, [&] { monitor.advance(); });
+  native::remove_share(storage(), folder_, leftovers_.saves, rank_,
+                       is_incremental() ? native::kSlots : 1, [&] { monitor.advance(); });
 }
 
 void Save::remove_rest(Monitor& monitor) {

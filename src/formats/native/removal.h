@@ -48,8 +48,8 @@ void for_each_file_of(Storage& storage, const Path& folder, const std::string& s
 void remove_files_of(Storage& storage, const Path& folder, const std::string& save_id,
                      const Tick& tick);
 
-/// Removes the files of `rank` in the first `slots`, so that a large job shares the work. `folder` is
-/// that of the new save. Failures are left for `remove_rest` to report.
+/// Removes the files of `rank` in the first `slots`, so that a large job shares the work. `folder`
+/// is that of the new save. Failures are left for `remove_rest` to report.
 void remove_share(Storage& storage, const Path& folder, const std::vector<Obsolete>& saves,
                   int rank, int slots, const Tick& tick);
 

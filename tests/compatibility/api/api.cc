@@ -236,7 +236,8 @@ void use_manager(Checkpointer& checkpointer, int rank, const Path& root) {
 void use_best_steps(Checkpointer& checkpointer, int rank, const Path& root) {
   using Best = ManagerOptions::Best;
   const Rows rows(rank);
-  Manager manager(checkpointer, root, {.keep = 1, .keep_best = 1, .best = Best::kMin, .incremental = true});
+  Manager manager(checkpointer, root,
+                  {.keep = 1, .keep_best = 1, .best = Best::kMin, .incremental = true});
   manager.save(1, rows.state, {.keep_others = true}, 0.5);
   manager.save_async(2, rows.state, {}, 2.0).wait();
   CHECK(manager.best() == 1 && manager.metrics().at(2) == 2.0);

@@ -85,9 +85,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self._loaded_step: int | None = None
         # In another mode, it would make a process group for DCP.
         super().__init__(dataclasses.replace(config, async_mode="disabled"), **components)
-        if self.folder.startswith(
-            "s3:/"
-        ):  # fsspec takes a URL as it is spelt, and would find no step.
+        if self.folder.startswith("s3:/"):  # fsspec takes a URL as it is spelt.
             self.folder = "s3://" + posixpath.normpath(self.folder[len("s3:") :].lstrip("/"))
 
     def dcp_save(
