@@ -68,6 +68,21 @@ TEST_F(Cuda, CopiesComeAfterTheWorkOnTheCallersStream) {
   }
 }
 
+TEST_F(Cuda, AnIncrementalSaveComparesWhatTheStreamHadBeforeIt) {
+  const View frozen = gpu_.upload(Bytes(6 << 20));
+  const View trained = gpu_.upload(Bytes(1 << 20));
+  State state = state_of(frozen);
+  state.add("trained", trained);
+  Manager run(checkpointer_, path_, {.incremental = true});
+  run.save(1, state);
+  gpu_.set_later(trained, 7);
+  EXPECT_EQ(run.save_async(2, state).wait().bytes, 1 << 20);
+  for (const View& view : {frozen, trained}) gpu_.set_later(view, 9);
+  run.restore(state);
+  EXPECT_TRUE(gpu_.download(frozen) == Bytes(6 << 20));
+  EXPECT_TRUE(gpu_.download(trained) == Bytes(1 << 20, std::byte{7}));
+}
+
 TEST_F(Cuda, AnAsyncSaveHoldsWhatTheStreamHadBeforeItAndNothingLater) {
   for (const bool lazy : {false, true}) {
     const View large = gpu_.upload(Bytes(6 << 20));
