@@ -18,6 +18,7 @@ class Incremental : public testing::Test {
 
   std::vector<Shard> shards() const {
     std::vector<Shard> all;
+    all.reserve(tensors_.size());
     for (const Tensor& tensor : tensors_) all.push_back(whole(tensor));
     return all;
   }
@@ -44,7 +45,8 @@ class Incremental : public testing::Test {
 
   const TempFolder root_;
   Hook hook_ = [](auto&&...) {};
-  Engine engine_ = {single_process(), faulty_storage([&](auto... call) { hook_(call...); }), {}};
+  Engine engine_ = {
+      single_process(), faulty_storage([&](const auto&... call) { hook_(call...); }), {}};
   ManagerImpl run_ = manager_of(engine_, root_.path(), {.incremental = true});
   std::vector<Tensor> tensors_;
   std::map<std::int64_t, std::vector<Shard>> history_;
@@ -74,6 +76,18 @@ TEST_F(Incremental, AFrozenMinorityIsSetApartOnceAndThenTakenOver) {
     EXPECT_EQ(save("tu", {.compress = compress}), 900);
     EXPECT_EQ(data_files().size(), 2);
   }
+}
+
+TEST_F(Incremental, TensorsThatAreFrozenOneByOneAllEndUpTakenOver) {
+  std::string trained = "xabcdef";
+  for (const char name : trained) add({name}, 50);
+  for (; !trained.empty(); trained.pop_back()) {
+    save(trained);
+    save(trained);
+    save(trained);
+    EXPECT_EQ(save(trained), 50 * trained.size());
+  }
+  EXPECT_LE(data_files().size(), native::kSlots);
 }
 
 TEST_F(Incremental, ASmallConstantDoesNotKeepAnOldFileAlive) {

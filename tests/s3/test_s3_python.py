@@ -10,7 +10,7 @@ import pytest
 import stores
 import torch
 import torch.distributed as dist
-from proxy import round_trips
+from proxy import error_reply, round_trips
 from ranks import describe, on_ranks
 from tools import DATA
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -137,5 +137,9 @@ def test_an_incremental_save_sends_only_what_changed(folder, proxy):
         sent.append(sum(request.body_bytes for request in proxy.take_log()) // MIB)
         assert describe(shardkeep.read(manager.path_of(step))) == describe(state)
     assert sent == [44, 44, 24, 24]
-    assert {name.split("/")[1] for name in folder.names()} == {"step-3"}
+    denied = error_reply(403, "AccessDenied")
+    proxy.rule = lambda request: denied if "x-amz-copy-source" in request.headers else None
+    assert "fetched and sent again" in manager.save(4, state).warnings[0]
+    assert describe(shardkeep.read(manager.path_of(4))) == describe(state)
+    assert {name.split("/")[1] for name in folder.names()} == {"step-4"}
     assert folder.uploads() == []

@@ -93,23 +93,25 @@ void Increment::choose_slots(const Layout& layout, const RankPlan& plan, const O
   }
 }
 
-// The last slot is left free for what is set apart.
+// The last slot is left free for what is set apart. If the others cannot hold all the old ones, the
+// two smallest are merged there, or one would be written again in every save.
 std::array<int, kSlots> Increment::assign_slots(const SlotBytes& unchanged) {
   constexpr int kApart = kSlots - 1;
-  std::array<int, kSlots> by_worth = {};
-  std::iota(by_worth.begin(), by_worth.end(), 0);
-  std::ranges::stable_sort(by_worth, std::greater(), [&](int slot) { return unchanged[slot]; });
-  const std::uint64_t changed = job_bytes_ - std::reduce(unchanged.begin(), unchanged.end());
+  std::vector<int> taken;
+  for (const auto& [old, written] : last_.slot_bytes) {
+    if (unchanged[old] > 0 && 2 * unchanged[old] >= written) taken.push_back(old);
+  }
+  std::ranges::stable_sort(taken, std::greater(), [&](int old) { return unchanged[old]; });
+  std::uint64_t rest = std::reduce(unchanged.begin(), unchanged.end());
+  const std::uint64_t changed = job_bytes_ - rest;
+  if (taken.size() >= kApart)
+    taken.resize(is_worth_a_slot(unchanged[taken[kApart - 1]], changed) ? kApart - 2 : kApart - 1);
   std::array<int, kSlots> new_slots = {};
-  std::uint64_t rest = 0;
-  for (const int old : by_worth) {
-    const int slot = 1 + static_cast<int>(taken_from_.size());
-    if (unchanged[old] > 0 && 2 * unchanged[old] >= last_.slot_bytes.at(old) && slot < kApart) {
-      taken_from_[new_slots[old] = slot] = old;
-      next_.slot_bytes[slot] = last_.slot_bytes.at(old);
-    } else {
-      rest += unchanged[old];
-    }
+  for (int slot = 0; const int old : taken) {
+    new_slots[old] = ++slot;
+    taken_from_[slot] = old;
+    next_.slot_bytes[slot] = last_.slot_bytes.at(old);
+    rest -= unchanged[old];
   }
   next_.slot_bytes[0] = changed + rest;
   if (!is_worth_a_slot(rest, changed)) return new_slots;
@@ -124,15 +126,14 @@ Path Increment::new_path(int slot) const {
   return next_.folder / native::data_name(next_.save_id, native::file_id_of(rank_, slot));
 }
 
-bool Increment::take_over(Monitor& monitor) {
+bool Increment::take_over(const Share& share) {
   const std::set<int> used(piece_slots_.begin(), piece_slots_.end());
   for (const auto& [slot, old] : taken_from_) {
     if (!used.contains(slot)) continue;
     native::DataFile row = last_.files.at(old).row;
-    if (!storage_.share(last_.folder / row.name_in(last_.save_id), new_path(slot))) return false;
+    if (!share(last_.folder / row.name_in(last_.save_id), new_path(slot))) return false;
     row.id = native::file_id_of(rank_, slot);
     next_.files[slot] = {std::move(row)};
-    monitor.advance();
   }
   return true;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -19,6 +20,9 @@ namespace shardkeep {
 /// save can take them over.
 class Increment {
  public:
+  /// As Storage::share.
+  using Share = std::function<bool(const Path& from, const Path& to)>;
+
   /// `next` has all that describes the new save, but for its pieces and files.
   Increment(Storage& storage, int rank, native::Baseline last, native::Baseline next)
       : storage_(storage), rank_(rank), last_(std::move(last)), next_(std::move(next)) {}
@@ -33,8 +37,8 @@ class Increment {
   void choose_slots(const Layout& layout, const RankPlan& plan, const Outgoing& outgoing,
                     const Router& router);
 
-  /// Blocks. Gives the new save the files that it takes over. False if the storage cannot.
-  bool take_over(Monitor& monitor);
+  /// Blocks. Gives the new save the files that it takes over. False if `share` is.
+  bool take_over(const Share& share);
 
   /// Blocks. Undoes `take_over` and `choose_slots`, so that everything is written.
   void forgo();

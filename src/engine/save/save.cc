@@ -79,7 +79,11 @@ void Save::use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes
 
 void Save::prepare_outgoing(const State& state) {
   outgoing_ = std::make_unique<Outgoing>(state, layout(), plan_->assignments, lazy_, compress_);
-  provide_pool(async_ ? outgoing_->bytes : 0,
+  provide_pool_for_outgoing(async_ && !is_incremental());
+}
+
+void Save::provide_pool_for_outgoing(bool to_hold) {
+  provide_pool(to_hold ? outgoing_->bytes : 0,
                storage().profile(folder_).part_bytes(outgoing_->bytes));
 }
 
@@ -166,7 +170,10 @@ void Save::leave_out_unchanged() {
           quote(folder_)));
     }
   }
-  group_.attempt([&] { increment_->narrow(*outgoing_); });
+  group_.attempt([&] {
+    increment_->narrow(*outgoing_);
+    if (async_) provide_pool_for_outgoing(true);
+  });
 }
 
 void Save::write() {
@@ -176,6 +183,8 @@ void Save::write() {
   recorder_.report.bytes = written.bytes;
   recorder_.report.slowest_rank = written.slowest_rank;
   recorder_.report.pool_peak = pool_peak_;
+  if (copy_refusal_)
+    recorder_.warn(fmt::format("unchanged files were fetched and sent again: {}", *copy_refusal_));
 }
 
 void Save::confirm() {
@@ -285,8 +294,29 @@ void Save::compare_with_last(Monitor& monitor) {
 
 void Save::link_unchanged(Monitor& monitor) {
   await_file({folder_}, monitor);
-  const auto error = error_from([&] { has_linked_ = increment_->take_over(monitor); });
-  if (error) has_linked_ = false;  // If the storage is at fault, writing will say so.
+  const auto link = [&](const Path& from, const Path& to) {
+    monitor.advance();
+    return storage().share(from, to);
+  };
+  has_linked_ = false;  // If the storage is at fault, writing will say so.
+  error_from([&] { has_linked_ = increment_->take_over(link); });
+}
+
+// The caller's memory has been let go, so what the store will not copy passes through this process.
+void Save::copy_unchanged(Monitor& monitor) {
+  const Staging staging = workspace_->staging_to_write(false);
+  increment_->take_over([&](const Path& from, const Path& to) {
+    bool is_copied = false;
+    const auto refusal = error_from([&] { is_copied = storage().share(from, to); });
+    if (is_copied) return true;
+    if (refusal) copy_refusal_ = refusal;
+    const auto old = storage().open(from);
+    const auto copy = storage().create(to, {old->size(), staging.parts});
+    append_file(*copy, *old, staging.memory.first(staging.batch_bytes),
+                [&](std::int64_t /*bytes*/) { monitor.advance(); });
+    copy->finish();
+    return true;
+  });
 }
 
 void Save::write_data(Monitor& monitor) {
@@ -312,8 +342,7 @@ void Save::write_data(Monitor& monitor) {
     throw;
   }
   if (!increment_) return;
-  if (is_remote() && !increment_->take_over(monitor))
-    fail(ErrorCode::kUnsupported, "cannot copy the last step's files into {}", quote(folder_));
+  if (is_remote()) copy_unchanged(monitor);
   increment_->note_files(own_files_, monitor);
 }
 

@@ -72,6 +72,7 @@ class Save final : public Operation, private Transaction {
   void remove_leftovers();
 
   void prepare_outgoing(const State& state);
+  void provide_pool_for_outgoing(bool to_hold);
   ViewReader view_reader(Monitor& monitor);
   void confirm_unchanged(std::span<std::byte> scratch);
   bool has_file() const;
@@ -87,6 +88,7 @@ class Save final : public Operation, private Transaction {
   void prepare_folder(Monitor& monitor);
   void compare_with_last(Monitor& monitor);
   void link_unchanged(Monitor& monitor);
+  void copy_unchanged(Monitor& monitor);
   void write_data(Monitor& monitor);
   void witness_and_index(Monitor& monitor);
   void stage_manifest(Monitor& monitor);
@@ -122,6 +124,7 @@ class Save final : public Operation, private Transaction {
   std::int64_t pool_peak_ = 0;
   bool has_begun_writing_ = false;
   bool has_linked_ = true;
+  std::optional<Error> copy_refusal_;
   std::vector<native::DataFile> own_files_;
   std::vector<native::DataFile> witnessed_files_;
   std::vector<native::DataFile> indexed_files_;

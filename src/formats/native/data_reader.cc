@@ -59,7 +59,8 @@ class DataReader final : public Reader {
     std::vector<std::uint64_t> ids;
     std::int64_t bytes = 0;
     for (const auto& [id, row] : files_) {
-      if ((bytes += row.footer_length) <= cache_bytes_) ids.push_back(id);
+      bytes += row.footer_length;
+      if (bytes <= cache_bytes_) ids.push_back(id);
     }
     parallel_for(ids.size(), profile_.requests_in_flight, [&](std::size_t i) {
       footer(ids[i]);

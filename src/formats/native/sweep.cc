@@ -48,7 +48,7 @@ class Sweep {
         if (probe) remove_(folder_ / claim_name(id));
         continue;
       }
-      if (!(probe && probe->creator == Creator::kGone) && may_yet_commit(id)) continue;
+      if ((!probe || probe->creator != Creator::kGone) && may_yet_commit(id)) continue;
       add_tombstone(storage_, folder_, id);
       remove_(folder_ / claim_name(id));
       remove_(folder_ / pending_manifest_name(id));

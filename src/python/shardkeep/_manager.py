@@ -67,10 +67,11 @@ class Manager:
         best: Whether the best metric is the least, "min", or the greatest, "max".
         incremental: Whether a save takes over from the one before it the tensors whose bytes have
             not changed, by links or by copies within a bucket. Each step's folder is still whole
-            by itself. Everything is written in this Manager's first save, after a restore or a
-            failed save, and when a key, a shape or `compress` changes. The tensors are compared
-            before the call returns, even in a lazy save. In a bucket, leave the last step where it
-            is until the save has ended.
+            by itself. Everything is written in the first save, after a restore or a failed save,
+            and when a key, a shape, `compress` or what differs between the ranks changes. So is
+            what makes up under a 64th of a save. Up to half of a file that is taken over may be
+            out of date, and take up room. The tensors are compared before the call returns, even
+            in a lazy save. In a bucket, leave the last step where it is until the save has ended.
         save_on_signals: Signals, such as SIGTERM, that make `save_requested` true instead of
             ending the process.
         checkpointer: Give one to choose the group, the pool or the timeout.
