@@ -1,10 +1,12 @@
 if(TARGET shardkeep::mpi)
   add_library(bench_support STATIC race.cc workload.cc)
   target_link_libraries(bench_support PUBLIC shardkeep::mpi shardkeep_internal)
-  foreach(name async check memory ranks replicas)
+  foreach(name async check memory ranks replicas tiers)
     add_executable(bench-${name} ${name}.cc)
     target_link_libraries(bench-${name} PRIVATE bench_support)
   endforeach()
+  target_sources(bench-tiers PRIVATE ${PROJECT_SOURCE_DIR}/tests/support/faulty_storage.cc)
+  target_include_directories(bench-tiers PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 endif()
 
 find_package(benchmark QUIET)

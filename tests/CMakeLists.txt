@@ -8,7 +8,8 @@ if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize")
 endif()
 
 add_library(test_support STATIC
-            support/checks.cc support/faulty_storage.cc support/model.cc support/random.cc
+            support/checks.cc support/cluster.cc support/faulty_storage.cc support/model.cc
+            support/random.cc
             support/sampler.cc support/simulated_disk.cc support/simulated_network.cc
             support/simulation.cc support/turns.cc support/versions.cc comm/conformance.cc)
 target_include_directories(test_support PUBLIC .)
@@ -42,7 +43,7 @@ if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize=thread")
   set_source_files_properties(compatibility/golden_test.cc PROPERTIES COMPILE_DEFINITIONS
                               SHARDKEEP_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/compatibility/golden")
   add_test_program(simulated_tests comm/tree_test.cc plan/router_test.cc engine/direct_read_test.cc
-                   engine/incremental_ranks_test.cc
+                   engine/incremental_ranks_test.cc tiers/restore_test.cc
                    engine/many_ranks_test.cc compatibility/golden_test.cc)
   target_link_libraries(simulated_tests PRIVATE shardkeep_convert GTest::gtest_main)
   add_test(NAME simulated_ranks COMMAND simulated_tests)
@@ -78,13 +79,14 @@ target_link_libraries(test_gpu PUBLIC test_support ${CMAKE_DL_LIBS})
 add_test_program(mpi_tests support/job.cc comm/mpi_test.cc comm/nccl_test.cc
   engine/async_job_test.cc engine/bad_input_test.cc engine/fault_test.cc engine/gather_test.cc
   engine/foreign_test.cc engine/manager_job_test.cc engine/read_once_test.cc
-  engine/remote_read_test.cc engine/replica_check_test.cc engine/reshard_test.cc)
+  engine/remote_read_test.cc engine/replica_check_test.cc engine/reshard_test.cc
+  tiers/history_test.cc tiers/upload_test.cc)
 target_link_libraries(mpi_tests PRIVATE shardkeep::mpi shardkeep::nccl shardkeep_convert
                       simulated_nccl test_gpu)
 set(on_ranks ${PROJECT_SOURCE_DIR}/scripts/mpirun 8 $<TARGET_FILE:mpi_tests>)
 add_test(NAME mpi COMMAND ${on_ranks})
 add_test(NAME mpi_thread_multiple 
-         COMMAND ${on_ranks} --thread-multiple --gtest_filter=AsyncJob.*:ManagerJob.*)
+         COMMAND ${on_ranks} --thread-multiple --gtest_filter=AsyncJob.*:ManagerJob.*:TieredJob.*)
 # Open MPI leaks by design, and its own threads are not instrumented.
 set_tests_properties(mpi mpi_thread_multiple PROPERTIES ENVIRONMENT
   "ASAN_OPTIONS=detect_leaks=0;TSAN_OPTIONS=ignore_noninstrumented_modules=1 detect_deadlocks=0")

@@ -30,6 +30,15 @@ struct ManagerOptions {
   /// Whether a save takes over from the one before it the tensors whose bytes have not changed, by
   /// links or by copies within a bucket. Each step's folder is still whole by itself.
   bool incremental = false;
+  /// A folder on each node's own disk or tmpfs. Steps are then committed there, and only some go on
+  /// to the root, in the background. The nodes keep the last two steps, or one if `keep` is 1, and
+  /// those that are waiting for an upload. Ranks that see the same folder count as one node.
+  std::filesystem::path local = {};
+  /// On how many nodes each file is kept, as far as the job has so many.
+  int copies = 2;
+  /// The first step at or past each multiple of this goes on to the root. So do those that
+  /// `keep_every` or `keep_best` keep, the first after a rollback or a signal, and the last.
+  std::int64_t upload_every = 1;
 };
 
 struct RestoreOptions {
@@ -43,6 +52,7 @@ struct RestoreOptions {
 struct RestoreReport : LoadReport {
   std::optional<std::int64_t> step;         ///< Nothing if the run has no step yet.
   std::vector<std::int64_t> damaged_steps;  ///< That were passed over. The warnings say why.
+  std::vector<std::int64_t> lost_steps;     ///< Later ones, of which nodes have lost a part.
 };
 
 struct SweepReport {
@@ -63,6 +73,9 @@ class Manager {
           const ManagerOptions& options = {});
   Manager(Manager&& other) noexcept;
   Manager& operator=(Manager&& other) noexcept;
+
+  /// With `local`, it uploads the last step and waits for the uploads, unless an exception is on
+  /// its way. The ranks need no communicator for that. A failure fails the process when it exits.
   ~Manager();
 
   /// Clears what crashes have left, saves `step`, which is not negative, and then removes the steps
@@ -100,6 +113,16 @@ class Manager {
   /// without waiting for it.
   bool save_requested();
 
+  /// Sends the latest step on to the root too, if it is only local. It does not wait.
+  void upload_latest();
+
+  /// Returns once the steps that are on their way are in the root. If one cannot be sent, it
+  /// throws, and the step stays on the nodes for a later try. The report has only warnings and
+  /// removed steps.
+  Report wait_uploaded();
+
+  /// The step's folder in the root. The Manager's Checkpointer can load it even if the step is only
+  /// local.
   std::filesystem::path path_of(std::int64_t step) const;
 
  private:

@@ -12,6 +12,8 @@
 
 namespace shardkeep {
 
+inline constexpr int kNoPeer = -1;
+
 /// The seam between ranks. It carries host memory only.
 ///
 /// All ranks make the same calls in the same order, from one thread at a time. A call that fails,
@@ -40,8 +42,8 @@ class Communicator {
   virtual std::vector<Message> exchange(std::vector<Message> outgoing, Duration timeout) = 0;
 
   /// Sends `sent` to the rank `to` while it receives `received` from `from`, with no copy of its
-  /// own. An empty one is left out. On all ranks, `to` is the same number of ranks ahead and `from`
-  /// that many behind, going round, and the two ends agree on the sizes.
+  /// own. An empty one is left out. Each rank is the `from` of its `to` and the `to` of its `from`,
+  /// and the two ends agree on the sizes. Either may be kNoPeer, or on all ranks both are its own.
   /// After a failure the buffers may be written at any time, and must never be freed.
   virtual void transfer(int to, ByteSpan sent, int from, std::span<std::byte> received,
                         Duration timeout) = 0;

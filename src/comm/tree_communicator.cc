@@ -12,8 +12,6 @@
 namespace shardkeep {
 namespace {
 
-constexpr int kNobody = -1;
-
 enum class Collective : std::uint8_t { kMinimum, kSum, kBroadcast, kExchange };
 
 /// The receiver must know how much to expect, so every message begins with one of these. Most fit
@@ -38,7 +36,7 @@ struct TreeNode {
     if (step > 1 && node + step < size) children.push_back(node + step);
   }
 
-  int parent = kNobody;
+  int parent = kNoPeer;
   std::vector<int> children;
 };
 
@@ -81,9 +79,9 @@ class TreeCommunicator final : public Communicator {
   void broadcast(Bytes& bytes, int root, Duration timeout) override {
     const TreeNode node(ahead_of(rank_, -root), size_);
     if (rank_ != root)
-      bytes = pass(Collective::kBroadcast, kNobody, {}, ahead_of(root, node.parent), timeout);
+      bytes = pass(Collective::kBroadcast, kNoPeer, {}, ahead_of(root, node.parent), timeout);
     for (const int child : node.children)
-      pass(Collective::kBroadcast, ahead_of(root, child), bytes, kNobody, timeout);
+      pass(Collective::kBroadcast, ahead_of(root, child), bytes, kNoPeer, timeout);
   }
 
   // This is Bruck's algorithm: in round k, a parcel goes 2^k ranks further if its distance has that
@@ -159,10 +157,10 @@ class TreeCommunicator final : public Communicator {
     TreeNode node(rank_, size_);
     std::erase(node.children, 1);
     for (const int child : node.children)
-      take(pass(collective, kNobody, {}, child, timeout), false);
+      take(pass(collective, kNoPeer, {}, child, timeout), false);
     const int above = rank_ == 0 ? 1 : node.parent;
     take(pass(collective, above, own(), above, timeout), rank_ > 1);
-    for (const int child : node.children) pass(collective, child, own(), kNobody, timeout);
+    for (const int child : node.children) pass(collective, child, own(), kNoPeer, timeout);
   }
 
   /// Takes the parcels that go on by `hop` out of `parcels`.
@@ -179,14 +177,14 @@ class TreeCommunicator final : public Communicator {
     return bytes;
   }
 
-  /// Sends a message of any length to `to`, and returns one from `from`. Either may be kNobody.
+  /// Sends a message of any length to `to`, and returns one from `from`. Either may be kNoPeer.
   Bytes pass(Collective collective, int to, ByteSpan message, int from, Duration timeout) {
     Frame out = {message.size(), collective};
     Frame in = {0, collective};
     const ByteSpan start = message.first(std::min(message.size(), out.start.size()));
     std::ranges::copy(start, out.start.begin());
-    network_->transfer(to, std::as_bytes(std::span(&out, to == kNobody ? 0 : 1)), from,
-                       std::as_writable_bytes(std::span(&in, from == kNobody ? 0 : 1)), timeout);
+    network_->transfer(to, std::as_bytes(std::span(&out, to == kNoPeer ? 0 : 1)), from,
+                       std::as_writable_bytes(std::span(&in, from == kNoPeer ? 0 : 1)), timeout);
     if (in.collective != collective) refuse_other_call();
 
     Bytes received(in.length);
@@ -209,7 +207,7 @@ class TreeCommunicator final : public Communicator {
   const std::shared_ptr<Network> network_;
   const int rank_;
   const int size_;
-  std::set<int> extra_links_;  ///< They last while `transfer` keeps its distance.
+  std::set<int> extra_links_;  ///< They last while `transfer` keeps its peers.
 };
 
 }  // namespace

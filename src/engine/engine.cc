@@ -4,8 +4,20 @@
 #include "engine/load/load.h"
 #include "engine/load/retry.h"
 #include "engine/save/background_save.h"
+#include "storage/files.h"
+#include "storage/paths.h"
 
 namespace shardkeep {
+namespace {
+
+/// Empty for a bad path, which the call itself then refuses.
+Path one_spelling(const Path& path) {
+  Path spelt;
+  error_from([&] { spelt = normal_path(absolute_path(resolve_path(path))); });
+  return spelt;
+}
+
+}  // namespace
 
 Engine::Engine(const std::shared_ptr<Communicator>& communicator, std::shared_ptr<Storage> storage,
                const Options& options)
@@ -25,28 +37,38 @@ std::optional<Error> Engine::take_unreported_failure() {
   return make_error(error->code(), "an earlier save that nobody waited for failed: {}", *error);
 }
 
-template <typename Kind, typename... Args>
-std::shared_ptr<Kind> Engine::start(const Args&... args) {
+void Engine::finish_all_saves() {
   group_.communicator().finish_background();
   finish_background();
-  return std::make_shared<Kind>(group_, workspace_, args...);
 }
 
 Report Engine::save(const State& state, const Path& path, const SaveOptions& options,
                     const std::optional<native::Retention>& retention) {
   const auto save = start<Save>(options, Save::Mode::kBlocking, retention);
-  return save->guard([&] {
-    save->begin(state, path, plans_, take_unreported_failure());
-    return save->finish();
-  });
+  detach(parent_of(path));
+  return run_save(save, state, path, {});
 }
 
 Saving Engine::save_async(const State& state, const Path& path, const SaveOptions& options,
                           const std::optional<native::Retention>& retention) {
   const auto save = start<Save>(options, Save::Mode::kAsync, retention);
+  detach(parent_of(path));
+  return run_save_async(save, state, path, {});
+}
+
+Report Engine::run_save(const std::shared_ptr<Save>& save, const State& state, const Path& path,
+                        const std::optional<Error>& refusal) {
+  return save->guard([&] {
+    save->begin(state, path, plans_, refusal ? refusal : take_unreported_failure());
+    return save->finish();
+  });
+}
+
+Saving Engine::run_save_async(const std::shared_ptr<Save>& save, const State& state,
+                              const Path& path, const std::optional<Error>& refusal) {
   const Clock::time_point called = Clock::now();
   save->guard([&] {
-    save->begin(state, path, plans_, take_unreported_failure());
+    save->begin(state, path, plans_, refusal ? refusal : take_unreported_failure());
     background_ = std::make_shared<BackgroundSave>(group_, save, called);
   });
   group_.communicator().finish_background = [weak = std::weak_ptr(background_)] {
@@ -66,20 +88,75 @@ LoadReport Engine::load(State& state, const Path& path, const LoadOptions& optio
   }
 }
 
+void Engine::attach(const Path& root, std::shared_ptr<ScatteredRun> run) {
+  std::shared_ptr<ScatteredRun>& place = runs_[one_spelling(root)];
+  if (place && place != run) place->give_way();
+  place = std::move(run);
+}
+
+ScatteredRun* Engine::attached(const Path& root) const {
+  const auto found = runs_.empty() ? runs_.end() : runs_.find(one_spelling(root));
+  return found == runs_.end() ? nullptr : found->second.get();
+}
+
+void Engine::detach(const Path& root, const ScatteredRun* run) {
+  if (!runs_.empty() && (run == nullptr || run == attached(root))) runs_.erase(one_spelling(root));
+}
+
+std::shared_ptr<ScatteredStep> Engine::find_scattered(const Path& path) {
+  finish_all_saves();
+  const Path folder = runs_.empty() ? Path() : one_spelling(path);
+  const auto run = runs_.find(folder.parent_path());
+  return run == runs_.end() ? nullptr : run->second->find(folder.filename());
+}
+
+template <typename Kind, typename Work, typename Argument>
+auto Engine::on_good_copies(const std::shared_ptr<ScatteredStep>& step, const Argument& argument,
+                            const Work& call) {
+  for (;;) {
+    const auto opening = start<Kind>(argument);
+    if (step) opening->read_from(step);
+    try {
+      return opening->guard([&] { return call(*opening); });
+    } catch (const Error& error) {
+      bool has_other = false;
+      if (step && may_be_of_one_copy(error))
+        communicate([&](ProcessGroup& /*group*/) { has_other = opening->pass_over(error); });
+      if (!has_other) throw;
+    }
+  }
+}
+
 LoadReport Engine::load_once(State& state, const Path& path, const LoadOptions& options,
                              const std::optional<std::string>& version, LoadAttempt& attempt) {
-  const auto load = start<Load>(options);
+  LoadAttempt so_far;
   try {
-    return load->guard([&] { return load->run(state, path, version); });
-  } catch (const Error&) {
-    attempt = {load->has_modified(), load->missing()};
-    throw;
+    return on_good_copies<Load>(find_scattered(path), options, [&](Load& load) {
+      try {
+        return load.run(state, path, version);
+      } catch (...) {
+        if (!so_far.modified) so_far = {load.has_modified(), load.missing()};
+        throw;
+      }
+    });
+  } catch (const Error& error) {
+    attempt = so_far;
+    if (!attempt.modified || std::string_view(error.what()).find(kModified) != std::string::npos)
+      throw;
+    fail(error.code(), "{}{}", error, kModified);
   }
 }
 
 Inventory Engine::take_inventory(const Path& path, const std::vector<Key>& claims) {
-  const auto opening = start<Opening>(Observer());
-  return opening->guard([&] { return opening->take_inventory(path, claims); });
+  return on_good_copies<Opening>(find_scattered(path), Observer(), [&](Opening& opening) {
+    return opening.take_inventory(path, claims);
+  });
+}
+
+native::FileTable Engine::describe_files(const std::shared_ptr<ScatteredStep>& step,
+                                         const Path& path, const std::set<std::uint64_t>& ids) {
+  return on_good_copies<Opening>(
+      step, Observer(), [&](Opening& opening) { return opening.describe_files(path, ids); });
 }
 
 void Engine::agree(const std::string& action, const std::optional<Error>& error) {
@@ -87,9 +164,13 @@ void Engine::agree(const std::string& action, const std::optional<Error>& error)
 }
 
 void Engine::communicate(const std::function<void(ProcessGroup&)>& steps) {
-  group_.communicator().finish_background();
-  finish_background();
+  finish_all_saves();
   if (const auto error = error_from([&] { steps(group_); })) throw group_.account_for(*error);
+}
+
+void Engine::communicate(const Call& call,
+                         const std::function<void(ProcessGroup&, const std::string&)>& steps) {
+  communicate([&](ProcessGroup& group) { steps(group, group.open(call).id); });
 }
 
 // A rank that was cut off while planning may have another plan than the others.
@@ -97,6 +178,8 @@ void Engine::resume() {
   finish_background();
   group_.resume();
   plans_ = {};
+  runs_.clear();
+  ++times_resumed_;
 }
 
 GatheredTensors Engine::gather(const State& state, const GatherOptions& options) {

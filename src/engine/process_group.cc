@@ -54,6 +54,7 @@ void ProcessGroup::set_timeout(Duration timeout) {
 Agreement ProcessGroup::open(const Call& call) {
   action_ = call.action;
   error_is_shared_ = false;
+  service_.reset();
   if (broken_by_) {
     error_is_shared_ = true;
     fail(ErrorCode::kCommunication, "cannot {}: this Checkpointer is out of use since: {}", action_,
@@ -114,18 +115,33 @@ void ProcessGroup::attempt(const std::function<void()>& work, Blame blame) {
   least(0, error_from(work), blame);
 }
 
+std::optional<Error> ProcessGroup::first_error(const std::optional<Error>& error) {
+  const std::uint64_t failed_rank = least(error ? rank() : kNoRank, {});
+  if (failed_rank == kNoRank) return std::nullopt;
+  SharedError own;
+  if (error) own = {error->code(), error->what(), error->context()};
+  own.context.rank = own.context.rank.value_or(rank());
+  const SharedError first = broadcast(own, static_cast<int>(failed_rank));
+  return Error(first.code, first.message, first.context);
+}
+
+void ProcessGroup::refuse(const Error& error) {
+  error_is_shared_ = true;
+  throw Error(error);
+}
+
 int ProcessGroup::slowest(Clock::duration time) {
   return rank_in(least(slowness(time, rank()), {}));
 }
 
-/// Whether the task ends within a heartbeat.
-bool ProcessGroup::watch(const Task& task, const Watcher& watcher) const {
+/// Whether the task ends within a heartbeat, or before the service needs this rank.
+bool ProcessGroup::watch(const Task& task, const Watcher& watcher, Service* service) const {
   constexpr Duration kGlance = std::chrono::milliseconds(100);
   bool ended = false;
   for (Duration left = heartbeat_; !ended && left.count() > 0; left -= kGlance) {
-    ended = task.wait_for(std::min(left, kGlance));
+    ended = task.wait_for(service != nullptr ? service->pause() : std::min(left, kGlance));
     if (watcher) watcher(task.monitor().bytes());
-    if (interrupted_) break;
+    if (interrupted_ || service != nullptr) break;
   }
   return ended;
 }
@@ -135,10 +151,11 @@ int ProcessGroup::supervise(const char* doing, Task& task, Duration patience,
   std::optional<Error> own;
   std::optional<Error> outcome;
   Clock::time_point give_up = Clock::time_point::max();
-  std::array<std::uint64_t, 3> numbers = {};
+  const std::shared_ptr<Service> service = service_.lock();
+  std::array<std::uint64_t, 4> numbers = {};
   Clock::duration time = {};
   for (bool ended = false, waited = false; numbers[1] == 0; waited = true) {
-    if (!ended && watch(task, watcher)) {
+    if (!ended && watch(task, watcher, service.get())) {
       if (!own) own = task.error();
       time = task.run_time();
       ended = true;
@@ -151,14 +168,17 @@ int ProcessGroup::supervise(const char* doing, Task& task, Duration patience,
       own = Error(ErrorCode::kInterrupted, fmt::format("interrupted while {}", doing));
     }
     ended = ended || Clock::now() > give_up;
-    numbers = {own ? rank() : kNoRank, ended ? 1U : 0U, slowness(time, rank())};
-    communicator_->minimum(numbers, reply_timeout());
+    numbers = {own ? rank() : kNoRank, ended ? 1U : 0U, slowness(time, rank()),
+               service && service->has_requests() ? 0U : 1U};
+    communicator_->minimum(std::span(numbers).first(service ? 4 : 3), reply_timeout());
 
     if (numbers[0] != kNoRank && !outcome) {
       task.monitor().cancel();
+      if (service) service->close();
       give_up = Clock::now() + kGrace;
       outcome = share(own, numbers[0], Blame::kRank);
     }
+    if (numbers[3] == 0 && !outcome) service->serve();
   }
   if (outcome) throw Error(*outcome);
   return rank_in(numbers[2]);
@@ -173,6 +193,7 @@ ProcessGroup::Outcome ProcessGroup::run_with(const char* doing, Task::Work work,
     return {task->monitor().bytes(), slowest_rank};
   } catch (...) {
     task->monitor().cancel();
+    if (const auto service = service_.lock()) service->close();
     if (!task->wait_for(heartbeat_)) stragglers_.push_back(std::move(task));
     throw;
   }

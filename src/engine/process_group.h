@@ -28,6 +28,24 @@ struct Agreement {
   std::string id;  ///< Random, and the same on all ranks.
 };
 
+/// What the ranks do for each other's work while that runs.
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  /// Whether this rank's work is waiting for another rank.
+  virtual bool has_requests() = 0;
+
+  /// How long the other ranks may be left waiting for this one.
+  virtual Clock::duration pause() = 0;
+
+  /// Collective. Answers some of the requests.
+  virtual void serve() = 0;
+
+  /// Fails all requests, and any that follow.
+  virtual void close() noexcept = 0;
+};
+
 /// The ranks of a job, taking the steps of a call together. Every step has one outcome: it returns
 /// on all ranks, or throws on all the error of the lowest rank that failed.
 class ProcessGroup final : public Peers {
@@ -60,12 +78,22 @@ class ProcessGroup final : public Peers {
   std::uint64_t least(std::uint64_t number, const std::optional<Error>& error,
                       Blame blame = Blame::kRank);
 
+  /// The `error` of the lowest rank that has one, as it is, and without ending the call. It names
+  /// that rank unless it names another.
+  std::optional<Error> first_error(const std::optional<Error>& error);
+
+  /// Ends the call with an error that all ranks have.
+  [[noreturn]] void refuse(const Error& error);
+
   /// The rank with the longest `time`.
   int slowest(Clock::duration time);
 
   /// A step that may block. While it runs the ranks exchange heartbeats, so a slow rank is waited
   /// for, a failure cancels the others, and a rank that is stuck `doing` it is named.
   Outcome run(const char* doing, Task::Work work, const Watcher& watcher = {});
+
+  /// Sets what goes on beside each `run` for the rest of this call, on all ranks or on none.
+  void set_service(const std::shared_ptr<Service>& service) { service_ = service; }
 
   /// As `run`, but for tidying up: it is less patient, and returns the error.
   std::optional<Error> tidy(const char* doing, Task::Work work);
@@ -105,7 +133,7 @@ class ProcessGroup final : public Peers {
   /// A busy rank answers within a heartbeat, and a stuck one says so after the timeout.
   Duration reply_timeout() const { return timeout_ + 4 * heartbeat_; }
 
-  bool watch(const Task& task, const Watcher& watcher) const;
+  bool watch(const Task& task, const Watcher& watcher, Service* service) const;
   int supervise(const char* doing, Task& task, Duration patience, const Watcher& watcher);
   Outcome run_with(const char* doing, Task::Work work, Duration patience, const Watcher& watcher);
   void fall_out_of_step(const Error& cause);
@@ -120,6 +148,7 @@ class ProcessGroup final : public Peers {
   bool error_is_shared_ = false;
   std::atomic<bool> interrupted_ = false;
   std::optional<Error> broken_by_;
+  std::weak_ptr<Service> service_;
   std::vector<std::unique_ptr<Task>> stragglers_;
 };
 

@@ -1,11 +1,19 @@
 #include "engine/task.h"
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <cfenv>
 
 #include "base/mutex.h"
 #include "base/sign_of_life.h"
 
 namespace shardkeep {
+
+void stand_back() {
+  const sched_param priority = {};
+  ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &priority);
+}
 
 struct Task::Shared {
   void end(std::optional<Error> outcome) {

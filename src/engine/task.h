@@ -9,6 +9,10 @@
 
 namespace shardkeep {
 
+/// This thread, and those that it starts, keep their share of the CPU but no longer push the
+/// trainer off its core whenever they wake.
+void stand_back();
+
 /// Work on a thread of its own, so that its starter can keep talking to other ranks, and can give
 /// up on a system call that never returns.
 class Task {

@@ -30,6 +30,12 @@ struct BoundManager {
   std::optional<ManagerImpl> steps;
 };
 
+/// It outlives its Manager, so that the last step is uploaded when the process ends, and not at
+/// whatever moment the Manager is collected.
+struct BoundTiers {
+  std::shared_ptr<Tiers> tiers;
+};
+
 struct Restoring {
   Session& session;
   Restoration restoration;
@@ -54,20 +60,31 @@ void bind_manager(nb::module_& module) {
         nb::dict fields = from_report(report);
         fields["step"] = report.step;
         fields["damaged_steps"] = report.damaged_steps;
+        fields["lost_steps"] = report.lost_steps;
         return fields;
       });
+
+  nb::class_<BoundTiers>(module, "Tiers").def("close", [](BoundTiers& self, bool finishes) {
+    const nb::gil_scoped_release release;
+    self.tiers->close(finishes, [] {
+      const nb::gil_scoped_acquire acquire;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    });
+  });
 
   nb::class_<BoundManager>(module, "Manager")
       .def(
           "__init__",
           [](BoundManager* self, Session& session, const Path& root, int keep,
              std::int64_t keep_every, std::vector<int> signals, int keep_best, int best,
-             bool incremental) {
+             bool incremental, std::optional<Path> local, int copies, std::int64_t upload_every) {
             new (self) BoundManager(session, root,
                                     {keep, keep_every, std::move(signals), keep_best,
-                                     static_cast<ManagerOptions::Best>(best), incremental});
+                                     static_cast<ManagerOptions::Best>(best), incremental,
+                                     local.value_or(""), copies, upload_every});
           },
-          nb::keep_alive<1, 2>())
+          "session"_a, "root"_a, "keep"_a, "keep_every"_a, "signals"_a, "keep_best"_a, "best"_a,
+          "incremental"_a, "local"_a.none(), "copies"_a, "upload_every"_a, nb::keep_alive<1, 2>())
       .def(
           "save",
           [](BoundManager& self, HeldState& held, std::int64_t step, const SaveOptions& options,
@@ -113,6 +130,14 @@ void bind_manager(nb::module_& module) {
            [](BoundManager& self) {
              return self.call([](ManagerImpl& steps) { return steps.save_requested(); });
            })
+      .def("upload_latest",
+           [](BoundManager& self) { self.call([](ManagerImpl& steps) { steps.upload_latest(); }); })
+      .def(
+          "wait_uploaded",
+          [](BoundManager& self) {
+            return from_report(self.call([](ManagerImpl& steps) { return steps.wait_uploaded(); }));
+          })
+      .def("tiers", [](BoundManager& self) { return BoundTiers{self.steps->tiers()}; })
       .def("path_of",
            [](BoundManager& self, std::int64_t step) { return self.steps->path_of(step); });
 }

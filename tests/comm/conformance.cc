@@ -6,6 +6,9 @@
 #include <array>
 #include <optional>
 
+#include <numeric>
+#include <random>
+
 namespace shardkeep::test {
 namespace {
 
@@ -69,6 +72,23 @@ void check_transfers(Communicator& all) {
   }
 }
 
+/// Along random chains, whose ends have no peer.
+void check_transfers_between_any_ranks(Communicator& all) {
+  std::vector<int> order(all.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (int step = 0; step < 6; ++step) {
+    std::ranges::shuffle(order, std::mt19937(step / 2));
+    const auto own = std::ranges::find(order, all.rank());
+    const int to = own + 1 == order.end() ? kNoPeer : own[1];
+    const int from = own == order.begin() ? kNoPeer : own[-1];
+    const Bytes expected = from == kNoPeer ? Bytes() : sample_message(step + from);
+    Bytes received(expected.size());
+    all.transfer(to, to == kNoPeer ? Bytes() : sample_message(step + all.rank()), from, received,
+                 kLongWait);
+    EXPECT_TRUE(received == expected) << "step " << step;
+  }
+}
+
 }  // namespace
 
 void check_communicator(Communicator& communicator) {
@@ -76,6 +96,7 @@ void check_communicator(Communicator& communicator) {
   check_broadcasts(communicator);
   check_exchanges(communicator, std::max(3, 250 / communicator.size() / communicator.size() * 5));
   check_transfers(communicator);
+  check_transfers_between_any_ranks(communicator);
 }
 
 }  // namespace shardkeep::test

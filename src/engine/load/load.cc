@@ -41,7 +41,7 @@ LoadReport Load::run(State& asked, const Path& path, const std::optional<std::st
       provide_pool(0, storage().profile(folder_).request_bytes);
     });
   }
-  group_.open(call);
+  begin(call);
   if (is_auto && ranks_ > 1 && is_remote()) options_.replicas = LoadOptions::Replicas::kReadOnce;
 
   open(version);
@@ -64,8 +64,15 @@ LoadReport Load::run(State& asked, const Path& path, const std::optional<std::st
   set_values(state);
   if (own_copies_) own_copies_->set_values(state);
   if (renaming_) renaming_->set_values(asked);
+  if (scattered_) {
+    for (const std::string& warning : scattered_->step().warnings) recorder_.warn(warning);
+  }
   return {recorder_.finish(), std::move(findings_.missing), std::move(findings_.unused),
           std::move(findings_.cast), std::move(findings_.padded)};
+}
+
+bool Load::is_remote() const {
+  return scattered_ ? scattered_->step().has_peers : storage().profile(folder_).is_remote;
 }
 
 // On one host the page cache already reads each byte once, and hands it on faster than we can.
@@ -121,7 +128,7 @@ void Load::let_go() noexcept {
   if (broadcasting_) {
     workspace_->devices().leave_unsettled();
   } else {
-    Operation::let_go();
+    Opening::let_go();
   }
 }
 
@@ -263,8 +270,8 @@ void Load::check_files(Monitor& monitor) {
   reader_->open_ahead([&] { monitor.advance(); });
   for (const Reading& reading : readings_) {
     if (reading.twin) {
-      check_tie(layout(), reading, readings_[*reading.twin], *reader_, workspace_->staging(false),
-                monitor);
+      check_tie(layout(), reading, readings_[*reading.twin], *reader_,
+                staging_to_read(workspace_->staging(false)), monitor);
     } else {
       reading.match.stored.kind == EntryKind::kTensor ? add_tensor(reading) : add_value(reading);
     }
@@ -300,7 +307,8 @@ void Load::read_values(Monitor& monitor) {
 
 void Load::run_fetches(Monitor& monitor) {
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
-  const Staging staging = workspace_->staging(seems_sole_reader() && scan->try_direct_io());
+  const Staging staging =
+      staging_to_read(workspace_->staging(seems_sole_reader() && scan->try_direct_io()));
   MemorySink sink(fetches_, workspace_->devices(), lease_);
   pool_peak_ = run_pipeline(*scan, *scan, sink, staging, monitor);
 
@@ -320,13 +328,13 @@ void Load::read_shared_chunks(Monitor& monitor) {
   Staging staging = workspace_->staging(false);
   staging.memory = staging.memory.first(staging.memory.size() - ChunkExchange::room_in(staging));
   if (is_remote() && scan->try_direct_io()) staging.pace = Staging::Pace::kDeep;
-  run_pipeline(*scan, *scan, sink, staging, monitor);
+  run_pipeline(*scan, *scan, sink, staging_to_read(staging), monitor);
 }
 
 void Load::read_data(Monitor& monitor) {
   run_fetches(monitor);
   const auto use = lease_.use();
-  const std::span memory = workspace_->staging(false).memory;
+  const std::span memory = staging_to_read(workspace_->staging(false)).memory;
   Transfer transfer(workspace_->devices(), memory.first(kMaxBlockBytes));
   if (own_copies_)
     own_copies_->fill_tensors(transfer, memory.subspan(kMaxBlockBytes, kMaxBlockBytes));

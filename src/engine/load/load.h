@@ -47,7 +47,7 @@ class Load final : public Opening {
   void share_chunks();
 
   void let_go() noexcept override;
-  bool is_remote() const { return storage().profile(folder_).is_remote; }
+  bool is_remote() const;
   void choose_replicas();
   void check_destinations() const;
   void prepare_destinations();

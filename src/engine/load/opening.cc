@@ -1,6 +1,6 @@
 #include "engine/load/opening.h"
 
-#include <set>
+#include <map>
 
 #include "formats/dcp/reader.h"
 
@@ -12,10 +12,40 @@ constexpr std::int64_t kCacheBytes = 512 << 10;
 
 }  // namespace
 
+void Opening::read_from(std::shared_ptr<ScatteredStep> step) {
+  scattered_ = std::make_unique<ScatteredStorage>(std::move(step), group_, workspace_);
+}
+
+void Opening::begin(Call call) {
+  if (scattered_) call.options += ", from the local tier";
+  if (scattered_ && !call.error) call.error = error_from([&] { provide_pool(); });
+  group_.open(call);
+}
+
+Staging Opening::staging_to_read(Staging all) const {
+  if (scattered_) all.memory = all.memory.subspan(PeerReads::room_in(*workspace_));
+  return all;
+}
+
+void Opening::let_go() noexcept {
+  Operation::let_go();
+  if (scattered_ && scattered_->has_spoilt_pool()) workspace_->abandon_pool();
+}
+
+bool Opening::pass_over(const Error& error) { return scattered_->pass_over(error, group_); }
+
+native::FileTable Opening::describe_files(const Path& path, const std::set<std::uint64_t>& ids) {
+  Call call = describe_call("load", {}, path);
+  call.options = ", for the list of its files";
+  begin(call);
+  open({});
+  return look_up_files(ids);
+}
+
 Inventory Opening::take_inventory(const Path& path, const std::vector<Key>& claims) {
   Call call = describe_call("load", {}, path);
   call.options = ", beginning with its keys";
-  group_.open(call);
+  begin(call);
   open({});
   std::vector<Entry> held;
   for (const Record& record : std::exchange(records_, {})) {
@@ -27,8 +57,13 @@ Inventory Opening::take_inventory(const Path& path, const std::vector<Key>& clai
 }
 
 void Opening::open(const std::optional<std::string>& version) {
-  group_.run("reading the manifest", step(&Opening::identify, is_coordinator()));
-  manifest_ = group_.broadcast(manifest_, 0);
+  if (scattered_) {
+    folder_ = scattered_->step().folder;
+    manifest_ = scattered_->step().manifest;
+  } else {
+    group_.run("reading the manifest", step(&Opening::identify, is_coordinator()));
+    manifest_ = group_.broadcast(manifest_, 0);
+  }
   if (manifest_.index.empty()) format_ = group_.broadcast(format_, 0);
   if (format_ == Format::kDcp) open_dcp();
   if (version) group_.attempt([&] { expect(*version); }, ProcessGroup::Blame::kNobody);
@@ -43,6 +78,14 @@ void Opening::open_native() {
   std::uint64_t index_bytes = 0;
   for (const native::IndexPart& part : manifest_.index) index_bytes += part.length;
   owners_ = Owners(ranks_, index_bytes);
+  if (scattered_) {
+    std::vector<ScatteredStorage::Wanted> parts;
+    const int count = static_cast<int>(manifest_.index.size());
+    const auto [first, last] = owners_.parts_for(owners_.owner_at(rank_).value_or(0), count);
+    for (int part = first; is_owner() && part < last; ++part)
+      parts.push_back({native::StepFile::of(part, manifest_.index[part])});
+    scattered_->locate(parts, router_, group_);
+  }
   group_.run("reading the index", step(&Opening::read_index, is_owner()));
 }
 
@@ -74,7 +117,7 @@ void Opening::identify(Monitor& /*monitor*/) {
 
 void Opening::read_index(Monitor& /*monitor*/) {
   const int owner = owners_.owner_at(rank_).value_or(0);
-  native::Index bucket = native::read_bucket(storage(), folder_, manifest_, owners_, owner);
+  native::Index bucket = native::read_bucket(files(), folder_, manifest_, owners_, owner);
   records_ = std::move(bucket.records);
   owned_files_ = about([] { return "its index is damaged"; },
                        [&] { return native::table_of(std::move(bucket.files)); });
@@ -119,14 +162,10 @@ void Opening::open_data(std::vector<Reading>& readings) {
   if (format_ == Format::kDcp) fetch_locators(readings);
 }
 
-void Opening::fetch_file_table(const std::vector<Reading>& readings) {
-  std::set<std::uint64_t> wanted;
-  for (const Reading& reading : readings) {
-    for (const Reading::Read& read : reading.reads) wanted.insert(read.piece.file);
-  }
+native::FileTable Opening::look_up_files(const std::set<std::uint64_t>& ids) {
   std::vector<Address> addresses;
-  addresses.reserve(wanted.size());
-  for (const std::uint64_t id : wanted) {
+  addresses.reserve(ids.size());
+  for (const std::uint64_t id : ids) {
     addresses.push_back(router_.address_at(owners_.rank_for(route_hash(id)), {0, id}));
   }
   const auto find_row = [&](const Address& address) {
@@ -137,8 +176,26 @@ void Opening::fetch_file_table(const std::vector<Reading>& readings) {
   for (const auto& row : router_.look_up(addresses, find_row)) {
     if (row) table.emplace(row->id, *row);  // If not, the reader says so.
   }
+  return table;
+}
+
+void Opening::fetch_file_table(const std::vector<Reading>& readings) {
+  std::set<std::uint64_t> ids;
+  std::map<std::uint64_t, std::int64_t> elements;
+  for (const Reading& reading : readings) {
+    for (const Reading::Read& read : reading.reads) {
+      ids.insert(read.piece.file);
+      if (scattered_) elements[read.piece.file] += volume(read.piece.box.extent);
+    }
+  }
+  native::FileTable table = look_up_files(ids);
+  if (scattered_) {
+    std::vector<ScatteredStorage::Wanted> wanted;
+    for (const auto& [id, row] : table) wanted.push_back({native::StepFile::of(row), elements[id]});
+    scattered_->locate(wanted, router_, group_);
+  }
   reader_ =
-      workspace_->open_data(storage(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
+      workspace_->open_data(files(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
 }
 
 void Opening::fetch_locators(std::vector<Reading>& readings) {

@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "engine/load/scattered_storage.h"
 #include "engine/operation.h"
 #include "formats/checkpoint.h"
 #include "formats/native/catalog.h"
@@ -20,10 +22,27 @@ class Opening : public Operation {
   Opening(ProcessGroup& group, std::shared_ptr<Workspace> workspace, const Observer& observer)
       : Operation("load", group, std::move(workspace), observer) {}
 
+  /// Makes the call read `step` in place of what is at its path. Call it first.
+  void read_from(std::shared_ptr<ScatteredStep> step);
+
   /// A whole call. See share_inventory.
   Inventory take_inventory(const Path& path, const std::vector<Key>& claims);
 
+  /// A whole call, on a native checkpoint. The rows of those of the data files `ids` that it has.
+  native::FileTable describe_files(const Path& path, const std::set<std::uint64_t>& ids);
+
+  /// Collective, after the call has thrown `error`. See ScatteredStorage::pass_over.
+  bool pass_over(const Error& error);
+
  protected:
+  /// Collective. The first step of the call.
+  void begin(Call call);
+
+  /// The part of the pool that this rank's own reading may use.
+  Staging staging_to_read(Staging all) const;
+
+  void let_go() noexcept override;
+
   /// Collective. Throws kReplaced if the checkpoint is not `version`.
   void open(const std::optional<std::string>& version);
 
@@ -33,11 +52,13 @@ class Opening : public Operation {
 
   const Router router_{group_};
   Owners owners_ = {1, 0};
-  std::vector<Record> records_;  ///< If this rank is an owner.
+  std::vector<Record> records_;                  ///< If this rank is an owner.
+  std::unique_ptr<ScatteredStorage> scattered_;  ///< See `read_from`.
   std::unique_ptr<Reader> reader_;
 
  private:
   bool is_owner() const { return owners_.owner_at(rank_).has_value(); }
+  Storage& files() const { return scattered_ ? *scattered_ : storage(); }
   void expect(const std::string& version) const;
 
   /// Keeps this rank's share of the index of a foreign checkpoint, and notes its version.
@@ -46,6 +67,7 @@ class Opening : public Operation {
   // These are collective.
   void open_native();
   void open_dcp();
+  native::FileTable look_up_files(const std::set<std::uint64_t>& ids);
   void fetch_file_table(const std::vector<Reading>& readings);
   void fetch_locators(std::vector<Reading>& readings);
 

@@ -39,11 +39,13 @@ void check_tie(const Layout& layout, const Reading& reading, const Reading& twin
   const auto refuse = [&] { refuse_tie(twin.match.stored.key, reading.match.stored.key); };
   if (reading.match.stored.shape != twin.match.stored.shape) refuse();
 
-  // Half of the memory is for the pipeline, and a quarter for each of the two.
-  const std::int64_t quarter = std::ssize(staging.memory) / 4 / kAlignment * kAlignment;
-  std::byte* const first = &staging.memory[2 * quarter];
-  std::byte* const second = &staging.memory[3 * quarter];
-  staging = {staging.memory.first(2 * quarter), staging.threads};
+  // Each of the two gets a quarter of the memory, if the pipeline can spare that.
+  const std::int64_t size = std::ssize(staging.memory);
+  const std::int64_t quarter =
+      std::min(size / 4, size / 2 - kMaxBlockBytes) / kAlignment * kAlignment;
+  std::byte* const first = &staging.memory[size - 2 * quarter];
+  std::byte* const second = &staging.memory[size - quarter];
+  staging = {staging.memory.first(size - 2 * quarter), staging.threads};
   const DType dtype = layout.entries()[twin.match.local].dtype;
   for (const Part& target : twin.targets) {
     const Grid grid = slabs(dtype, target.box, quarter);

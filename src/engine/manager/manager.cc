@@ -17,8 +17,16 @@ Manager::Manager(Checkpointer& checkpointer, const Path& root, const ManagerOpti
           [&checkpointer]() -> Engine& { return checkpointer.engine(); }, root, options)) {}
 
 Manager::Manager(Manager&& other) noexcept = default;
-Manager& Manager::operator=(Manager&& other) noexcept = default;
-Manager::~Manager() = default;
+
+Manager& Manager::operator=(Manager&& other) noexcept {
+  Manager dropped(std::move(other));
+  impl_.swap(dropped.impl_);
+  return *this;
+}
+
+Manager::~Manager() {
+  if (impl_) impl_->close();
+}
 
 Report Manager::save(std::int64_t step, const State& state, const SaveOptions& options,
                      std::optional<double> metric) {
@@ -48,6 +56,10 @@ RestoreReport Manager::restore(State& state, const RestoreOptions& options) {
 SweepReport Manager::sweep() { return usable(impl_).sweep(); }
 
 bool Manager::save_requested() { return usable(impl_).save_requested(); }
+
+void Manager::upload_latest() { usable(impl_).upload_latest(); }
+
+Report Manager::wait_uploaded() { return usable(impl_).wait_uploaded(); }
 
 Path Manager::path_of(std::int64_t step) const { return usable(impl_).path_of(step); }
 

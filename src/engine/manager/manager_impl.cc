@@ -1,8 +1,10 @@
 #include "engine/manager/manager_impl.h"
 
 #include <array>
+#include <exception>
 
 #include "engine/manager/restoration.h"
+#include "engine/tiers/local_save.h"
 #include "formats/detect.h"
 #include "formats/native/sweep.h"
 #include "storage/paths.h"
@@ -40,6 +42,11 @@ ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
     fail(ErrorCode::kInvalidArgument, "keep_best means nothing while keep is 0, which keeps all");
   }
   if (options.incremental) retention_.baseline = std::make_shared<native::Baseline>();
+  if (!options.local.empty()) {
+    tiers_ = std::make_shared<Tiers>(root_, options, retention_);
+  } else if (options.copies != ManagerOptions().copies || options.upload_every != 1) {
+    fail(ErrorCode::kInvalidArgument, "copies and upload_every mean nothing without local");
+  }
   if (options.save_on_signals.empty()) return;
   signals_ = std::make_unique<SignalWatch>(options.save_on_signals);
   // Duplicating has no timeout, so the ranks first make sure that all have come.
@@ -48,28 +55,64 @@ ManagerImpl::ManagerImpl(std::function<Engine&()> engine, const Path& root,
 }
 
 template <typename Result>
-Result ManagerImpl::save_with(Result (Engine::*call)(const State&, const Path&, const SaveOptions&,
-                                                     const std::optional<native::Retention>&),
-                              std::int64_t step, const State& state, const SaveOptions& options,
-                              std::optional<double> metric) {
+Result ManagerImpl::save_with(Result (Engine::*run)(const std::shared_ptr<Save>&, const State&,
+                                                    const Path&, const std::optional<Error>&),
+                              Save::Mode mode, std::int64_t step, const State& state,
+                              const SaveOptions& options, std::optional<double> metric) {
+  Engine& engine = engine_();
   native::Retention retention = retention_;
   retention.step = step;
   retention.metric = metric;
-  return (engine_().*call)(state, path_of(step), options, retention);
+  if (!tiers_) {
+    const auto save = engine.start<Save>(options, mode, retention);
+    engine.detach(root_);
+    return (engine.*run)(save, state, path_of(step), {});
+  }
+  if (tiers_->needs_survey(engine, step))
+    tiers_->survey(engine, Tiers::Purpose::kSave, [&] { return survey_root(" to save there"); });
+  const std::optional<Error> refusal = tiers_->prepare_save(engine, step, options.overwrite);
+  return (engine.*run)(engine.start<LocalSave>(options, mode, retention, tiers_), state,
+                       path_of(step), refusal);
 }
 
 Report ManagerImpl::save(std::int64_t step, const State& state, const SaveOptions& options,
                          std::optional<double> metric) {
-  return save_with(&Engine::save, step, state, options, metric);
+  return save_with(&Engine::run_save, Save::Mode::kBlocking, step, state, options, metric);
 }
 
 Saving ManagerImpl::save_async(std::int64_t step, const State& state, const SaveOptions& options,
                                std::optional<double> metric) {
-  return save_with(&Engine::save_async, step, state, options, metric);
+  return save_with(&Engine::run_save_async, Save::Mode::kAsync, step, state, options, metric);
+}
+
+Tiers& ManagerImpl::attached_tiers() {
+  engine_().finish_all_saves();
+  if (engine_().attached(root_) != tiers_.get()) survey(" to upload them");
+  return *tiers_;
+}
+
+void ManagerImpl::upload_latest() {
+  if (tiers_) attached_tiers().upload_latest(engine_());
+}
+
+Report ManagerImpl::wait_uploaded() {
+  if (tiers_) return attached_tiers().wait_uploaded(engine_());
+  engine_().finish_all_saves();
+  return {};
+}
+
+void ManagerImpl::close() noexcept {
+  if (!tiers_) return;
+  if (process_.is_forked()) return abandon(std::move(tiers_));
+  error_from([&] {
+    engine_().finish_all_saves();
+    engine_().detach(root_, tiers_.get());
+  });
+  error_from([&] { tiers_->close(std::uncaught_exceptions() == 0, [] {}); });
 }
 
 std::vector<std::int64_t> ManagerImpl::steps() {
-  const native::Survey found = survey("");
+  const TierSurvey found = survey("");
   found.check_latest();
   std::vector<std::int64_t> numbers;
   for (const native::Step& step : found.steps) {
@@ -80,7 +123,7 @@ std::vector<std::int64_t> ManagerImpl::steps() {
 }
 
 std::map<std::int64_t, double> ManagerImpl::metrics() {
-  const native::Survey found = survey(" with their metrics");
+  const TierSurvey found = survey(" with their metrics");
   found.check_latest();
   return found.metrics(retention_.damaged);
 }
@@ -90,8 +133,18 @@ std::optional<std::int64_t> ManagerImpl::best() {
   return steps.empty() ? std::nullopt : std::optional(steps[0]);
 }
 
+TierSurvey ManagerImpl::survey(const std::string& purpose) {
+  if (tiers_) {
+    return tiers_->survey(engine_(), Tiers::Purpose::kRead,
+                          [&] { return survey_root(purpose + ", and the local ones"); });
+  }
+  TierSurvey found = {survey_root(purpose)};
+  engine_().detach(root_);
+  return found;
+}
+
 // The other ranks look only if the coordinator finds nothing, so a run with steps is listed once.
-native::Survey ManagerImpl::survey(const std::string& purpose) {
+native::Survey ManagerImpl::survey_root(const std::string& purpose) {
   const auto ask_coordinator = [&] {
     return wire::decode<native::Survey>(engine_().on_coordinator(
         "list the steps of", root_, purpose,
@@ -135,12 +188,13 @@ std::optional<std::string> ManagerImpl::find_other_checkpoint() {
       }));
 }
 
-void ManagerImpl::note_restore(std::vector<native::StepId> higher,
+void ManagerImpl::note_restore(std::optional<std::int64_t> step, std::vector<native::StepId> higher,
                                const std::vector<native::StepId>& damaged) {
   // The restore may have found its files damaged.
   if (retention_.baseline) retention_.baseline = std::make_shared<native::Baseline>();
-  retention_.abandons = std::move(higher);
+  retention_.abandons = higher;
   retention_.damaged.insert(retention_.damaged.end(), damaged.begin(), damaged.end());
+  if (tiers_) tiers_->note_restore(engine_(), step, std::move(higher), damaged);
 }
 
 RestoreReport ManagerImpl::restore(State& state, const RestoreOptions& options) {
@@ -158,10 +212,15 @@ RestoreReport ManagerImpl::restore(State& state, const RestoreOptions& options) 
 }
 
 SweepReport ManagerImpl::sweep() {
-  return wire::decode<native::Swept>(engine_().on_coordinator(
+  native::Swept swept = wire::decode<native::Swept>(engine_().on_coordinator(
       "sweep", root_, "", [](Storage& storage, const Path& root, Monitor& monitor) {
         return wire::encode(native::sweep_steps(storage, root, [&] { monitor.advance(); }));
       }));
+  if (tiers_) {
+    survey(" to sweep them");
+    tiers_->sweep(engine_(), swept);
+  }
+  return swept;
 }
 
 bool ManagerImpl::save_requested() {
@@ -171,6 +230,7 @@ bool ManagerImpl::save_requested() {
   std::array<std::uint64_t, 1> calm = {signals_->take() ? 0U : 1U};
   about([] { return "cannot ask the other ranks whether to save"; },
         [&] { signal_communicator_->minimum(calm, timeout); });
+  if (calm[0] == 0 && tiers_) tiers_->hurry();
   return calm[0] == 0;
 }
 

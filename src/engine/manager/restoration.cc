@@ -25,7 +25,8 @@ std::optional<std::int64_t> Restoration::next() {
     }
   } else if (std::ranges::count(found_.steps, *options_.step, &native::Step::number) == 0) {
     const native::Step* latest = found_.latest();
-    fail(ErrorCode::kNotFound, "{} has no step {}{}", quote(manager_.root()), *options_.step,
+    fail(ErrorCode::kNotFound, "{} has no step {}{}{}", quote(manager_.root()), *options_.step,
+         std::ranges::count(found_.lost, *options_.step) > 0 ? ", which was lost with a node" : "",
          latest == nullptr ? "" : fmt::format("; its latest is {}", latest->number));
   }
   const native::Step* chosen = choose();
@@ -35,6 +36,17 @@ std::optional<std::int64_t> Restoration::next() {
     give_up(make_error(ErrorCode::kCorrupt, "no step of {} can be restored: {}",
                        quote(manager_.root()),
                        reasons_.empty() ? "they were removed" : reasons_[0]));
+  }
+  report_.lost_steps.clear();
+  for (const std::int64_t lost : found_.lost) {
+    const bool is_new = report_.lost_steps.empty() || report_.lost_steps.back() != lost;
+    if (!options_.step && lost > report_.step && is_new) report_.lost_steps.push_back(lost);
+  }
+  if (!report_.step && !report_.lost_steps.empty()) {
+    fail(ErrorCode::kCorrupt,
+         "no step of {} can be restored: no node has some files of step {}, and none was uploaded; "
+         "bring the nodes back, or delete {} to start afresh",
+         quote(manager_.root()), report_.lost_steps.back(), quote(manager_.root() / kRunIdName));
   }
   return report_.step;
 }
@@ -70,6 +82,9 @@ RestoreReport Restoration::finish(LoadReport loaded) {
   std::vector<std::string>& warnings = report_.warnings;
   const std::size_t logged = warnings.size();
   warnings.insert(warnings.end(), reasons_.begin(), reasons_.end());
+  warnings.insert(warnings.end(), found_.warnings.begin(), found_.warnings.end());
+  for (const std::int64_t lost : report_.lost_steps)
+    warnings.push_back(fmt::format("step {} was lost: no node has some of its files", lost));
   if (!options_.step) warn_of_unusable();
   for (std::size_t i = logged; options_.load.observer.log && i < warnings.size(); ++i) {
     error_from([&] { options_.load.observer.log(LogLevel::kWarning, warnings[i]); });
@@ -85,7 +100,7 @@ void Restoration::note_history() {
     if (step.number > report_.step) higher.push_back(step.id);
     if (std::ranges::count(report_.damaged_steps, step.number) > 0) damaged.push_back(step.id);
   }
-  manager_.note_restore(std::move(higher), damaged);
+  manager_.note_restore(report_.step, std::move(higher), damaged);
 }
 
 void Restoration::give_up(const Error& error) const {

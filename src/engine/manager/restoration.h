@@ -37,7 +37,7 @@ class Restoration {
 
   ManagerImpl& manager_;
   const RestoreOptions options_;
-  native::Survey found_;
+  TierSurvey found_;
   std::string folder_;
   RestoreReport report_;
   std::vector<std::string> reasons_;   ///< Why steps were passed over.

@@ -25,6 +25,7 @@ class Workspace {
   ~Workspace() { release(); }
 
   Storage& storage() const { return *storage_; }
+  std::shared_ptr<Storage> shared_storage() const { return storage_; }
   const Devices& devices() const { return devices_; }
   Duration timeout() const { return options_.timeout; }
 

@@ -1,8 +1,5 @@
 #include "engine/save/background_save.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 namespace shardkeep {
 namespace {
 
@@ -18,13 +15,6 @@ class Stopwatch {
   Clock::duration& total_;
   Clock::time_point start_ = Clock::now();
 };
-
-/// This thread, and those that it starts, keep their share of the CPU but no longer push the
-/// trainer off its core whenever they wake.
-void stand_back() {
-  const sched_param priority = {};
-  ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &priority);
-}
 
 }  // namespace
 

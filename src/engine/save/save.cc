@@ -43,6 +43,7 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
 
   const Agreement agreement = group_.open(call);
   id_ = agreement.id;
+  choose_folder();
   use_plan(plans.given, agreement.unchanged, std::move(fingerprint));
   group_.attempt([&] {
     prepare_outgoing(state);
@@ -50,7 +51,7 @@ void Save::begin(const State& state, const Path& path, RankPlans& plans,
                                                     checksum(bytes_of(id_)));
     commit_ = std::make_unique<native::Commit>(storage(), folder_, id_, overwrite_);
     if (keep_others_) commit_->keep_others();
-    if (retention_) run_.emplace(storage(), parent_of(folder_), *retention_);
+    if (retention_ && shares_folder()) run_.emplace(storage(), parent_of(folder_), *retention_);
   });
   if (replicas_differ()) keep_own_copies(state, plans.separated);
   replica_check_.reset();
@@ -145,7 +146,7 @@ void Save::let_go() noexcept {
 }
 
 void Save::prepare() {
-  group_.run("making the folder", step(&Save::prepare_folder, is_coordinator()));
+  group_.run("making the folder", step(&Save::prepare_folder, leads_folder()));
   for (const std::string& warning : std::exchange(commit_warnings_, {})) recorder_.warn(warning);
   if (is_incremental()) leave_out_unchanged();
   if (lazy_) group_.run("sampling its tensors", step(&Save::sample_late_tensors));
@@ -193,7 +194,8 @@ void Save::confirm() {
   group_.run("writing the index", step(&Save::witness_and_index));
   collect_index_parts();
   if (retention_) metric_ = mean_metric(retention_->metric, router_);
-  group_.run("writing the manifest", step(&Save::stage_manifest, is_coordinator()));
+  complete_manifest();
+  group_.run("writing the manifest", step(&Save::stage_manifest, leads_folder()));
 }
 
 // Whether ranks are dealt to hosts in blocks or in turn, one of the two witnesses is on another
@@ -203,7 +205,7 @@ void Save::announce_files() {
   PacketMap<Sole<native::DataFile>> to_owner;
   for (const native::DataFile& file : own_files_) {
     for (const int witness : std::set{(rank_ + 1) % ranks_, (rank_ + ranks_ / 2) % ranks_}) {
-      to_witnesses.send(witness, file);
+      if (shares_folder()) to_witnesses.send(witness, file);
     }
     const int owner = plan_->owners.rank_for(route_hash(file.id));
     to_owner.post(router_.address_at(owner, {0, file.id}), {file});
@@ -225,7 +227,7 @@ void Save::collect_index_parts() {
   }
 }
 
-void Save::publish() { group_.run("committing", step(&Save::publish_manifest, is_coordinator())); }
+void Save::publish() { group_.run("committing", step(&Save::publish_manifest, leads_folder())); }
 
 bool Save::may_have_published(const Error& error) {
   return native::Commit::may_have_published(error);
@@ -259,7 +261,7 @@ void Save::undo() {
   let_go();
   group_.tidy("removing its files", step(&Save::remove_own_files, has_begun_writing_));
   group_.tidy("removing the folder",
-              step(&Save::remove_remains, is_coordinator() && !group_.has_straggler()));
+              step(&Save::remove_remains, leads_folder() && !group_.has_straggler()));
 }
 
 ViewReader Save::view_reader(Monitor& monitor) {
@@ -351,14 +353,15 @@ bool Save::has_file() const { return owner_ || !plan_->assignments.empty(); }
 
 void Save::await_file(const Awaited& file, Monitor& monitor) const {
   await_visible(storage(), file, std::min(workspace_->timeout() / 2, kLongestLag), [&] {
-    if (is_coordinator()) commit_->check_claim();
+    if (leads_folder()) commit_->check_claim();
     monitor.advance();
   });
 }
 
 void Save::witness_and_index(Monitor& monitor) {
   // A rank with no file would not otherwise look at the storage. The last rank is always an owner.
-  if (!has_file()) await_file({folder_ / native::data_name(id_, ranks_ - 1), ranks_ - 1}, monitor);
+  if (!has_file() && shares_folder())
+    await_file({folder_ / native::data_name(id_, ranks_ - 1), ranks_ - 1}, monitor);
   for (const native::DataFile& file : witnessed_files_) {
     await_file({folder_ / file.name_in(id_), static_cast<int>(file.id), file.length}, monitor);
   }

@@ -18,7 +18,7 @@
 namespace shardkeep {
 
 /// One rank's part in one save. docs/architecture.md describes the steps.
-class Save final : public Operation, private Transaction {
+class Save : public Operation, private Transaction {
  public:
   enum class Mode : std::uint8_t { kBlocking, kAsync };
 
@@ -49,17 +49,40 @@ class Save final : public Operation, private Transaction {
   bool capture_early() noexcept;
   void capture_rest() noexcept;
 
+ protected:
+  void prepare() override;
+  void write() override;
+  void collect() override;
+  bool may_have_published(const Error& error) override;
+  void undo() override;
+
+  /// Whether all ranks write into one folder. If not, each folder gets the manifest.
+  virtual bool shares_folder() const { return true; }
+
+  /// Whether this rank is the one that claims its folder and commits there.
+  virtual bool leads_folder() const { return is_coordinator(); }
+
+  /// May change the folder, once the save has its id.
+  virtual void choose_folder() {}
+
+  /// Collective. Comes between the index and the manifest, which only the coordinator has so far.
+  virtual void complete_manifest() {}
+
+  const bool overwrite_;
+  const bool keep_others_;
+  std::string id_;
+  std::optional<int> owner_;
+  std::vector<native::DataFile> own_files_;
+  native::IndexPart own_part_;
+  std::optional<double> metric_;  ///< Of the whole job, on the coordinator.
+  native::Manifest manifest_;
+
  private:
   void let_go() noexcept override;
   void capture(Capture::Part part) noexcept;
 
-  void prepare() override;
-  void write() override;
   void confirm() override;
   void publish() override;
-  void collect() override;
-  bool may_have_published(const Error& error) override;
-  void undo() override;
 
   // These are collective.
   void use_plan(std::shared_ptr<const RankPlan>& plan, bool unchanged, Bytes fingerprint);
@@ -99,8 +122,6 @@ class Save final : public Operation, private Transaction {
   void remove_own_files(Monitor& monitor);
   void remove_remains(Monitor& monitor);
 
-  const bool overwrite_;
-  const bool keep_others_;
   const bool compress_;
   const bool async_;
   const bool lazy_;
@@ -109,10 +130,8 @@ class Save final : public Operation, private Transaction {
   const std::optional<native::Retention> retention_;  ///< If this is a step of a run.
   const Router router_{group_};
   Coordinator coordinator_{group_, *this};
-  std::string id_;
   std::shared_ptr<const RankPlan> plan_;
-  std::optional<int> owner_;
-  std::unique_ptr<native::Commit> commit_;  ///< Only the coordinator uses it,
+  std::unique_ptr<native::Commit> commit_;  ///< Only a folder's leader uses it,
   std::optional<native::RunUpdate> run_;    ///< and this, which is for a step of a run.
 
   std::unique_ptr<ReplicaCheck> replica_check_;
@@ -125,12 +144,8 @@ class Save final : public Operation, private Transaction {
   bool has_begun_writing_ = false;
   bool has_linked_ = true;
   std::optional<Error> copy_refusal_;
-  std::vector<native::DataFile> own_files_;
   std::vector<native::DataFile> witnessed_files_;
   std::vector<native::DataFile> indexed_files_;
-  native::IndexPart own_part_;
-  std::optional<double> metric_;  ///< Of the whole job, on the coordinator.
-  native::Manifest manifest_;
   native::Leftovers leftovers_;
   std::vector<std::string> commit_warnings_;
 };

@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::size_t kSealBytes = sizeof(std::uint64_t);
 constexpr std::int64_t kMaxStepNameBytes = 255;
+constexpr std::int64_t kMaxSequence = std::int64_t{1} << 62;
 
 bool has_files_of_a_save(Storage& storage, const Path& folder) {
   return has_name(storage, folder,
@@ -45,11 +46,16 @@ Bytes encode_manifest(const Manifest& manifest) {
   for (const StepId& id : manifest.abandoned) {
     abandoned.push_back(fb::CreateStepIdDirect(builder, id.folder.c_str(), id.save_id.c_str()));
   }
+  flatbuffers::Offset<fb::TierInfo> tier;
+  if (const auto& info = manifest.tier) {
+    tier = fb::CreateTierInfo(builder, info->sequence, info->resumed_step, info->resumed_sequence,
+                              info->files, info->is_due);
+  }
   fb::FinishManifestBuffer(
       builder,
       fb::CreateManifestDirect(builder, kFormatVersion, nullptr, manifest.save_id.c_str(),
                                manifest.ranks, std::string(kRouting).c_str(), &parts, manifest.step,
-                               abandoned.empty() ? nullptr : &abandoned, manifest.metric));
+                               abandoned.empty() ? nullptr : &abandoned, manifest.metric, tier));
   Bytes bytes = finished_bytes(builder);
   seal(bytes);
   return bytes;
@@ -82,6 +88,11 @@ Manifest decode_manifest(ByteSpan bytes) {
     check_limit("bytes in the name of a step", id.folder()->size(), kMaxStepNameBytes);
     check_limit("bytes in the name of a step", id.save_id()->size(), kMaxStepNameBytes);
     manifest.abandoned.push_back({id.folder()->str(), id.save_id()->str()});
+  }
+  if (const fb::TierInfo* tier = stored.tier()) {
+    check_limit("as the sequence of a step", tier->sequence(), kMaxSequence);
+    manifest.tier = {tier->sequence(), tier->resumed_step(), tier->resumed_sequence(),
+                     tier->files(), tier->is_due()};
   }
   if (!is_save_id(manifest.save_id) || manifest.ranks < 1 || manifest.index.empty()) {
     fail(ErrorCode::kCorrupt, "it lacks a save id, ranks or an index");

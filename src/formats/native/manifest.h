@@ -28,8 +28,27 @@ struct StepId {
   std::string save_id;  ///< Empty if it is in another format, or too damaged to say.
 };
 
+/// See format/manifest.fbs.
+struct TierInfo {
+  static auto fields(auto& self) {
+    return std::tie(self.sequence, self.resumed_step, self.resumed_sequence, self.files,
+                    self.is_due);
+  }
+  bool operator==(const TierInfo&) const = default;
+
+  bool abandons(std::int64_t step, const TierInfo& other) const {
+    return step > resumed_step && other.sequence < resumed_sequence;
+  }
+
+  std::int64_t sequence = 0;
+  std::int64_t resumed_step = -1;
+  std::int64_t resumed_sequence = 0;
+  std::int64_t files = 0;
+  bool is_due = false;
+};
+
 struct Manifest {
-  /// Without `abandoned` and `metric`, which no load needs.
+  /// Without what no load needs.
   static auto fields(auto& self) {
     return std::tie(self.save_id, self.ranks, self.index, self.step);
   }
@@ -40,6 +59,7 @@ struct Manifest {
   std::optional<std::int64_t> step = {};  ///< If a Manager saved it.
   std::vector<StepId> abandoned = {};     ///< The steps that a rollback has left behind.
   std::optional<double> metric = {};      ///< Never NaN.
+  std::optional<TierInfo> tier = {};
 };
 
 Bytes encode_manifest(const Manifest& manifest);

@@ -101,6 +101,7 @@ void examine(Storage& storage, const Path& folder, Candidate& found) {
       step.id.save_id = manifest.save_id;
       step.is_managed = may_be_managed && manifest.step == step.number;
       step.metric = manifest.metric;
+      if (step.is_managed) step.tier = manifest.tier;
       found.abandons = std::move(manifest.abandoned);
       return;
     }

@@ -18,7 +18,7 @@ namespace shardkeep::native {
 struct Step {
   static auto fields(auto& self) {
     return std::tie(self.number, self.id, self.is_native, self.is_managed, self.is_abandoned,
-                    self.fault_code, self.fault, self.metric);
+                    self.fault_code, self.fault, self.metric, self.tier);
   }
   bool operator==(const Step&) const = default;
 
@@ -31,6 +31,7 @@ struct Step {
   std::optional<ErrorCode> fault_code = {};  ///< If its manifest cannot be read,
   std::string fault = {};                    ///< and why.
   std::optional<double> metric = {};
+  std::optional<TierInfo> tier = {};  ///< Only if it is managed.
 };
 
 struct Survey {

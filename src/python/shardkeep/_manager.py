@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import pathlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,9 +26,10 @@ from shardkeep._runtime._reports import (
     Report,
     RestoreReport,
     SweepReport,
+    logger,
     with_dotted_keys,
 )
-from shardkeep._runtime._saving import Saving
+from shardkeep._runtime._saving import Saving, close_at_exit
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,6 +74,15 @@ class Manager:
             what makes up under a 64th of a save. Up to half of a file that is taken over may be
             out of date, and take up room. The tensors are compared before the call returns, even
             in a lazy save. In a bucket, leave the last step where it is until the save has ended.
+        local: A folder on each node's own disk or tmpfs. Steps are then committed there, and only
+            some go on to `root`, in the background. Ranks that see the same folder count as one
+            node. The nodes keep the last two steps, or one if `keep` is 1, and those that wait for
+            an upload. So each needs room for at least three times `copies` times its own share.
+        copies: On how many nodes each file is kept, as far as the job has so many.
+        upload_every: The first step at or past each multiple of this goes on to `root`. So do
+            those that `keep_every` or `keep_best` keep, the first after a rollback or a signal, and
+            the last when the process ends without an exception. If more than `keep` are waiting,
+            or a node runs short of room, the oldest are left out with a warning.
         save_on_signals: Signals, such as SIGTERM, that make `save_requested` true instead of
             ending the process.
         checkpointer: Give one to choose the group, the pool or the timeout.
@@ -89,6 +100,9 @@ class Manager:
         keep_best: int = 0,
         best: Best = "min",
         incremental: bool = False,
+        local: PathLike | None = None,
+        copies: int = 2,
+        upload_every: int = 1,
         save_on_signals: Iterable[int] = (),
         checkpointer: Checkpointer | None = None,
     ) -> None:
@@ -100,7 +114,12 @@ class Manager:
             signals = [int(signal) for signal in save_on_signals]
             order = number_of("best", best, Best)
             retention = (keep or 0, keep_every or 0, signals, keep_best or 0, order)
-            self._impl = _core.Manager(calls.session, root, *retention, bool(incremental))
+            if local is not None and not os.fspath(local):
+                raise Error(_core.ErrorCode.INVALID_ARGUMENT, "local is empty; None means no tier")
+            tiers = (local, operator.index(copies), operator.index(upload_every))
+            self._impl = _core.Manager(calls.session, root, *retention, bool(incremental), *tiers)
+        if local is not None:
+            close_at_exit(self._impl.tiers())
 
     def save(
         self,
@@ -209,6 +228,28 @@ class Manager:
         with self._checkpointer._calls.turn(waits=False):
             return self._impl.save_requested()
 
+    def upload_latest(self) -> None:
+        """Sends the latest step on to the root too, if it is only local. It does not wait."""
+        with self._checkpointer._calls.turn():
+            self._impl.upload_latest()
+
+    def wait_uploaded(self) -> Report:
+        """Returns once the steps that are on their way are in the root.
+
+        The report has only warnings and removed steps.
+
+        Raises:
+            Error: If one cannot be sent. It stays on the nodes, and is tried again later.
+        """
+        with self._checkpointer._calls.turn():
+            report = Report(**self._impl.wait_uploaded())
+        for warning in report.warnings:
+            logger.warning("%s", warning)
+        return report
+
     def path_of(self, step: int) -> pathlib.Path:
-        """The folder of `step`, whether or not it has been saved."""
+        """The folder of `step` in the root, whether or not it has been saved.
+
+        The Manager's Checkpointer can load it even if the step is only local.
+        """
         return self._impl.path_of(step)

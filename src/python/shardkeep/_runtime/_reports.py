@@ -63,10 +63,12 @@ class RestoreReport(LoadReport):
     Attributes:
         step: The step that was loaded, or None if the run has no step yet.
         damaged_steps: The steps that were passed over. The warnings say why.
+        lost_steps: Later steps, of which the nodes have lost a part.
     """
 
     step: int | None
     damaged_steps: list[int]
+    lost_steps: list[int]
 
 
 @dataclass(frozen=True)

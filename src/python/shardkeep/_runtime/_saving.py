@@ -99,6 +99,20 @@ def finish(saving: Saving) -> None:
         saving.done()
 
 
+def close_at_exit(tiers: _core.Tiers) -> None:
+    """Uploads the last step when the process ends, after any save. A rank that is failing does not,
+    since the others would leave it waiting."""
+
+    def close() -> None:
+        raised = sys.exc_info()[1]  # In a worker of multiprocessing.
+        is_failing = raised is not None and not (isinstance(raised, SystemExit) and not raised.code)
+        has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        tiers.close(not is_failing and not has_failed)
+
+    multiprocessing.util.Finalize(None, close, exitpriority=-1)
+    _watch_the_exit(os.getpid())
+
+
 @functools.cache
 def _watch_the_exit(process: int) -> None:
     """A worker of multiprocessing ends without the handler by which the engine fails an exit."""
