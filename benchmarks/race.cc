@@ -12,12 +12,12 @@
 namespace shardkeep::bench {
 
 void race(const Run& run, const char* title, const std::vector<Contender>& contenders,
-          const std::function<void()>& before_each) {
+          const std::function<void()>& before_each, int rounds) {
   std::vector<std::vector<double>> times(contenders.size());
   std::vector<std::size_t> order(contenders.size());
   std::iota(order.begin(), order.end(), 0);
   std::mt19937 random(contenders.size());  // The same on all ranks.
-  for (int round = 0; round <= kRounds; ++round) {
+  for (int round = 0; round <= rounds; ++round) {
     std::ranges::shuffle(order, random);
     for (const std::size_t i : order) {
       if (run.rank == 0) before_each();
@@ -34,10 +34,10 @@ void race(const Run& run, const char* title, const std::vector<Contender>& conte
   double limit = std::numeric_limits<double>::infinity();
   for (std::size_t i = 0; i < contenders.size(); ++i) {
     std::ranges::sort(times[i]);
-    if (contenders[i].name.starts_with("plain")) limit = std::min(limit, times[i][kRounds / 2]);
+    if (contenders[i].name.starts_with("plain")) limit = std::min(limit, times[i][rounds / 2]);
   }
   for (std::size_t i = 0; i < contenders.size(); ++i) {
-    const double median = times[i][kRounds / 2];
+    const double median = times[i][rounds / 2];
     fmt::print("{:<13} {:<24} {:7.1f} ms ({:.1f} to {:.1f})  {:.2f}x the limit\n", title,
                contenders[i].name, median, times[i].front(), times[i].back(), median / limit);
   }

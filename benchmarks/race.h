@@ -21,7 +21,7 @@ struct Contender {
 /// ratios to the best whose name starts with "plain". Rank 0 calls `before_each`.
 void race(
     const Run& run, const char* title, const std::vector<Contender>& contenders,
-    const std::function<void()>& before_each = [] {});
+    const std::function<void()>& before_each = [] {}, int rounds = kRounds);
 
 /// Empties the run's folder, and waits for the disk.
 void clear(const Run& run);

@@ -73,9 +73,11 @@ void measure(const Run& run) {
   busy.wait_uploaded();
   root.is_slow = true;
 
-  race(run, "time to a step that survives a node",
-       {{"plain save to the root", [&] { direct.save(++step, state); }},
-        {"tiered save", [&] { quiet.save(++step, state); }}});
+  race(
+      run, "time to a step that survives a node",
+      {{"plain save to the root", [&] { direct.save(++step, state); }},
+       {"tiered save", [&] { quiet.save(++step, state); }}},
+      [] {}, 3);
 
   quiet.upload_latest();
   quiet.wait_uploaded();

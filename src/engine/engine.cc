@@ -89,9 +89,12 @@ LoadReport Engine::load(State& state, const Path& path, const LoadOptions& optio
 }
 
 void Engine::attach(const Path& root, std::shared_ptr<ScatteredRun> run) {
-  std::shared_ptr<ScatteredRun>& place = runs_[one_spelling(root)];
-  if (place && place != run) place->give_way();
-  place = std::move(run);
+  runs_[one_spelling(root)] = std::move(run);
+}
+
+void Engine::take_charge(const Path& root, const std::shared_ptr<ScatteredRun>& run) {
+  const auto last = std::exchange(in_charge_[one_spelling(root)], run).lock();
+  if (last && last != run) last->give_way();
 }
 
 ScatteredRun* Engine::attached(const Path& root) const {

@@ -69,6 +69,9 @@ class Engine {
   /// Ends that for `run`, or for any.
   void detach(const Path& root, const ScatteredRun* run = nullptr);
 
+  /// Tells the run that last made this call for `root` to give way, unless that is `run`.
+  void take_charge(const Path& root, const std::shared_ptr<ScatteredRun>& run);
+
   /// See Opening::describe_files.
   native::FileTable describe_files(const std::shared_ptr<ScatteredStep>& step, const Path& path,
                                    const std::set<std::uint64_t>& ids);
@@ -129,6 +132,7 @@ class Engine {
   ProcessGroup group_;
   RankPlans plans_;
   std::map<Path, std::shared_ptr<ScatteredRun>> runs_;  ///< By their roots.
+  std::map<Path, std::weak_ptr<ScatteredRun>> in_charge_;
   int times_resumed_ = 0;
   std::shared_ptr<BackgroundSave> background_;
   std::optional<UnreportedFailure> failure_;  ///< Of the last background save.

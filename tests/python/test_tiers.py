@@ -40,7 +40,7 @@ def manager_of(base, nodes, **options):
 def restore(manager, axis=0):
     state = state_of(0, axis)
     step = manager.restore(state)
-    assert torch.equal(state["w"].data, state_of(step or 0, axis)["w"].data)
+    assert torch.equal(state["w"].tensor, state_of(step or 0, axis)["w"].tensor)
     assert state["step"] == (step or 0)
     return step
 
@@ -73,7 +73,8 @@ def save_and_exit(base):
     manager = manager_of(base, [0, 1, 2])
     for step in 1, 2:
         manager.save_async(step, state_of(step))
-    assert shardkeep.load(state := state_of(0, 1), manager.path_of(1)).bytes and state["step"] == 1
+    assert shardkeep.load(state := state_of(0, 1), manager.path_of(1)).bytes
+    assert state["step"] == 1
     dist.destroy_process_group()
 
 
@@ -142,7 +143,8 @@ def test_a_node_that_is_killed_at_any_moment_costs_no_committed_step(tmp_path):
             (step, *map(tuple, rest))
             for step, *rest in on_ranks(3, resume_and_crash, tmp_path, [0, 1, 2], 0)
         }
-        assert max(committed) <= step <= max(committed) + 1 and not lost
+        assert max(committed) <= step <= max(committed) + 1
+        assert not lost
         for uploaded in shardkeep.Manager(tmp_path / "root").steps():
             assert torch.equal(
                 shardkeep.read(tmp_path / f"root/step-{uploaded}")["w"], whole(uploaded)

@@ -104,8 +104,9 @@ TEST(TieredHistory, RandomJobsRestoreTheLastCommitOrElseNothingOlderThanTheLastU
           EXPECT_EQ(restored, model.latest);
         }
         EXPECT_TRUE(model.uploaded <= restored || model.uploaded % 100 < restored % 100);
-        int step = restored / 100;
-        if (rolls_back && step > 0) step = own.restore({.step = own.manager.steps()[0]}) / 100;
+        const bool goes_back = rolls_back && restored != kNothing;
+        const int start = goes_back ? own.restore({.step = own.manager.steps()[0]}) : restored;
+        int step = start / 100;
         count = 0;
         error_from([&] {
           for (int i = 0; i < saves; ++i) {
@@ -114,6 +115,7 @@ TEST(TieredHistory, RandomJobsRestoreTheLastCommitOrElseNothingOlderThanTheLastU
             own.manager.save_async(step, version(number, job.rank, job.size).state).wait();
             model.latest = number;
             model.nodes_lost = 0;
+            if (goes_back) model.uploaded = std::min(model.uploaded, start);
           }
           if (!uploads) return;
           own.manager.upload_latest();

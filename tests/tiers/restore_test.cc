@@ -214,8 +214,45 @@ TEST(TieredRestore, ARootThatIsOutOfReachIsReportedAndKeepsItsLaterSteps) {
     is_down = false;
     job.manager.upload_latest();
     job.manager.wait_uploaded();
+    job.save(20, 99);
+    EXPECT_TRUE(
+        fails([&] { job.manager.wait_uploaded(); }, ErrorCode::kAlreadyExists, {"step-20"}));
   });
   EXPECT_EQ(steps_in(cluster.root()), (Steps{10, 12, 20}));
+  EXPECT_EQ(cluster.restore({7}), 20);
+}
+
+TEST(TieredRestore, AnOverwriteThatIsLostLeavesTheStepInTheRoot) {
+  Cluster cluster;
+  cluster.options = {.keep = 1};
+  save_steps(cluster, {0, 1, 2, 3}, {5});
+  cluster.hook = [&](std::string_view operation, const Path& path, std::int64_t /*bytes*/) {
+    if (operation == "create_locked" && path.native().starts_with(cluster.root().native()))
+      fail(ErrorCode::kStorage, "the server is down");
+  };
+  cluster.run({0, 1, 2, 3}, [](TieredRank& job) { job.save(5, 55, {.overwrite = true}); });
+  EXPECT_EQ(cluster.restore({0, 1, 2, 3}), 55);
+  EXPECT_EQ(cluster.restore({0, 2}), 5);
+}
+
+TEST(TieredRestore, AJobKeepsItsRunWhileTheRootIsNotMounted) {
+  const Cluster cluster;
+  cluster.run({0}, [&](TieredRank& job) {
+    job.save(1);
+    fs::rename(cluster.root(), cluster.base / "elsewhere");
+    fs::create_directory(cluster.root());
+    EXPECT_EQ(job.manager.steps(), Steps{1});
+    job.save(2);
+    job.manager.upload_latest();
+    EXPECT_TRUE(fails([&] { job.manager.wait_uploaded(); }, ErrorCode::kStorage, {"not mounted"}));
+    fs::rename(cluster.base / "elsewhere",
+               cluster.root());  // Only an empty folder can be replaced.
+  });
+  cluster.run({5}, [](TieredRank& job) {
+    EXPECT_EQ(job.restore(), kNothing);
+    EXPECT_TRUE(warns(job.restored, {"any that it saved were lost"}));
+  });
+  EXPECT_EQ(cluster.restore({0}), 2);
 }
 
 TEST(TieredRestore, ANodeWhoseDiskHasFailedIsPassedOver) {

@@ -144,6 +144,53 @@ TEST(TieredJob, TheLastUploadFailsTheProcessUnlessAnExceptionHasEndedTheJob) {
   });
 }
 
+TEST(TieredJob, ARankThatMissesTheLastUploadHoldsUpNoOtherForEver) {
+  const Path base = new_shared_path();
+  on_ranks(2, [&](Job& job) {
+    std::atomic<bool> stumbles = false;
+    const Hook once = [&](std::string_view /*operation*/, const Path& path,
+                          std::int64_t /*bytes*/) {
+      if (is_named(path, "run-id") && stumbles.exchange(false))
+        fail(ErrorCode::kStorage, "try again");
+    };
+    TieredRank own(job.communicator, base, job.rank, {.upload_every = 9}, once,
+                   {.timeout = std::chrono::seconds(3)});
+    own.save(1);
+    ManagerImpl onlooker =
+        manager_of(own.engine, base / "root", {.local = base / fmt::format("node-{}", job.rank)});
+    EXPECT_EQ(onlooker.steps(), Steps{1});
+    stumbles = job.rank == 1;
+    own.manager.close();
+    EXPECT_FALSE(UnreportedFailure::print_all());
+    job.sum(0);
+    EXPECT_EQ(steps_in(base / "root"), Steps{1});
+  });
+}
+
+TEST(TieredJob, StepsThatHaveFilledANodeMakeRoomOnceTheyAreUploaded) {
+  const Path base = new_shared_path();
+  on_ranks(2, [&](Job& job) {
+    RootControl root;
+    const Hook small_disk = [&, of_root = root.hook(base / "root")](auto operation,
+                                                                    const Path& path, auto bytes) {
+      of_root(operation, path, bytes);
+      if (operation == "append" && !is_in(base / "root", path) &&
+          local_steps_of(base, job.rank) > 3)
+        fail(ErrorCode::kStorage, "No space left on device");
+    };
+    TieredRank own(job.communicator, base, job.rank, {.keep = 1, .keep_every = 1}, small_disk);
+    root.is_stalled = true;
+    for (const int step : {1, 2, 3}) own.save(step);
+    EXPECT_TRUE(job.all_fail([&] { own.save(4); }, ErrorCode::kStorage, {"No space left"}));
+    root.release();
+    const Backoff backoff(std::chrono::seconds(60));
+    while (error_from([&] { own.save(4); }) && job.sum(backoff.pause() ? 0 : 1) == 0) {
+    }
+    own.manager.wait_uploaded();
+    EXPECT_EQ(steps_in(base / "root"), (Steps{1, 2, 3, 4}));
+  });
+}
+
 TEST(TieredJob, TheBestStepsAndTheOneAfterASignalGoToTheRoot) {
   const Path base = new_shared_path();
   on_ranks(2, [&](Job& job) {
@@ -157,11 +204,12 @@ TEST(TieredJob, TheBestStepsAndTheOneAfterASignalGoToTheRoot) {
     own.manager.wait_uploaded();
     EXPECT_EQ(own.manager.steps(), (Steps{2, 5}));
     EXPECT_EQ(own.manager.best(), 2);
+    const Saving earlier = own.manager.save_async(6, version(6, job.rank, job.size).state);
     if (job.rank == 1) std::raise(SIGUSR1);
     EXPECT_TRUE(own.manager.save_requested());
-    own.save(6);
+    own.save(7);
     own.manager.wait_uploaded();
-    EXPECT_EQ(steps_in(base / "root"), (Steps{2, 6}));
+    EXPECT_EQ(steps_in(base / "root"), (Steps{2, 7}));
   });
 }
 

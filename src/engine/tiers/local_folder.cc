@@ -47,6 +47,12 @@ std::string create_run_id(Storage& storage, const Path& root) {
   return id;
 }
 
+void refuse_other_root(const Path& root) {
+  fail(ErrorCode::kStorage,
+       "{} does not have this run's id: it is not mounted here, or has been removed or replaced",
+       quote(root));
+}
+
 Path local_run_folder(const Path& local, const Path& root, const std::string& run_id) {
   return local / (prefix_of_runs(root) + run_id);
 }

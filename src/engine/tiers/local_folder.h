@@ -21,6 +21,9 @@ std::optional<std::string> read_run_id(Storage& storage, const Path& root);
 /// Gives `root` an id for good, unless another job is quicker, and returns the one that it has.
 std::string create_run_id(Storage& storage, const Path& root);
 
+/// For a root that no longer has the id that the job knows.
+[[noreturn]] void refuse_other_root(const Path& root);
+
 /// The folder in `local` for the steps of a run. A copy of a root has the same id but another path,
 /// and a root that is made anew has the same path but another id.
 Path local_run_folder(const Path& local, const Path& root, const std::string& run_id);

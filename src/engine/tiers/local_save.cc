@@ -64,12 +64,9 @@ void LocalSave::collect() {
   saved->overwrite = overwrite_;
   saved->keep_others = keep_others_;
 
-  Report news;
-  expired_ = tiers_->add(saved, peer_copies_->copies(), lacks_room_, group_, news);
+  Report news = tiers_->add(saved, peer_copies_->copies(), lacks_room_, group_);
   for (const std::string& warning : news.warnings) recorder_.warn(warning);
   recorder_.report.removed_steps = std::move(news.removed_steps);
-  if (!expired_.empty())
-    group_.run("removing old local steps", step(&LocalSave::remove_expired, node_.leads()));
 }
 
 // The manifests go first, or a crash would leave a step that seems to have been lost.
@@ -94,12 +91,6 @@ void LocalSave::clear_folder(Monitor& monitor) {
 void LocalSave::measure_room(Monitor& /*monitor*/) {
   const std::int64_t for_two_steps = 2 * held_bytes_ * node_.ranks;
   lacks_room_ = storage().free_bytes(folder_).value_or(for_two_steps) < for_two_steps;
-}
-
-void LocalSave::remove_expired(Monitor& monitor) {
-  SweepReport removed;
-  for (const SaveFolder& save : expired_)
-    remove_save(storage(), run_folder_, save, [&] { monitor.advance(); }, removed);
 }
 
 }  // namespace shardkeep

@@ -38,7 +38,6 @@ class LocalSave final : public Save {
   void clear_folder(Monitor& monitor);
   void measure_room(Monitor& monitor);
   void withdraw_manifest(Monitor& monitor);
-  void remove_expired(Monitor& monitor);
 
   const std::shared_ptr<Tiers> tiers_;  ///< Not for the work of a step.
   const Node node_;
@@ -50,7 +49,6 @@ class LocalSave final : public Save {
   bool may_have_manifest_ = false;
   std::int64_t held_bytes_ = 0;
   bool lacks_room_ = false;
-  std::vector<SaveFolder> expired_;
 };
 
 }  // namespace shardkeep

@@ -2,7 +2,9 @@
 
 #include <limits>
 #include <map>
+#include <set>
 
+#include "engine/engine.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
 
@@ -127,11 +129,44 @@ LocalSteps find_local_steps(ProcessGroup& group, const std::shared_ptr<Storage>&
   return steps;
 }
 
+void describe_files(Engine& engine, const std::shared_ptr<LocalStep>& step) {
+  if (step->is_described) return;
+  std::set<std::uint64_t> ids;
+  std::vector<native::StepFile> files;
+  for (const ScatteredStep::Copy& copy : step->held) {
+    if (!copy.file.is_index) ids.insert(copy.file.id);
+    files.push_back(copy.file);
+  }
+  const native::FileTable rows = engine.describe_files(step, step->root_folder, ids);
+  engine.communicate([&](ProcessGroup& group) {
+    const auto holders = find_holders(*step, files, Router(group));
+    group.attempt([&] {
+      for (std::size_t i = 0; i < files.size(); ++i) {
+        const std::uint64_t id = files[i].id;
+        const bool is_listed =
+            files[i].is_index ? id < step->manifest.index.size() : rows.contains(id);
+        if (!is_listed || holders[i].empty()) {
+          fail(ErrorCode::kCorrupt, "{} is damaged, or does not belong there",
+               quote(step->folder / files[i].name_in(step->manifest.save_id)));
+        }
+        step->held[i].file = files[i].is_index ? native::StepFile::of(id, step->manifest.index[id])
+                                               : native::StepFile::of(rows.at(id));
+        step->held[i].uploads = holders[i][route_hash(id) % holders[i].size()].rank == group.rank();
+      }
+    });
+  });
+  step->is_described = true;
+}
+
 void merge_tiers(native::Survey& survey, const Path& root, const LocalSteps& local) {
   std::vector<native::TierInfo> saves;
   for (const auto& step : local) {
     if (step->manifest.tier) saves.push_back(*step->manifest.tier);
-    survey.abandon(step->manifest.abandoned);
+    std::vector<native::StepId> abandoned = step->manifest.abandoned;
+    std::erase_if(abandoned, [&](const native::StepId& id) {  // What is lost replaces nothing.
+      return !step->has_all_files && id.folder == native::step_name(step->number);
+    });
+    survey.abandon(abandoned);
   }
   for (const native::Step& step : survey.steps) {
     if (step.tier) saves.push_back(*step.tier);

@@ -12,6 +12,8 @@
 
 namespace shardkeep {
 
+class Engine;
+
 /// A save that has been committed on some node. All ranks know the same of it, but for `held`.
 struct LocalStep : ScatteredStep {
   SaveFolder save() const { return {number, manifest.save_id}; }
@@ -37,6 +39,10 @@ using LocalSteps = std::vector<std::shared_ptr<LocalStep>>;
 LocalSteps find_local_steps(ProcessGroup& group, const std::shared_ptr<Storage>& storage,
                             const Path& run, const Node& node, const LocalSteps& known,
                             std::vector<std::string>& warnings);
+
+/// Collective. Learns from the index what each file must be like, and chooses a copy of it to
+/// upload.
+void describe_files(Engine& engine, const std::shared_ptr<LocalStep>& step);
 
 /// Adds `local` to the survey of `root`, with one step for each folder name. It says in `local`
 /// which of those are abandoned, current or uploaded.

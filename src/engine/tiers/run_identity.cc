@@ -22,12 +22,13 @@ std::vector<std::string> gather_local_runs(ProcessGroup& group,
 }  // namespace
 
 RunIdentity identify_run(ProcessGroup& group, const std::shared_ptr<Storage>& storage,
-                         const Path& root, const Path& local, bool creates,
-                         const std::optional<Error>& root_error) {
-  RunIdentity run = {"", gather_local_runs(group, storage, root, local), root_error};
+                         const Path& root, const Path& local, const RunIdentity& known,
+                         bool creates) {
+  RunIdentity run = {known.id, gather_local_runs(group, storage, root, local), known.root_error};
   const auto id = std::make_shared<std::string>();
-  const Task::Work read = [=, others = run.others](Monitor& /*monitor*/) {
+  const Task::Work read = [=, others = run.others, expected = known.id](Monitor& /*monitor*/) {
     *id = read_run_id(*storage, root).value_or("");
+    if (!expected.empty() && *id != expected) refuse_other_root(root);
     if (id->empty() && !others.empty() && !storage->status(root)) {
       fail(ErrorCode::kNotFound,
            "{} does not exist, but nodes have steps of a run there in {}; to resume, mount it or "
@@ -41,9 +42,14 @@ RunIdentity identify_run(ProcessGroup& group, const std::shared_ptr<Storage>& st
     run.root_error = error_from(
         [&] { group.run("reading the run's id", group.rank() == 0 ? read : Task::Work()); });
   }
-  if (run.root_error && (run.root_error->code() != ErrorCode::kStorage || run.others.size() != 1))
+  if (!run.root_error) {
+    run.id = group.broadcast(*id, 0);
+  } else if (run.root_error->code() != ErrorCode::kStorage ||
+             (run.id.empty() && run.others.size() != 1)) {
     group.refuse(*run.root_error);
-  run.id = run.root_error ? run.others[0] : group.broadcast(*id, 0);
+  } else if (run.id.empty()) {
+    run.id = run.others[0];
+  }
   std::erase(run.others, run.id);
   return run;
 }

@@ -12,15 +12,16 @@ namespace shardkeep {
 
 /// Which of the runs in the nodes' folders is that of a root. It is the same on all ranks.
 struct RunIdentity {
-  std::string id;                   ///< Empty if the run has none yet, and so no local step.
-  std::vector<std::string> others;  ///< Of earlier runs at the same path.
-  std::optional<Error> root_error;  ///< If the root is out of reach, so that `id` is a guess.
+  std::string id;                        ///< Empty if the run has none yet, and so no local step.
+  std::vector<std::string> others = {};  ///< Of earlier runs at the same path.
+  std::optional<Error> root_error = {};  ///< If the root is out of reach.
 };
 
-/// Collective. With `creates`, a run that has no id gets one. `root_error` is what a look at the
-/// root has thrown already. It throws where local steps may or may not be the run's.
+/// Collective. `known` has the id that the job has found before, if any, and what a look at the
+/// root has just thrown. With `creates`, a run that has no id gets one. It throws where local steps
+/// may or may not be the run's.
 RunIdentity identify_run(ProcessGroup& group, const std::shared_ptr<Storage>& storage,
-                         const Path& root, const Path& local, bool creates,
-                         const std::optional<Error>& root_error);
+                         const Path& root, const Path& local, const RunIdentity& known,
+                         bool creates);
 
 }  // namespace shardkeep

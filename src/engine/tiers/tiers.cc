@@ -51,72 +51,84 @@ TierSurvey Tiers::survey(Engine& engine, Purpose purpose,
   TierSurvey found;
   auto root_error = error_from([&] { static_cast<native::Survey&>(found) = survey_root(); });
   if (root_error && root_error->code() != ErrorCode::kStorage) throw Error(*root_error);
-  if (std::exchange(times_resumed_, engine.times_resumed()) != engine.times_resumed()) {
-    node_ = {};  // The ranks may have been cut off at different points.
-    steps_.clear();
+  const bool was_cut_off =
+      std::exchange(times_resumed_, engine.times_resumed()) != engine.times_resumed() && uploads_;
+  if (was_cut_off) {  // The ranks may have come to different points.
+    node_ = {};
     uploads_.reset();
+    latest_.reset();
   }
   engine.detach(root_, this);
   storage_ = engine.workspace().shared_storage();
-  const std::string action = fmt::format("find the local steps of {}", quote(normal_path(root_)));
-  const std::string earlier_run = run_id_;
-  engine.communicate(
-      {action, fmt::format(", with {} copies and uploads every {} steps", copies_, upload_every_)},
-      [&](ProcessGroup& group, const std::string& id) {
-        if (!node_.is_certain) {
-          node_ = find_node(group, storage_, local_, id, copies_);
-          steps_.clear();
-        }
-        if (purpose == Purpose::kSave) group.least(0, node_.error);
-        const RunIdentity run =
-            identify_run(group, storage_, root_, local_, purpose == Purpose::kSave, root_error);
-        root_error = run.root_error;
-        run_id_ = run.id;
-        other_runs_ = run.others;
-        run_folder_ = local_run_folder(local_, root_, run_id_);
-        steps_ = find_local_steps(group, storage_, run_folder_, node_, steps_, found.warnings);
-        if (run_id_ != earlier_run) uploads_.reset();
-        if (!uploads_ && !run_id_.empty()) {
-          uploads_ = std::make_unique<UploadQueue>(
-              UploadWorker::Job{storage_, root_, run_id_, id, group.rank(), group.size(),
-                                engine.workspace().timeout(), is_incremental_},
-              retention_);
-          latest_.reset();
-        }
-        merge_tiers(found, root_, steps_);
-        for (const native::Step& step : found.steps)
-          next_.sequence =
-              std::max(next_.sequence, step.tier.value_or(native::TierInfo()).sequence);
-        for (const auto& step : steps_)
-          next_.sequence =
-              std::max(next_.sequence, step->manifest.tier.value_or(native::TierInfo()).sequence);
-        // What a root that is out of reach may have must not be abandoned unseen.
-        surveyed_at_ =
-            group.broadcast(root_error ? next_.sequence + 1 : sequence_after(next_.sequence), 0);
-      });
+  const Call call = {
+      fmt::format("find the local steps of {}", quote(normal_path(root_))),
+      fmt::format(", with {} copies and uploads every {} steps", copies_, upload_every_)};
+  engine.communicate(call, [&](ProcessGroup& group, const std::string& id) {
+    root_error = survey_nodes(group, id, engine.workspace().timeout(), purpose, root_error, found);
+  });
   if (root_error && found.latest() == nullptr) throw Error(*root_error);
+  warn_of(found, root_error);
+  engine.attach(root_, shared_from_this());
+  found_ = found;
+  is_adopted_ = false;
+  if (was_cut_off) adopt(engine);
+  return found;
+}
 
+/// Returns why the root is out of reach, if it is.
+std::optional<Error> Tiers::survey_nodes(ProcessGroup& group, const std::string& call_id,
+                                         Duration timeout, Purpose purpose,
+                                         const std::optional<Error>& root_error,
+                                         TierSurvey& found) {
+  if (!node_.is_certain) {
+    node_ = find_node(group, storage_, local_, call_id, copies_);
+    steps_.clear();
+  }
+  if (purpose == Purpose::kSave) group.least(0, node_.error);
+  const RunIdentity run = identify_run(group, storage_, root_, local_, {run_id_, {}, root_error},
+                                       purpose == Purpose::kSave);
+  if (run.root_error) found = {};  // What it has may be another run's.
+  run_id_ = run.id;
+  other_runs_ = run.others;
+  run_folder_ = local_run_folder(local_, root_, run_id_);
+  if (!uploads_ && !run_id_.empty()) {
+    uploads_ = std::make_unique<UploadQueue>(
+        UploadWorker::Job{storage_, root_, run_id_, call_id, group.rank(), group.size(), timeout,
+                          is_incremental_},
+        retention_);
+  }
+  steps_ = find_local_steps(group, storage_, run_folder_, node_, steps_, found.warnings);
+  merge_tiers(found, root_, steps_);
+
+  const auto follow = [&](const std::optional<native::TierInfo>& tier) {
+    if (tier) next_.sequence = std::max(next_.sequence, tier->sequence);
+  };
+  for (const native::Step& step : found.steps) follow(step.tier);
   for (const auto& step : steps_) {
+    follow(step->manifest.tier);
     if (step->is_lost() && !step->is_abandoned) found.lost.push_back(step->number);
   }
+  // What a root that is out of reach may have must not be abandoned unseen.
+  surveyed_at_ =
+      group.broadcast(run.root_error ? next_.sequence + 1 : sequence_after(next_.sequence), 0);
+  return run.root_error;
+}
+
+void Tiers::warn_of(TierSurvey& found, const std::optional<Error>& root_error) const {
+  const native::Step* latest = found.latest();
   if (root_error) {
     found.warnings.push_back(fmt::format(
         "only the local steps are known, since the root is out of reach: {}", *root_error));
-  } else if (const native::Step* latest = found.latest();
-             steps_.empty() && latest && latest->tier) {
-    found.warnings.push_back(
-        fmt::format("no node has a step of this run in {}, so any after step {} were lost",
-                    quote(local_), latest->number));
-  }
-  if (!other_runs_.empty()) {
+  } else if (steps_.empty() && !run_id_.empty() && (latest == nullptr || latest->tier)) {
     found.warnings.push_back(fmt::format(
-        "{} has the steps of an earlier run at the path {}, which only take up room; sweep removes "
-        "them once this run has saved",
-        quote(local_run_folder(local_, root_, other_runs_[0])), quote(root_)));
+        "no node has a step of this run in {}, so any {} were lost", quote(local_),
+        latest == nullptr ? "that it saved" : fmt::format("after step {}", latest->number)));
   }
-  engine.attach(root_, shared_from_this());
-  is_adopted_ = false;
-  return found_ = found;
+  if (other_runs_.empty()) return;
+  found.warnings.push_back(fmt::format(
+      "{} has the steps of an earlier run at the path {}, which only take up room; sweep removes "
+      "them once this run has saved",
+      quote(local_run_folder(local_, root_, other_runs_[0])), quote(root_)));
 }
 
 void Tiers::note_restore(Engine& engine, std::optional<std::int64_t> step,
@@ -144,9 +156,14 @@ bool Tiers::is_damaged(const LocalStep& step) const {
   });
 }
 
+bool Tiers::is_good(const LocalStep& step) const {
+  return step.is_current && !step.is_abandoned && !is_damaged(step);
+}
+
 /// Goes on with the uploads that an earlier job did not finish.
 void Tiers::adopt(Engine& engine) {
   is_adopted_ = true;
+  engine.take_charge(root_, shared_from_this());
   best_.clear();
   last_due_ = 0;
   for (const native::Step& step : found_.steps) {
@@ -160,13 +177,13 @@ void Tiers::adopt(Engine& engine) {
   uploads_->note_damaged(retention_.damaged);
   latest_.reset();
   for (const auto& step : steps_) {
-    if (!step->is_current || step->is_abandoned || !step->root_id.empty() || is_damaged(*step))
-      continue;
+    if (!is_good(*step)) continue;
     const bool is_latest = step->number == found_.latest()->number;
-    if (!is_latest && !step->manifest.tier->is_due) continue;
-    if (const auto error = error_from([&] { describe(engine, step); })) {
+    if (is_latest && !step->root_id.empty()) latest_ = step;
+    if (!step->root_id.empty() || (!is_latest && !step->manifest.tier->is_due)) continue;
+    if (const auto error = error_from([&] { describe_files(engine, step); })) {
       if (!may_be_of_one_copy(*error)) throw Error(*error);
-      warnings_.push_back(fmt::format("step {} cannot be uploaded: {}", step->number, *error));
+      news_.warnings.push_back(fmt::format("step {} cannot be uploaded: {}", step->number, *error));
       continue;
     }
     if (is_latest) latest_ = step;
@@ -175,50 +192,34 @@ void Tiers::adopt(Engine& engine) {
   uploads_->start();
 }
 
-/// Learns what each file must be like, and chooses one copy of it to upload.
-void Tiers::describe(Engine& engine, const std::shared_ptr<LocalStep>& step) {
-  if (step->is_described) return;
-  std::set<std::uint64_t> ids;
-  std::vector<native::StepFile> files;
-  for (const ScatteredStep::Copy& copy : step->held) {
-    if (!copy.file.is_index) ids.insert(copy.file.id);
-    files.push_back(copy.file);
-  }
-  const native::FileTable rows = engine.describe_files(step, step->root_folder, ids);
-  engine.communicate([&](ProcessGroup& group) {
-    const auto holders = find_holders(*step, files, Router(group));
-    group.attempt([&] {
-      for (std::size_t i = 0; i < files.size(); ++i) {
-        const std::uint64_t id = files[i].id;
-        const bool is_listed =
-            files[i].is_index ? id < step->manifest.index.size() : rows.contains(id);
-        if (!is_listed || holders[i].empty()) {
-          fail(ErrorCode::kCorrupt, "{} is damaged, or does not belong there",
-               quote(step->folder / files[i].name_in(step->manifest.save_id)));
-        }
-        step->held[i].file = files[i].is_index ? native::StepFile::of(id, step->manifest.index[id])
-                                               : native::StepFile::of(rows.at(id));
-        step->held[i].uploads = holders[i][route_hash(id) % holders[i].size()].rank == group.rank();
-      }
-    });
-  });
-  step->is_described = true;
-}
-
 bool Tiers::needs_survey(Engine& engine, std::int64_t step) const {
   engine.finish_all_saves();
-  return engine.attached(root_) != this || !uploads_ || !node_.is_certain ||
-         step <= highest_saved_ ||
-         std::ranges::count(found_.steps, step, &native::Step::number) > 0;
+  const bool may_exist = std::ranges::any_of(found_.steps, [&](const native::Step& other) {
+    return other.number == step && !is_left_behind(other);
+  });
+  return may_exist || step <= highest_saved_ || engine.attached(root_) != this || !uploads_ ||
+         !node_.is_certain;
 }
 
 std::optional<Error> Tiers::prepare_save(Engine& engine, std::int64_t step, bool overwrite) {
   if (!is_adopted_) adopt(engine);
+  is_saving_ = true;
+  is_urgent_ |= std::exchange(is_hurried_, false);
+  if (!std::exchange(is_tidy_, false) && !steps_.empty()) {  // Perhaps for lack of room.
+    engine.communicate(
+        {fmt::format("make room in the local tier of {}", quote(normal_path(root_))), ""},
+        [&](ProcessGroup& group, const std::string& /*id*/) {
+          settle_uploads(group);
+          uploads_->start();
+          expire(group);
+        });
+  }
   replaced_.clear();
   for (const native::Step& other : found_.steps) {
     if (other.id.folder != native::step_name(step)) continue;
+    if (other.is_managed && is_left_behind(other)) continue;
     replaced_.push_back(other.id);
-    if (overwrite || (other.is_managed && is_left_behind(other))) continue;
+    if (overwrite) continue;
     return make_error(ErrorCode::kAlreadyExists,
                       "{} already holds a checkpoint; set overwrite to replace it",
                       quote(root_ / other.id.folder));
@@ -248,16 +249,16 @@ void Tiers::complete(native::Manifest& manifest, std::int64_t step, std::int64_t
   manifest.tier->files = files;
   manifest.tier->is_due =
       step % upload_every_ == 0 || step / upload_every_ > last_due_ / upload_every_ ||
-      is_needed(step, metrics) || is_rolled_back_ || is_hurried_ || !replaced_.empty();
+      is_needed(step, metrics) || is_rolled_back_ || is_urgent_ || !replaced_.empty();
   manifest.abandoned = replaced_;
   for (const native::Step& other : found_.steps) {
     if (is_left_behind(other)) manifest.abandoned.push_back(other.id);
   }
 }
 
-std::vector<SaveFolder> Tiers::add(const std::shared_ptr<LocalStep>& step,
-                                   std::shared_ptr<const EarlierCopies> copies, bool lacks_room,
-                                   ProcessGroup& group, Report& report) {
+Report Tiers::add(const std::shared_ptr<LocalStep>& step,
+                  std::shared_ptr<const EarlierCopies> copies, bool lacks_room,
+                  ProcessGroup& group) {
   const native::TierInfo& tier = *step->manifest.tier;
   step->root_folder = root_ / native::step_name(step->number);
   for (const auto& other : steps_) {
@@ -276,66 +277,78 @@ std::vector<SaveFolder> Tiers::add(const std::shared_ptr<LocalStep>& step,
   const std::vector best = native::best_steps(best_, retention_.best, retention_.keep_best);
   std::erase_if(best_, [&](const auto& row) { return std::ranges::count(best, row.first) == 0; });
 
-  report.warnings = std::exchange(warnings_, {});
   if (std::exchange(highest_saved_, std::max(highest_saved_, step->number)) < 0 &&
       node_.count < copies_) {
-    report.warnings.push_back(fmt::format(
+    news_.warnings.push_back(fmt::format(
         "copies is {}, but the ranks see only {} local folder{}; give each node its own, or set "
         "copies to {}",
         copies_, node_.count, node_.count == 1 ? "" : "s", node_.count));
   }
-  for (const native::Step& other : found_.steps) {
-    if (other.number <= step->number || is_left_behind(other)) continue;
-    report.warnings.push_back(fmt::format("step {} is below step {}, which is still the latest",
-                                          step->number, found_.latest()->number));
-    break;
+  const native::Step* latest = found_.latest();
+  if (latest != nullptr && latest->number > step->number && !is_left_behind(*latest)) {
+    news_.warnings.push_back(fmt::format("step {} is below step {}, which is still the latest",
+                                         step->number, latest->number));
   }
-  queue_upload(step, lacks_room, group, report);
-  return expire(step, report);
+  queue_upload(step, lacks_room, group);
+  expire(group);
+  is_tidy_ = true;
+  return take_news();
+}
+
+void Tiers::settle_uploads(ProcessGroup& group) {
+  for (const Error& failure : uploads_->settle(group, news_))
+    news_.warnings.emplace_back(failure.what());
 }
 
 // More steps than the root keeps need not wait for it, nor may they fill the nodes' folders.
 void Tiers::queue_upload(const std::shared_ptr<LocalStep>& step, bool lacks_room,
-                         ProcessGroup& group, Report& report) {
-  for (const Error& failure : uploads_->settle(group, report))
-    report.warnings.emplace_back(failure.what());
-  note_removed_from_root(report.removed_steps);
-  const bool is_pressed = group.least(is_hurried_.exchange(false) || lacks_room ? 0 : 1, {}) == 0;
+                         ProcessGroup& group) {
+  settle_uploads(group);
   if (step->manifest.tier->is_due) {
     uploads_->add(step);
     last_due_ = step->number;
   }
-  const std::size_t most = is_pressed ? 1 : retention_.keep > 0 ? retention_.keep : SIZE_MAX;
+  std::size_t most = retention_.keep > 0 ? retention_.keep : SIZE_MAX;
+  if (group.least(std::exchange(is_urgent_, false) || lacks_room ? 0 : 1, {}) == 0) most = 1;
   const auto is_spared = [&](std::int64_t number) { return is_needed(number, best_); };
   for (const std::int64_t skipped : uploads_->shorten(group, most, is_spared)) {
-    report.warnings.push_back(fmt::format(
+    news_.warnings.push_back(fmt::format(
         "step {} is not uploaded, since later ones are waiting; raise upload_every", skipped));
   }
   uploads_->start();
 }
 
-void Tiers::note_removed_from_root(const std::vector<std::int64_t>& steps) {
-  for (const auto& step : steps_) {
-    if (std::ranges::count(steps, step->number) > 0) step->root_id.clear();
-  }
-}
-
-std::vector<SaveFolder> Tiers::expire(const std::shared_ptr<LocalStep>& newest, Report& report) {
+/// Keeps the latest step, the one before it, those above it and those that are being sent.
+void Tiers::expire(ProcessGroup& group) {
+  if (!latest_) return;
   int room = (retention_.keep == 1 ? 1 : kMostLocalSteps) - 1;
   std::vector<SaveFolder> expired;
   for (std::size_t i = steps_.size(); i-- > 0;) {
     const std::shared_ptr<LocalStep> step = steps_[i];
-    if (step == newest || (step->number > newest->number && !step->is_abandoned)) continue;
-    const bool is_good = step->is_current && !step->is_abandoned && !is_damaged(*step);
-    if ((is_good && room-- > 0) || uploads_->has(step)) continue;
+    if (std::ranges::count(news_.removed_steps, step->number) > 0) step->root_id.clear();
+    if (step == latest_ || (step->number > latest_->number && !step->is_abandoned)) continue;
+    if ((is_good(*step) && room-- > 0) || uploads_->has(step)) continue;
     expired.push_back(step->save());
-    if (step->is_current && step->root_id.empty()) report.removed_steps.push_back(step->number);
+    if (step->is_current && step->root_id.empty()) news_.removed_steps.push_back(step->number);
     steps_.erase(steps_.begin() + static_cast<std::ptrdiff_t>(i));
   }
-  std::ranges::sort(report.removed_steps);
-  report.removed_steps.erase(std::ranges::unique(report.removed_steps).begin(),
-                             report.removed_steps.end());
-  return expired;
+  if (expired.empty()) return;
+  const Task::Work remove = [expired, storage = storage_, run = run_folder_](Monitor& monitor) {
+    SweepReport removed;
+    for (const SaveFolder& save : expired)
+      remove_save(*storage, run, save, [&] { monitor.advance(); }, removed);
+  };
+  const auto error = error_from(
+      [&] { group.run("removing old local steps", node_.leads() ? remove : Task::Work()); });
+  if (error && error->code() != ErrorCode::kStorage) throw Error(*error);
+  if (error) news_.warnings.push_back(fmt::format("old local steps were left: {}", *error));
+}
+
+Report Tiers::take_news() {
+  std::vector<std::int64_t>& steps = news_.removed_steps;
+  std::ranges::sort(steps);
+  steps.erase(std::ranges::unique(steps).begin(), steps.end());
+  return std::exchange(news_, {});
 }
 
 void Tiers::upload_latest(Engine& engine) {
@@ -349,14 +362,14 @@ void Tiers::upload_latest(Engine& engine) {
 Report Tiers::wait_uploaded(Engine& engine) {
   const Clock::time_point start = Clock::now();
   if (!is_adopted_) adopt(engine);
-  Report report;
   std::optional<Error> failure;
   engine.communicate({fmt::format("wait for the uploads to {}", quote(normal_path(root_))), ""},
                      [&](ProcessGroup& group, const std::string& /*id*/) {
-                       if (uploads_) failure = uploads_->finish(group, report);
+                       if (uploads_) failure = uploads_->finish(group, news_);
+                       if (uploads_ && is_saving_) expire(group);
                      });
-  note_removed_from_root(report.removed_steps);
   if (failure) throw Error(*failure);
+  Report report = take_news();
   report.blocked = Clock::now() - start;
   return report;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
@@ -53,12 +52,12 @@ class Tiers final : public ScatteredRun, public std::enable_shared_from_this<Tie
   /// Gives the coordinator's manifest what it needs beyond the index.
   void complete(native::Manifest& manifest, std::int64_t step, std::int64_t files) const;
 
-  /// Follows the commit of `step`. Returns the saves that the nodes need no longer keep.
-  std::vector<SaveFolder> add(const std::shared_ptr<LocalStep>& step,
-                              std::shared_ptr<const EarlierCopies> copies, bool lacks_room,
-                              ProcessGroup& group, Report& report);
+  /// Follows the commit of `step`: sends it on if it is due, and removes what the nodes need no
+  /// longer keep. Returns the warnings and the removed steps since the last call.
+  Report add(const std::shared_ptr<LocalStep>& step, std::shared_ptr<const EarlierCopies> copies,
+             bool lacks_room, ProcessGroup& group);
 
-  /// The next step goes to the root before any other that waits. Thread-safe.
+  /// The next step goes to the root before any other that waits. A save may be running.
   void hurry() { is_hurried_ = true; }
 
   void upload_latest(Engine& engine);
@@ -74,15 +73,19 @@ class Tiers final : public ScatteredRun, public std::enable_shared_from_this<Tie
   void give_way() override { latest_.reset(); }
 
  private:
+  std::optional<Error> survey_nodes(ProcessGroup& group, const std::string& call_id,
+                                    Duration timeout, Purpose purpose,
+                                    const std::optional<Error>& root_error, TierSurvey& found);
+  void warn_of(TierSurvey& found, const std::optional<Error>& root_error) const;
   void adopt(Engine& engine);
-  void describe(Engine& engine, const std::shared_ptr<LocalStep>& step);
   bool is_left_behind(const native::Step& step) const;
   bool is_damaged(const LocalStep& step) const;
+  bool is_good(const LocalStep& step) const;
   bool is_needed(std::int64_t step, const std::map<std::int64_t, double>& metrics) const;
-  void queue_upload(const std::shared_ptr<LocalStep>& step, bool lacks_room, ProcessGroup& group,
-                    Report& report);
-  std::vector<SaveFolder> expire(const std::shared_ptr<LocalStep>& newest, Report& report);
-  void note_removed_from_root(const std::vector<std::int64_t>& steps);
+  void settle_uploads(ProcessGroup& group);
+  void queue_upload(const std::shared_ptr<LocalStep>& step, bool lacks_room, ProcessGroup& group);
+  void expire(ProcessGroup& group);
+  Report take_news();
 
   const Path root_;
   const Path local_;
@@ -110,8 +113,11 @@ class Tiers final : public ScatteredRun, public std::enable_shared_from_this<Tie
   std::int64_t last_due_ = 0;
   std::map<std::int64_t, double> best_;  ///< The metrics of the steps that `keep_best` keeps.
   bool is_rolled_back_ = false;
-  std::atomic<bool> is_hurried_ = false;
-  std::vector<std::string> warnings_;  ///< For the next save.
+  bool is_hurried_ = false;  ///< Only the caller's thread uses it.
+  bool is_urgent_ = false;   ///< The same, once a save has taken it over.
+  bool is_saving_ = false;   ///< Whether the job has tried to. If not, it must remove nothing.
+  bool is_tidy_ = false;     ///< Whether its last save went through.
+  Report news_;
   std::shared_ptr<const EarlierCopies> earlier_copies_;
   std::unique_ptr<UploadQueue> uploads_;  ///< Null until the run has an id.
 };

@@ -25,7 +25,7 @@ UploadOutcome UploadWorker::run(const Upload& upload, Monitor& monitor) {
   tick_ = [&] {
     monitor.advance();
     if (upload.is_cancelled) fail(ErrorCode::kInterrupted, "it was called off");
-    markers_.show_life();
+    markers_.show_life(upload.number);
   };
   folder_ = job_.root / native::step_name(upload.retention.step);
   const Digest id = wire::digest(job_.id, upload.number);
@@ -59,10 +59,7 @@ void UploadWorker::confirm_root() {
   std::optional<std::string> run_id;
   while (!(run_id = read_run_id(storage_, job_.root)) && backoff.pause()) tick_();
   has_seen_root_ = true;
-  if (run_id == job_.run_id) return;
-  fail(ErrorCode::kStorage,
-       "{} does not have this run's id: it is not mounted here, or has been removed or replaced",
-       quote(job_.root));
+  if (run_id != job_.run_id) refuse_other_root(job_.root);
 }
 
 void UploadWorker::follow(const Upload& upload) {
@@ -143,7 +140,10 @@ bool UploadWorker::is_wanted(const Upload& upload, native::Retention& retention,
     if (is_rival && step.tier->sequence == own.sequence) outcome.root_id = step.id.save_id;
     if (is_rival ? step.tier->sequence >= own.sequence : step.tier->abandons(retention.step, own))
       return false;
-    if (is_rival || own.abandons(step.number, *step.tier)) retention.abandons.push_back(step.id);
+    const bool is_replaced =
+        is_rival &&
+        std::ranges::count(upload.manifest.abandoned, step.id.folder, &native::StepId::folder) > 0;
+    if (is_replaced || own.abandons(step.number, *step.tier)) retention.abandons.push_back(step.id);
   }
   return true;
 }

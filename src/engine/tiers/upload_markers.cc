@@ -9,7 +9,14 @@ namespace shardkeep {
 namespace {
 
 constexpr std::int64_t kUploadChildren = 32;
-constexpr std::int64_t kMaxFailureBytes = 1 << 20;
+constexpr std::int64_t kMaxMarkerBytes = 1 << 20;
+
+struct SignOfLife {
+  static auto fields(auto& self) { return std::tie(self.upload, self.count); }
+
+  int upload = 0;
+  std::int64_t count = 0;
+};
 
 struct UploadFailure {
   static auto fields(auto& self) { return std::tie(self.code, self.message, self.rank, self.file); }
@@ -51,7 +58,7 @@ bool UploadMarkers::await_announcement(int upload, const native::Tick& tick) {
     is_wanted = storage_->status(marker(upload, 0, "go")).has_value();
     return is_wanted || storage_->status(marker(upload, 0, "skip"));
   };
-  await(0, has_come, tick);
+  await(upload, 0, has_come, tick);
   return is_wanted;
 }
 
@@ -67,10 +74,10 @@ std::optional<Error> UploadMarkers::await_children(int upload, const native::Tic
       is_done = storage_->status(done).has_value();
       return is_done || storage_->status(failed);
     };
-    await(child, has_come, tick);
+    await(upload, child, has_come, tick);
     if (!is_done && !first) {
       const auto failure = wire::decode<UploadFailure>(
-          read_file(*storage_, marker(upload, child, "why"), kMaxFailureBytes));
+          read_file(*storage_, marker(upload, child, "why"), kMaxMarkerBytes));
       first = Error(failure.code, failure.message, {.rank = failure.rank, .file = failure.file});
     }
     if (is_done) remove_quietly(*storage_, {done});
@@ -87,19 +94,23 @@ void UploadMarkers::report(int upload, const std::optional<Error>& error) {
   storage_->create_marker(marker(upload, rank_, error ? "failed" : "done"));
 }
 
-void UploadMarkers::await(int rank, const std::function<bool()>& has_come,
+// A rank that has gone on to a later upload will not answer, and may be waiting for this one.
+void UploadMarkers::await(int upload, int rank, const std::function<bool()>& has_come,
                           const native::Tick& tick) {
   using std::chrono::milliseconds;
   const Clock::duration shortest = milliseconds(storage_->profile(folder_).is_remote ? 20 : 2);
   const Clock::duration longest = std::min<Clock::duration>(milliseconds(1000), timeout_ / 8);
   const Clock::time_point start = Clock::now();
   Clock::time_point last_life = start;
-  std::optional<std::chrono::system_clock::time_point> seen;
+  std::int64_t seen = 0;
   while (!has_come()) {
     tick();
     if (Clock::now() - last_life > timeout_) {
-      const auto life = storage_->status(life_of(rank)).value_or(FileStatus()).changed;
-      if (!life || std::exchange(seen, life) == life) {
+      SignOfLife life;
+      error_from([&] {
+        life = wire::decode<SignOfLife>(read_file(*storage_, life_of(rank), kMaxMarkerBytes));
+      });
+      if (life.upload > upload || life.count <= std::exchange(seen, life.count)) {
         if (has_come()) return;
         fail(ErrorCode::kTimeout, "rank {} has not been heard of in {} for {:g} s", rank,
              quote(folder_), seconds(timeout_));
@@ -111,7 +122,7 @@ void UploadMarkers::await(int rank, const std::function<bool()>& has_come,
 }
 
 // The marker is replaced in one step, so it is never missed.
-void UploadMarkers::show_life() {
+void UploadMarkers::show_life(int upload) {
   if (!busy_since_) busy_since_ = Clock::now();
   if (ranks_ == 1 || Clock::now() - *busy_since_ < timeout_ / 4) return;
   busy_since_ = Clock::now();
@@ -119,7 +130,9 @@ void UploadMarkers::show_life() {
   const Path draft = marker(0, rank_, "alive");
   error_from([&] {
     storage_->remove(draft);
-    storage_->create_marker(draft);
+    if (!storage_->status(parent_of(folder_))) return;
+    storage_->make_folders(folder_);
+    write_file(*storage_, draft, wire::encode(SignOfLife{upload, ++signs_of_life_}));
     storage_->move(draft, life_of(rank_), true);
   });
 }

@@ -37,7 +37,7 @@ class UploadMarkers {
   void report(int upload, const std::optional<Error>& error);
 
   /// Call it often. It does not throw.
-  void show_life();
+  void show_life(int upload);
 
   /// For a rank that has no more to do. It does not throw.
   void rest();
@@ -49,7 +49,7 @@ class UploadMarkers {
  private:
   Path marker(int upload, int rank, std::string_view kind) const;
   Path life_of(int rank) const;
-  void await(int rank, const std::function<bool()>& has_come, const native::Tick& tick);
+  void await(int upload, int rank, const std::function<bool()>& has_come, const native::Tick& tick);
 
   const std::shared_ptr<Storage> storage_;
   const Path folder_;
@@ -58,6 +58,7 @@ class UploadMarkers {
   const int ranks_;
   const Duration timeout_;
   std::optional<Clock::time_point> busy_since_;  ///< Or since it last showed life.
+  std::int64_t signs_of_life_ = 0;
   bool has_shown_life_ = false;
 };
 

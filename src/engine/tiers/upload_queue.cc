@@ -21,7 +21,7 @@ bool UploadQueue::has(const std::shared_ptr<LocalStep>& step) const {
 }
 
 void UploadQueue::add(const std::shared_ptr<LocalStep>& step) {
-  if (!has(step) && step->root_id.empty()) entries_.push_back({step});
+  if (step->is_described && step->root_id.empty() && !has(step)) entries_.push_back({step});
 }
 
 void UploadQueue::start() {

@@ -20,7 +20,7 @@ class UploadQueue {
 
   bool has(const std::shared_ptr<LocalStep>& step) const;
 
-  /// Adds a step that is described, unless it is there or in the root. It begins with `start`.
+  /// Adds a step, if it is described, unless it is there or in the root. It begins with `start`.
   void add(const std::shared_ptr<LocalStep>& step);
 
   /// Begins to send the new steps, and those that have failed.
