@@ -54,21 +54,32 @@ void measure(const Run& run) {
   ManagerImpl direct = manager("direct", "", 1);
   std::int64_t step = 0;
 
+  // With more ranks than cores some start late, so each contender ends when all ranks have.
+  const auto on_all = [](const std::function<void()>& work) {
+    return [work] {
+      work();
+      greatest(0);
+    };
+  };
   StagingPool copy;
   copy.reserve(std::ssize(workload.bytes()));
-  const Contender plain = {
-      "plain memcpy",
-      [&] { std::memcpy(copy.memory().data(), workload.bytes().data(), workload.bytes().size()); }};
+  const Contender plain = {"plain memcpy", on_all([&] {
+                             std::memcpy(copy.memory().data(), workload.bytes().data(),
+                                         workload.bytes().size());
+                           })};
   Saving saving;
   const auto wait = [&] { saving.wait(); };
+  const auto untiered = [&] {
+    saving = engine.save_async(state, run.folder / "one", {.overwrite = true});
+  };
   race(run, "stall",
        {plain,
-        {"save_async, no tiers",
-         [&] { saving = engine.save_async(state, run.folder / "one", {.overwrite = true}); }, wait},
-        {"tiered save_async", [&] { saving = quiet.save_async(++step, state); }, wait}});
+        {"save_async, no tiers", on_all(untiered), wait},
+        {"tiered save_async", on_all([&] { saving = quiet.save_async(++step, state); }), wait}});
   // The root takes far longer than a round, so some upload is always under way.
   race(run, "stall during an upload",
-       {plain, {"tiered save_async", [&] { saving = busy.save_async(++step, state); }, wait}});
+       {plain,
+        {"tiered save_async", on_all([&] { saving = busy.save_async(++step, state); }), wait}});
   root.is_slow = false;
   busy.wait_uploaded();
   root.is_slow = true;

@@ -68,6 +68,38 @@ def test_a_killed_run_resumes_exactly_and_on_other_ranks(tmp_path):
     assert on_ranks(3, resume_on_other_ranks, tmp_path) == [final] * 3
 
 
+def job_on_nodes(folder, nodes, **options):
+    local = str(folder / f"node-{nodes[dist.get_rank()]}")
+    return Job(CheckpointManager, folder, local=local, upload_every=4, **options)
+
+
+def train_on_nodes(folder):
+    job = job_on_nodes(folder, [0, 1])
+    assert not job.manager.load()
+    job.train(7).manager.maybe_wait_for_saving()
+    die()
+
+
+def resume_on_nodes(folder):
+    unbroken = Job(CheckpointManager, folder / "unbroken", load_only=True).train(10).snapshot()
+    job = job_on_nodes(folder, [1, 2], seed=1, last_save_in_hf=True).load()
+    assert job.step == 6
+    assert job.train(10).snapshot() == unbroken
+    job.train(11, ends=True).close()
+    assert job_on_nodes(folder, [3, 4], seed=1).load().snapshot() == unbroken
+
+
+def test_a_run_with_a_local_tier_resumes_exactly_after_losing_a_node(tmp_path):
+    until_killed(2, train_on_nodes, tmp_path)
+    assert not (tmp_path / "checkpoint/step-6").exists()
+    on_ranks(2, resume_on_nodes, tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint/step-*")) == [
+        "step-10",
+        "step-11",
+        "step-8",
+    ]
+
+
 def check_steps_of_dcp_load_and_rotate(folder):
     old = Job(stock.CheckpointManager, folder)
     old.loader.state_dict = lambda: {"dp_world_size": 2, f"dp_rank_{dist.get_rank()}": {"read": 2}}

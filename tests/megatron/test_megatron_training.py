@@ -1,5 +1,7 @@
 """A real GPTModel and distributed optimizer, through save_checkpoint and load_checkpoint."""
 
+import sys
+
 import pytest
 import torch.distributed as dist
 from megatron_on_cpu import MODEL, check, fill, forbid_object_collectives, make_trainer
@@ -136,3 +138,54 @@ def test_a_run_in_a_bucket_loads_in_another_layout(folder, tmp_path, monkeypatch
     on_ranks(1, load_and_delete, folder / "run")
     assert folder.names("run/iter_") == []
     assert list(tmp_path.iterdir()) == []
+
+
+def start_with_tier(flags, base, nodes):
+    import shardkeep.megatron
+
+    shardkeep.megatron.install(local=True, upload_every=8)
+    local = base / f"node-{nodes[dist.get_rank()]}"
+    flags += f" --save {base}/run --save-interval 100 --non-persistent-ckpt-type local"
+    trainer = start(f"{flags} --non-persistent-local-ckpt-dir {local}", True)
+    from nvidia_resiliency_ext.checkpointing.local.ckpt_managers import local_manager
+
+    manager = local_manager.LocalCheckpointManager(
+        str(local), repl_strategy=None
+    )  # As in pretrain.
+    sys.last_value = RuntimeError("so that the job ends as by a crash")
+    return trainer, {"checkpointing_context": {"local_checkpoint_manager": manager}}
+
+
+def save_locally(flags, base, nodes):
+    from megatron.training import async_utils, checkpointing
+
+    (model, optimizer, scheduler), context = start_with_tier(flags, base, nodes)
+    optimizer.step()
+    fill(model, optimizer)
+    for iteration in 5, 6, 7:
+        checkpointing.save_checkpoint(
+            iteration, model, optimizer, scheduler, 99, non_persistent_ckpt=iteration > 5, **context
+        )
+        async_utils.maybe_finalize_async_save(blocking=True)
+
+
+def load_locally(flags, base, nodes):
+    from megatron.training import checkpointing
+
+    (model, optimizer, scheduler), context = start_with_tier(flags, base, nodes)
+    from megatron.training.global_vars import get_run_config
+
+    get_run_config().checkpoint.load = str(base / "run")
+    loaded = checkpointing.load_checkpoint(
+        model, optimizer, scheduler, restore_training_state=True, **context
+    )
+    check(model, optimizer)
+    return loaded
+
+
+def test_local_checkpoints_survive_a_node_and_load_in_another_layout(tmp_path):
+    in_background = " --async-save --use-persistent-ckpt-worker"
+    on_ranks(4, save_locally, DENSE + layout(tp=2, pp=2) + in_background, tmp_path, [0, 1, 2, 3])
+    assert not list(tmp_path.glob("run/tiered/step-*"))
+    assert on_ranks(3, load_locally, DENSE, tmp_path, [3, 0, 2]) == [(7, 99)] * 3
+    assert on_ranks(2, load_locally, DENSE + layout(tp=2), tmp_path, [0, 2]) == [(5, 99)] * 2

@@ -13,9 +13,6 @@ constexpr std::int64_t kMostInMessages = 1 << 20;
 
 constexpr std::size_t kMostRanges = 256;
 
-/// A range of this length is worth a round of its own, in which it need not be copied.
-constexpr std::int64_t kLeastAlone = 2 << 20;
-
 }  // namespace
 
 struct PeerReads::Range {
@@ -35,7 +32,6 @@ struct PeerReads::Read {
   Range rest;
   std::byte* destination = nullptr;
   bool is_queued = true;
-  bool is_arriving = false;  ///< Straight at its destination, so it cannot be cancelled.
   std::optional<Error> error = {};
 };
 
@@ -65,7 +61,6 @@ class PeerReads::ReadFence final : public Fence {
   }
   ~ReadFence() override {
     const MutexLock lock(owner_.mutex_);
-    while (read_->is_arriving && !owner_.is_closed_) owner_.changed_.wait(owner_.mutex_);
     if (std::exchange(read_->is_queued, false)) owner_.queue_.remove(read_);
   }
 
@@ -171,25 +166,14 @@ void PeerReads::serve() {
   });
   const bool is_bulk = reply.kind == Reply::Kind::kBulk;
   if (is_bulk) from_ = asked.server;
-  const std::span received = is_bulk ? place_for(asked) : std::span<std::byte>();
+  const std::span received =
+      workspace_->staging(false).memory.subspan(slice_bytes_, is_bulk ? asked.bytes : 0);
   group_.transfer(to_, sent, from_, received);
   is_using_pool_ = false;
 
   refused_by_ = reply.kind == Reply::Kind::kParting ? asked.server : kNoPeer;
   if (refused_by_ != asked.server) deliver(asked, reply, is_bulk ? received : bytes_of(reply.text));
   last_round_ = Clock::now();
-}
-
-/// Only the pool may be the target of a transfer, since it can be given up if that fails.
-std::span<std::byte> PeerReads::place_for(const Question& asked) {
-  const std::span pool = workspace_->staging(false).memory;
-  Read& read = *asked.reads[0];
-  const MutexLock lock(mutex_);
-  read.is_arriving = asked.reads.size() == 1 && read.is_queued &&
-                     std::less_equal()(pool.data(), read.destination) &&
-                     std::less()(read.destination, std::to_address(pool.end()));
-  return {read.is_arriving ? read.destination : &pool[slice_bytes_],
-          static_cast<std::size_t>(asked.bytes)};
 }
 
 PeerReads::Question PeerReads::next_question() {
@@ -202,13 +186,10 @@ PeerReads::Question PeerReads::next_question() {
   for (const std::shared_ptr<Read>& read : queue_) {
     if (question.bytes == slice_bytes_ || question.ranges.size() == kMostRanges) break;
     if (read->server != question.server) continue;
-    const bool is_long = read->rest.length >= kLeastAlone;
-    if (is_long && !question.reads.empty()) continue;
     Range& range = question.ranges.emplace_back(read->rest);
     range.length = std::min(range.length, slice_bytes_ - question.bytes);
     question.bytes += range.length;
     question.reads.push_back(read);
-    if (is_long) break;
   }
   return question;
 }
@@ -293,8 +274,7 @@ void PeerReads::deliver(const Question& asked, const Reply& reply, ByteSpan byte
   for (std::size_t i = 0; reply.kind != Reply::Kind::kFailure && i < asked.reads.size(); ++i) {
     Read& read = *asked.reads[i];
     const std::int64_t length = asked.ranges[i].length;
-    if (!std::exchange(read.is_arriving, false) && read.is_queued)
-      copy_bytes(bytes.first(length), read.destination);
+    if (read.is_queued) copy_bytes(bytes.first(length), read.destination);
     bytes = bytes.subspan(length);
     read.destination += length;
     read.rest.offset += length;

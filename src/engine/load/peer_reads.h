@@ -48,7 +48,6 @@ class PeerReads final : public Service, public std::enable_shared_from_this<Peer
   struct Question;
 
   Question next_question();
-  std::span<std::byte> place_for(const Question& asked);
   std::vector<Message> answer(const std::vector<Message>& questions, ByteSpan& bulk);
   void read_for_peer(const std::vector<Range>& ranges, std::span<std::byte> room, Reply& reply);
   void deliver(const Question& asked, const Reply& reply, ByteSpan bytes);

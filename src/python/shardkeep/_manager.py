@@ -172,6 +172,8 @@ class Manager:
         If the run has no step yet, it returns None and leaves `state` as it is. With `fall_back`,
         a damaged step is passed over for the one before it. Once this Manager has gone on to save,
         the steps above the one that it restored are abandoned.
+
+        If `state` is None, it only chooses the step. Then load `path_of` that step yourself.
         """
         calls = self._checkpointer._calls
         with calls.turn():
@@ -179,7 +181,7 @@ class Manager:
             core_options = calls.agreed(describe("restore from", self._root), options.for_core)
             restoration = self._impl.restoration(step, bool(fall_back), core_options)
             loaded = _core.LoadReport()
-            while (step := restoration.next()) is not None:
+            while (step := restoration.next()) is not None and state is not None:
                 try:
                     loaded, _ = calls.load_once(planner_for(state), restoration.path(), options)
                     break
@@ -188,7 +190,7 @@ class Manager:
                         restoration.failed(error)
                     except Error as final:
                         raise final from error.__cause__
-            late = {} if step is None else calls.late_findings
+            late = {} if step is None or state is None else calls.late_findings
             self.last_restore = RestoreReport(**with_dotted_keys(restoration.finish(loaded), late))
             return step
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 import warnings
@@ -13,7 +14,7 @@ import torch
 from megatron.core.msc_utils import MultiStorageClientFeature, maybe_msc
 
 from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
-from shardkeep.megatron import _optimizer, _queries
+from shardkeep.megatron import _local, _optimizer, _queries
 from shardkeep.megatron._load import load
 from shardkeep.megatron._mapped import checking_arguments
 from shardkeep.megatron._queue import AsyncQueue
@@ -133,23 +134,26 @@ def _core_patches() -> list[_Patch]:
     ]
 
 
-def _may_reshard(config: Any) -> bool:
-    """Local checkpoints refuse it, and these models hide their parameters from it."""
+def _may_reshard(config: Any, has_tier: bool) -> bool:
+    """Megatron's own local checkpoints refuse it, and these models hide their parameters."""
     model = getattr(config.model, "transformer", None)
     sizes = [getattr(model, f"{kind}gtp_weight_remat_size", 1) for kind in ("", "expert_")]
     return not (
-        config.checkpoint.non_persistent_ckpt_type == "local"
+        (config.checkpoint.non_persistent_ckpt_type == "local" and not has_tier)
         or getattr(model, "moe_single_grouped_weight", False)
         or any(size not in (None, 1) for size in sizes)
     )
 
 
-def _reshardable(build: Any) -> Any:
+def _reshardable(build: Any, is_wanted: bool, has_tier: bool) -> Any:
     def build_metadata(*arguments: Any, **options: Any) -> Any:
         metadata = build(*arguments, **options)
         config = sys.modules[f"{_TRAINING}.global_vars"].get_run_config()
-        if metadata.get(_FORM) == "dp_reshardable" and _may_reshard(config):
+        if is_wanted and metadata.get(_FORM) == "dp_reshardable" and _may_reshard(config, has_tier):
             metadata[_FORM] = "fully_reshardable"
+        # Here this is the same but for a name, and Megatron allows it in a local checkpoint.
+        if _local.is_local.get() and metadata.get(_FORM) == "fully_reshardable":
+            metadata[_FORM] = "fully_sharded_model_space"
         return metadata
 
     return build_metadata
@@ -203,7 +207,7 @@ def _run_config_reader(prepare: Any) -> Any:
     return read_run_config
 
 
-def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
+def _training_patches(reshardable_optimizer: bool, has_tier: bool) -> list[_Patch]:
     try:
         importlib.import_module(f"{_TRAINING}.checkpointing")
     except ImportError as cause:
@@ -221,7 +225,7 @@ def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
 
     metadata = f"{_TRAINING}.checkpointing:_build_sharded_state_dict_metadata"
     return [
-        *([_patch(metadata, _reshardable)] if reshardable_optimizer else []),
+        _patch(metadata, lambda build: _reshardable(build, reshardable_optimizer, has_tier)),
         _patch(f"{_TRAINING}.checkpointing:_load_global_dist_base_checkpoint", checking_arguments),
         _patch(f"{_TRAINING}.checkpointing:get_checkpoint_name", _needing_msc),
         _patch(f"{_TRAINING}.checkpointing:get_checkpoint_tracker_filename", _needing_msc),
@@ -230,6 +234,19 @@ def _training_patches(reshardable_optimizer: bool) -> list[_Patch]:
         _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
         _instead(f"{background}:_get_async_calls_queue", get_queue),
         _instead(f"{background}:init_persistent_async_worker", lambda *_, **__: None),
+    ]
+
+
+def _tier_patches(copies: int, upload_every: int) -> list[_Patch]:
+    manager = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager"
+    state = "megatron.core.dist_checkpointing.tensor_aware_state_dict:MCoreTensorAwareStateDict"
+    ours = functools.partial(_local.LocalCheckpoints, copies=copies, upload_every=upload_every)
+    calls = f"{_TRAINING}.checkpointing"
+    return [
+        _instead(f"{manager}:LocalCheckpointManager", ours),
+        _instead(f"{state}.from_state_dict", _local.as_it_is),
+        _patch(f"{calls}:save_checkpoint", lambda call: _local.marking_local(call, False)),
+        _patch(f"{calls}:load_checkpoint", lambda call: _local.marking_local(call, True)),
     ]
 
 
@@ -249,7 +266,13 @@ def _swap(patch: _Patch, old: Any, new: Any) -> None:
 
 
 def install(
-    *, reshardable_optimizer: bool = True, compress: bool = False, timeout: Timeout = None
+    *,
+    reshardable_optimizer: bool = True,
+    compress: bool = False,
+    timeout: Timeout = None,
+    local: bool = False,
+    copies: int = 2,
+    upload_every: int = 1,
 ) -> None:
     """Makes `dist_checkpointing` and `megatron.training` save and load through Shardkeep.
 
@@ -259,6 +282,11 @@ def install(
         reshardable_optimizer: If false, the optimizer keeps the form that Megatron's flags choose.
         compress: Compress tensors without loss.
         timeout: How many seconds to wait for a rank that makes no progress. The default is 600.
+        local: Whether a `shardkeep.Manager` keeps the checkpoints of
+            `--non-persistent-ckpt-type local`. Its `local` is `--non-persistent-local-ckpt-dir`,
+            and its root is the folder "tiered" in `--save`, which keeps two steps.
+        copies: As for that Manager. It takes the place of `--replication`.
+        upload_every: As for that Manager, in iterations.
     """
     if _installed:
         return
@@ -267,7 +295,15 @@ def install(
     if version.split(".")[:2] != _TESTED.split("."):
         message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
         warnings.warn(message, stacklevel=2)
-    _installed.extend([*_core_patches(), *_training_patches(reshardable_optimizer)])
+    if not isinstance(local, bool):
+        reason = "local is True or False; give the folder with --non-persistent-local-ckpt-dir"
+        raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+    if not local and (copies, upload_every) != (2, 1):
+        raise Error(
+            ErrorCode.INVALID_ARGUMENT, "copies and upload_every mean nothing without local"
+        )
+    patches = [*_core_patches(), *_training_patches(reshardable_optimizer, local)]
+    _installed.extend([*patches, *(_tier_patches(copies, upload_every) if local else [])])
     settings.timeout, settings.compress = timeout, compress
     for patch in _installed:
         _swap(patch, patch.original, patch.ours)

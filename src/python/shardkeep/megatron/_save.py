@@ -115,33 +115,56 @@ def save(
     under way by then, and an AsyncQueue runs the request's finalizers when it has ended.
     """
 
+    def start(state: shardkeep.FlatState, **options: Any) -> Any:
+        checkpointer = shardkeep.default_checkpointer(timeout=settings.timeout)
+        call = checkpointer.save_async if async_sharded_save else checkpointer.save
+        return call(state, checkpoint_dir, **options)
+
+    compared = preprocess_common_before_consistancy_check or dict
+    return save_with(
+        start,
+        sharded_state_dict,
+        checkpoint_dir,
+        may_share=isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper),
+        is_async=async_sharded_save,
+        content_metadata=content_metadata,
+        compared=compared if validate_access_integrity else None,
+    )
+
+
+def save_with(
+    start: Callable[..., Any],
+    sharded_state_dict: Any,
+    folder: PathLike,
+    *,
+    may_share: bool,
+    is_async: bool,
+    content_metadata: dict[str, Any] | None = None,
+    compared: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`start` saves a state with options. `compared` gives what must be alike of a common state."""
+
     def collect() -> _Contents:
-        check_path(checkpoint_dir)
-        if async_sharded_save:
+        check_path(folder)
+        if is_async:
             _queue.request_class()
         return _Contents(sharded_state_dict, content_metadata, rank_in() == 0)
 
     def common_values() -> dict[str, Any]:
-        common = (preprocess_common_before_consistancy_check or dict)(contents.common)
+        common = (compared or dict)(contents.common)
         return {str(name): _as_value(str(name), item) for name, item in common.items()}
 
     with as_megatron_errors():
         checkpointer = shardkeep.default_checkpointer(timeout=settings.timeout)
-        action = describe("save", checkpoint_dir)
+        action = describe("save", folder)
         contents = checkpointer.agree(action, collect)
-        if validate_access_integrity:
+        if compared is not None:
             _warn_if_not_common(checkpointer, checkpointer.agree(action, common_values))
         # Copies would hide a gap among the main replicas. Without them the engine names it, and
         # compares what two ranks both claim.
-        shares = isinstance(sharded_strategy, fully_parallel.FullyParallelSaveStrategyWrapper)
-        shares = shares and checkpointer.sum(_imbalance(contents.main)) == 0
+        shares = may_share and checkpointer.sum(_imbalance(contents.main)) == 0
         state = checkpointer.agree(action, lambda: contents.as_state(shares))
-        start = checkpointer.save_async if async_sharded_save else checkpointer.save
         outcome = start(
-            state,
-            checkpoint_dir,
-            overwrite=True,
-            compress=settings.compress,
-            check_replicas=not shares,
+            state, overwrite=True, compress=settings.compress, check_replicas=not shares
         )
         return _queue.request_for(outcome) if isinstance(outcome, shardkeep.Saving) else None

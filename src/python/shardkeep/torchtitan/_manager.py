@@ -11,15 +11,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 import fsspec
+import torch
 import torch.distributed as dist
 from torchtitan.components import checkpointer as stock
 from torchtitan.tools import filesystem
 
-from shardkeep import Error, ErrorCode, FlatState, Saving, commit_time, default_checkpointer
+from shardkeep import (
+    Error,
+    ErrorCode,
+    FlatState,
+    Manager,
+    Saving,
+    commit_time,
+    default_checkpointer,
+)
 from shardkeep.torchtitan import _states
 from shardkeep.torchtitan._states import Flattened
 
 _logger = logging.getLogger("shardkeep")
+
 _CONFIGURATIONS = ("config.json", "generation_config.json")
 
 
@@ -70,6 +80,16 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         """With "first", a load on another number of ranks gives all of them the first rank's copy
         of what differed. With "own", that is an error, except for the model's buffers."""
 
+        local: str | None = None
+        """A folder on each node. A `shardkeep.Manager` with this local tier then keeps the steps,
+        and removes only its own. The last step waits until it is in `folder`."""
+
+        copies: int = 2
+        """As for that Manager."""
+
+        upload_every: int = 1
+        """As for that Manager."""
+
     folder: str
 
     def __init__(self, config: Config, **components: Any) -> None:
@@ -87,6 +107,38 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         super().__init__(dataclasses.replace(config, async_mode="disabled"), **components)
         if self.folder.startswith("s3:/"):  # fsspec takes a URL as it is spelt.
             self.folder = "s3://" + posixpath.normpath(self.folder[len("s3:") :].lstrip("/"))
+        self._run: Manager | None = None
+        self._has_saved = False
+        tier = {name: getattr(config, name) for name in ("local", "copies", "upload_every")}
+        if tier != {"local": None, "copies": 2, "upload_every": 1}:
+            self._run = Manager(self.folder, keep=self.keep_latest_k, **tier)
+
+    @torch.no_grad()
+    def load(self, step: int = -1) -> bool:
+        """As torchtitan's, which would look only into `folder`."""
+        chosen = None if self._run is None else self._choose_step(self._run, step)
+        if chosen is None or super()._is_resumable_checkpoint(self._create_checkpoint_id(chosen)):
+            return bool(super().load(step if chosen is None else chosen))
+        self.maybe_wait_for_saving()
+        states = self._states_to_load(chosen == 0)
+        self._load_ours(states, self._create_checkpoint_id(chosen))
+        if stock.EMA in self.states and stock.EMA not in states:
+            self.states[stock.EMA].load_state_dict({})
+        _logger.info("Loaded step %d.", chosen)
+        return True
+
+    def _choose_step(self, run: Manager, step: int) -> int | None:
+        """To a Manager an exported model is a step too, but no run can resume from that."""
+        _forget_listings(self.folder)
+        chosen = run.restore(None, None if step == -1 else step)
+        while step == -1 and chosen is not None and self._is_export(chosen):
+            earlier = [other for other in run.steps() if other < chosen]
+            chosen = run.restore(None, earlier[-1]) if earlier else None
+        return chosen
+
+    def _is_export(self, step: int) -> bool:
+        folder = self._create_checkpoint_id(step)
+        return bool(self._is_valid_checkpoint(folder)) and not self._is_resumable_checkpoint(folder)
 
     def dcp_save(
         self,
@@ -100,6 +152,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if to_hf:
             super().dcp_save(state_dict, checkpoint_id, async_mode, enable_garbage_collection, True)
             default_checkpointer().agree("export the model", lambda: self._configure(checkpoint_id))
+        elif self._run is not None and stock.OPTIMIZER in state_dict:
+            step = self._parse_step(posixpath.basename(checkpoint_id))
+            self._run.save(step, self._flatten(state_dict), overwrite=True)
+            self._has_saved = True
         else:
             default_checkpointer().save(self._flatten(state_dict), checkpoint_id, overwrite=True)
             if stock.OPTIMIZER in state_dict:
@@ -118,7 +174,11 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         if last_step or self._mode == "disabled":
-            return bool(super()._save(curr_step, last_step))
+            is_saved = bool(super()._save(curr_step, last_step))
+            if last_step and self._run is not None and self._has_saved:
+                self._run.upload_latest()
+                self._run.wait_uploaded()
+            return is_saved
         if not self._should_save(curr_step):
             return False
         self._save_in_background(curr_step)
@@ -128,12 +188,14 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         start = time.monotonic()
         self.maybe_wait_for_saving()
         self._purge_stale_checkpoints(saving_step=step)
-        self._saving = default_checkpointer().save_async(
-            self._flatten(self._flattened_model_states_sd()),
-            self._create_checkpoint_id(step),
-            lazy=self._mode == "async_with_pinned_mem",
-            overwrite=True,
-        )
+        state = self._flatten(self._flattened_model_states_sd())
+        options: dict[str, Any] = {"lazy": self._mode == "async_with_pinned_mem", "overwrite": True}
+        if self._run is None:
+            folder = self._create_checkpoint_id(step)
+            self._saving = default_checkpointer().save_async(state, folder, **options)
+        else:
+            self._saving = self._run.save_async(step, state, **options)
+            self._has_saved = True
         _logger.info("Step %d held up training for %.2f s.", step, time.monotonic() - start)
 
     def _flatten(self, states: dict[str, Any]) -> FlatState:
@@ -203,7 +265,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _should_purge(self) -> bool:
         _forget_listings(self.folder)
-        return bool(super()._should_purge())
+        return self._run is None and bool(super()._should_purge())
 
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         return _is_ours(checkpoint_dir) or super()._is_resumable_checkpoint(checkpoint_dir)
