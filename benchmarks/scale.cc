@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "convert/convert.h"
-#include "engine/engine.h"
+#include "engine/manager/manager_impl.h"
 #include "formats/native/catalog.h"
 #include "scale/hollow.h"
 #include "scale/late_reader.h"
@@ -24,6 +24,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr Duration kPatience = std::chrono::hours(1);
+constexpr int kRanksOnNode = 8;
 
 struct Trial {
   std::string workload;
@@ -32,6 +33,7 @@ struct Trial {
   int ranks = 0;
   bool each_rank = false;
   bool as_python = false;
+  bool is_tiered = false;
 };
 
 Json summarize(const std::vector<Costs>& all, std::int64_t Costs::* figure, bool each_rank) {
@@ -79,10 +81,11 @@ void print(const Trial& trial, const char* call, int hosts, const std::vector<Co
                {"call", call},
                {"ranks", all.size()},
                {"hosts", hosts},
-
-               {"plan_steps", all[0].steps.size()},
-               {"index_bytes", metadata_file_bytes(trial.path)},
-               {"footer_bytes", footer_bytes(trial.path)}};
+               {"plan_steps", all[0].steps.size()}};
+  if (!trial.is_tiered) {
+    json.update({{"index_bytes", metadata_file_bytes(trial.path)},
+                 {"footer_bytes", footer_bytes(trial.path)}});
+  }
   // A load reads the index on other threads, whose time is not counted.
   if (trial.action == "save") json["plan_seconds"] = critical_seconds(all);
   std::int64_t moved = 0;
@@ -121,10 +124,10 @@ void run_rank(const Trial& trial, Meter& meter, const std::shared_ptr<Communicat
     own.state->mark_as_buffer(own_steps);
   }
   // What a load reads depends on the size of its pool, so that is the default.
-  const std::size_t pool_bytes = trial.action == "load" ? 0 : 4 << 20;
+  const std::size_t pool_bytes = trial.action == "load" && !trial.is_tiered ? 0 : 4 << 20;
   Engine engine(watched, hollow_storage([&](const Path& file) { meter.note_file(file); }),
                 {.staging_bytes = pool_bytes, .timeout = kPatience});
-  if (trial.ranks > 0) engine.workspace().open_data = open_data_late;
+  if (trial.ranks > 0 && !trial.is_tiered) engine.workspace().open_data = open_data_late;
   const auto measure = [&](const char* name, const std::function<Report(const Observer&)>& call) {
     Costs costs = meter.measure(call);
     costs.share = std::llround(own.share);
@@ -132,6 +135,25 @@ void run_rank(const Trial& trial, Meter& meter, const std::shared_ptr<Communicat
         wire::decode_all<Costs>(communicator->exchange({{0, wire::encode(costs)}}, kPatience));
     if (!all.empty()) print(trial, name, communicator->size() / communicator->ranks_on_host(), all);
   };
+  if (trial.is_tiered) {
+    // For a load, the first node has been replaced.
+    const int node = communicator->rank() / kRanksOnNode;
+    const bool is_new = node == 0 && trial.action == "load";
+    ManagerImpl run(
+        [&]() -> Engine& { return engine; }, trial.path / "root",
+        {.local = trial.path / (is_new ? "new" : std::to_string(node)), .upload_every = 10});
+    if (trial.action == "load") {
+      return measure("restore", [&](const Observer& observer) {
+        return run.restore(*own.state, {.load = {.observer = observer}});
+      });
+    }
+    for (const int step : {1, 2}) {
+      measure(step == 1 ? "first save" : "repeated save", [&](const Observer& observer) {
+        return run.save(step, *own.state, {.observer = observer});
+      });
+    }
+    return;
+  }
   if (trial.action == "load") {
     measure("load", [&](const Observer& observer) {
       return engine.load(*own.state, trial.path,
@@ -194,6 +216,9 @@ int run(int argc, char** argv) {
       app.add_option("--simulate", trial.ranks, "So many ranks in this process, in place of MPI's");
   app.add_flag("--python", trial.as_python, "They talk as the ranks of a Python job do")
       ->needs(simulate);
+  app.add_flag(
+      "--tiered", trial.is_tiered,
+      "Through a local tier, on nodes of 8 ranks. It copies the holes, so take a small workload");
   app.add_flag("--each-rank", trial.each_rank, "Print the figures of every rank too");
   CLI11_PARSE(app, argc, argv);
 

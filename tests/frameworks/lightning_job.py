@@ -8,7 +8,7 @@ import lightning
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from ranks import describe, preload
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -116,7 +116,7 @@ def fit(strategy, steps, *callbacks, ckpt_path=None, kind=Module, data=loader, *
     module = kind()
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(rank_and_size()[0] + (20 if ckpt_path else 10))
-    has_checkpoints = any(isinstance(each, ModelCheckpoint) for each in callbacks)
+    has_checkpoints = any(isinstance(each, Checkpoint) for each in callbacks)
     trainer = make_trainer(
         strategy, *callbacks, max_steps=steps, enable_checkpointing=has_checkpoints, **options
     )

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, DistributedType
 from accelerate.utils import ProjectConfiguration
+from mishaps import die, until_killed
 from on_accelerate import (
     FSDP1,
     before_commit,
@@ -449,3 +450,30 @@ def meet_misfits(root):
 
 def test_what_does_not_fit_is_refused_before_training(tmp_path):
     on_ranks(1, meet_misfits, tmp_path)
+
+
+def job_on_nodes(root, nodes):
+    job = Job(root / "run", fsdp={}, limit=2)
+    shardkeep.accelerate.install(local=root / f"node-{nodes[dist.get_rank()]}", upload_every=100)
+    return job
+
+
+def train_on_nodes(root):
+    job_on_nodes(root, [0, 1]).train(4)
+    die()
+
+
+def resume_on_nodes(root):
+    unbroken = Job(root / "unbroken", fsdp={}).train(7, save_at=()).state()
+    job = job_on_nodes(root, [1, 2]).load()
+    assert job.position.step == 4
+    assert job.train(7).state() == unbroken
+    assert job.load(root / "run/checkpoints/tiered/step-6").position.step == 6
+    job.accelerator.end_training()
+
+
+def test_a_run_with_a_local_tier_goes_on_exactly_after_losing_a_node(tmp_path):
+    until_killed(2, train_on_nodes, tmp_path)
+    assert names_in(tmp_path / "run/checkpoints/tiered") == ["run-id"]
+    on_ranks(2, resume_on_nodes, tmp_path)
+    assert names_in(tmp_path / "run/checkpoints/tiered") == ["run-id", "step-7"]

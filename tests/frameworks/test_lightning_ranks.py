@@ -378,3 +378,38 @@ def test_ranks_that_lightning_spawns_have_the_hook(tmp_path):
         assert snapshot(Module.load_from_checkpoint(tmp_path / "last.ckpt")) == snapshot(module)
     finally:
         shardkeep.lightning.uninstall()
+
+
+def fit_on_nodes(strategy, folder, nodes, *callbacks, **options):
+    shardkeep.lightning.install()
+    local = folder / f"node-{nodes[dist.get_rank()]}"
+    often = shardkeep.lightning.TieredCheckpoint(
+        folder / "run", every_n_train_steps=3, local=local, upload_every=100
+    )
+    return fit(strategy, 11, often, *callbacks, **options)
+
+
+def wait_and_die():
+    shardkeep.lightning.wait()
+    die()
+
+
+def train_on_nodes(strategy, folder):
+    new = fit_on_nodes(strategy, folder / "new", [0, 1], ckpt_path=folder / "new/run")
+    assert len(new.losses) == 11
+    fit_on_nodes(strategy, folder, [0, 1], AtStep({8: wait_and_die}))
+
+
+def resume_on_nodes(strategy, folder):
+    resumed = fit_on_nodes(strategy, folder, [1, 2], ckpt_path=str(folder / "run"))
+    unbroken = fit(strategy, 11)
+    assert resumed.losses == unbroken.losses[6:]
+    assert resumed.at_end == unbroken.at_end
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_run_with_a_local_tier_resumes_exactly_after_losing_a_node(strategy, tmp_path):
+    until_killed(2, train_on_nodes, strategy, tmp_path)
+    assert names_in(tmp_path / "run") == ["run-id"]
+    on_ranks(2, resume_on_nodes, strategy, tmp_path)
+    assert names_in(tmp_path / "run") == ["run-id", "step-11"]

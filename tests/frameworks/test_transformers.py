@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import DistributedType
+from mishaps import die, until_killed
 from on_accelerate import (
     FSDP1,
     before_commit,
@@ -140,6 +141,46 @@ def test_a_killed_run_goes_on_exactly_from_its_only_whole_step(tmp_path, ranks, 
         (tmp_path / "killed/checkpoint-6/trainer_state.json").unlink()
     on_ranks(ranks, resume_killed, tmp_path, options, is_named)
     assert names_in(tmp_path / "killed") == ["checkpoint-8"]
+
+
+class Killer(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 7:
+            shardkeep.transformers.wait()
+            die()
+
+
+def train_on_nodes(root, nodes, resume, *callbacks, **options):
+    parts = {"callbacks": [Recorder(), *callbacks]}
+    trainer = make_trainer(root / "run", fsdp={}, parts=parts, save_total_limit=2, **options)
+    shardkeep.transformers.install(local=root / f"node-{nodes[dist.get_rank()]}", upload_every=4)
+    trainer.train(resume)
+    return outcome(trainer)
+
+
+def resume_on_nodes(root):
+    unbroken = train(root / "unbroken", None, {"fsdp": {}, "save_strategy": "no"})
+    with mock.patch.object(Recorder, "on_step_begin", return_value=None) as begun:
+        resumed = train_on_nodes(root, [1, 2], True)
+    assert begun.call_count == 2, "from step 6"
+    assert resumed == unbroken, [k for k in resumed if resumed[k] != unbroken[k]]
+    assert "step-8" in names_in(root / "run/tiered")
+    assert train_on_nodes(root, [3, 4], root / "run/tiered/step-4") == unbroken
+    assert "on_save of Reader" in refusal(
+        "UNSUPPORTED", train_on_nodes, root, [0, 1], None, Reader()
+    )
+
+
+class Reader(transformers.TrainerCallback):
+    def on_save(self, *_, **__):
+        raise AssertionError("no step may be saved")
+
+
+def test_a_run_with_a_local_tier_goes_on_exactly_after_losing_a_node(tmp_path):
+    until_killed(2, train_on_nodes, tmp_path, [0, 1], None, Killer())
+    assert not (tmp_path / "run/tiered/step-6").exists()
+    on_ranks(2, resume_on_nodes, tmp_path)
+    assert names_in(tmp_path / "run") == ["tiered"]
 
 
 class Watcher(transformers.TrainerCallback):

@@ -78,7 +78,10 @@ void move_value(Block& block, Source& source, Sink& sink) {
   Bytes pages(round_up(block.size(), kAlignment));  // The writer pads a batch.
   Batch alone = {{block}, std::ssize(pages), pages};
   alone.blocks[0].offset = 0;
-  source.fill(alone, scratch);
+  if (Fences fences = source.fill(alone, scratch); !fences.empty()) {
+    wait_for(fences);
+    source.complete(alone, scratch);
+  }
   sink.take(alone, scratch);
   block.checksum = alone.blocks[0].checksum;
   values[block.offset] = Bytes(pages.begin(), pages.begin() + block.size());

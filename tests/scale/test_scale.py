@@ -114,6 +114,15 @@ def test_1024_simulated_python_ranks_keep_their_bounds(folder):
     assert repeated["messages"]["most"] <= 400
 
 
+def test_a_local_tier_keeps_the_bounds_of_a_rank(folder):
+    for action in "save", "load":
+        for row in simulate(256, action, "small", folder, "--python", "--tiered"):
+            assert row["peers"]["most"] <= 2 * 8 + 8
+            assert row["memory"]["most"] <= MIB
+            assert row["files"]["most"] <= 16
+    assert row["call"] == "restore"
+
+
 def test_rank_0_of_64_real_ranks_takes_no_more_memory_than_the_others(tmp_path):
     report = mpirun(64, BIN / "bench-ranks", tmp_path, 2).stdout
     first, median = re.search(r"rank 0: ([\d.]+) MiB; the median rank: ([\d.]+)", report).groups()

@@ -242,6 +242,14 @@ void use_best_steps(Checkpointer& checkpointer, int rank, const Path& root) {
   manager.save_async(2, rows.state, {}, 2.0).wait();
   CHECK(manager.best() == 1 && manager.metrics().at(2) == 2.0);
   CHECK(Manager(checkpointer, root, {.best = Best::kMax}).best() == 2);
+
+  Manager tiered(
+      checkpointer, root / "tiered",
+      {.local = root / ("node-" + std::to_string(rank)), .copies = 2, .upload_every = 10});
+  tiered.save(1, rows.state);
+  CHECK(tiered.restore(rows.state).lost_steps.empty());
+  tiered.upload_latest();
+  CHECK(tiered.wait_uploaded().warnings.empty());
 }
 
 void use_megatron() {

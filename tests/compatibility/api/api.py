@@ -171,6 +171,16 @@ def use_types_names_and_exports(folder):
     assert list(shardkeep.inspect(folder / "final").tensors) == ["w"]
 
 
+def use_tiers(rank, folder):
+    options = {"local": folder / f"node-{rank}", "copies": 2, "upload_every": 10}
+    manager = shardkeep.Manager(folder / "run", **options)
+    manager.save(1, {"step": 1})
+    assert (manager.restore(None), manager.last_restore.lost_steps) == (1, [])
+    manager.upload_latest()
+    assert manager.wait_uploaded().warnings == []
+    assert shardkeep.read(manager.path_of(1)) == {"step": 1}
+
+
 def use_all(folder):
     rank = dist.get_rank()
     use_names()
@@ -184,4 +194,5 @@ def use_all(folder):
     use_reading(folder / f"rank-{rank}")
     use_pieces_for_hooks(rank, folder / "c")
     use_types_names_and_exports(folder / "d")
+    use_tiers(rank, folder / "e")
     return "the whole API works"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ import accelerate
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard
 
-from shardkeep import Error, ErrorCode
+from shardkeep import Error, ErrorCode, Manager
 from shardkeep.accelerate import _loaders, _state
 from shardkeep.accelerate._patches import Patches
 from shardkeep.accelerate._saver import Saver
@@ -77,6 +78,8 @@ def _prepare(stock: Stock, self: Any, *args: Any, device_placement: Any = None) 
     refuse_unfit(self, self.project_configuration.save_on_each_node)
     if self.project_configuration.automatic_checkpoint_naming:
         _root_of(self)
+    elif _saver.has_tier:
+        raise Error(ErrorCode.UNSUPPORTED, "a local tier needs automatic_checkpoint_naming")
     return stock(self, *args, device_placement=device_placement)
 
 
@@ -113,6 +116,16 @@ def _root_of(accelerator: Any) -> Path:
     return Path(accelerator.project_dir, "checkpoints")
 
 
+def _run_of(accelerator: Any) -> Manager | None:
+    project = accelerator.project_configuration
+    if not project.automatic_checkpoint_naming:
+        return None
+    if _saver.has_tier and accelerator._save_model_state_pre_hook:
+        reason = "a step of a local tier has no folder for the hooks of save_state to write into"
+        raise Error(ErrorCode.UNSUPPORTED, reason)
+    return _saver.tiered_run(accelerator, _root_of(accelerator), project.total_limit)
+
+
 def _save_state(
     stock: Stock,
     self: Any,
@@ -139,6 +152,11 @@ def _save_state(
             f"{str(named)!r} already holds a checkpoint; resume with load_state(), or set "
             "project_configuration.iteration to the number to go on with"
         )
+    if run := _run_of(self):
+        collect = functools.partial(_state.state_to_save, self, _prepared(self), True)
+        _saver.start_step(self, collect, run, project.iteration, overwrite=False)
+        project.iteration += 1
+        return run.path_of(project.iteration - 1)
     with_models = not self._save_model_state_pre_hook or _run_save_hooks(self, folder)
     collect = functools.partial(_state.state_to_save, self, _prepared(self), with_models)
     _saver.start(self, collect, folder, finish)
@@ -162,18 +180,25 @@ def _load_state(
 ) -> None:
     project = self.project_configuration
     refuse_unfit(self, project.save_on_each_node)
-    latest = None
+    latest, run, tiered = None, _run_of(self), []
     if project.automatic_checkpoint_naming:
         root = _root_of(self)
         latest = _saver.ask_first_rank(self, "find the latest step", lambda: _STEPS.latest(root))
+        newest = root / f"{_STEPS.prefix}{latest}"
+        if run and (step := run.restore(None) if input_dir is None else run.latest()) is not None:
+            tiered = [run.path_of(step).parent]
+            if latest is None or step > latest:
+                latest, newest = step, run.path_of(step)
         if input_dir is None and latest is None:
             reason = f"{str(root)!r} has no checkpoint whose save has finished"
             raise Error(ErrorCode.NOT_FOUND, reason, file=str(root))
-        input_dir = root / f"{_STEPS.prefix}{latest}" if input_dir is None else input_dir
+        input_dir = newest if input_dir is None else input_dir
     if input_dir is None:
         raise ValueError("load_state needs an input_dir, or automatic_checkpoint_naming")
     folder = Path(input_dir).expanduser()
-    if _saver.ask_first_rank(self, f"load {str(folder)!r}", lambda: _is_ours_or_stock(folder)):
+    if folder.absolute().parent in tiered or _saver.ask_first_rank(
+        self, f"load {str(folder)!r}", lambda: _is_ours_or_stock(folder)
+    ):
         _state.load(
             _saver,
             self,
@@ -191,6 +216,7 @@ def _load_state(
 
 def _end_training(stock: Stock, self: Any) -> None:
     _saver.wait()
+    _saver.finish_uploads(self)
     stock(self)
 
 
@@ -202,6 +228,9 @@ def install(
     compress: bool = False,
     staging_bytes: int | None = None,
     timeout: float | datetime.timedelta | None = None,
+    local: str | os.PathLike[str] | None = None,
+    copies: int = 2,
+    upload_every: int = 1,
 ) -> None:
     """Makes `save_state` and `load_state` of every Accelerator use Shardkeep.
 
@@ -230,6 +259,9 @@ def install(
         exact_samples: Whether it is an error if the rest of an epoch would repeat or skip samples,
             as it may with another batch size over all ranks.
         lazy: As for `shardkeep.save_async`, like `compress`, `staging_bytes` and `timeout`.
+        local: As for `shardkeep.Manager`, like `copies` and `upload_every`. It needs automatic
+            naming, and no hook of `save_state`. The steps are then `checkpoints/tiered/step-N`, and
+            `end_training` waits until the last is there.
 
     Raises:
         Error: With the code UNSUPPORTED, if the hook does not fit this version of Accelerate.
@@ -237,6 +269,7 @@ def install(
     """
     global _exact_samples
     _saver.per_rank = per_rank
+    _saver.use_tier(local, copies, upload_every)
     _patches.apply(
         {
             (Accelerator, "prepare"): _prepare,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import multiprocessing.util
 import os
 import re
@@ -15,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 import shardkeep
-from shardkeep import Checkpointer, Error, ErrorCode, Saving
+from shardkeep import Checkpointer, Error, ErrorCode, Manager, Saving
 
 
 class _Finisher(threading.Thread):
@@ -74,6 +75,8 @@ class Saver:
     def __init__(self) -> None:
         self._finisher: _Finisher | None = None
         self._per_rank: Literal["own", "first"] = "own"
+        self._tier: dict[str, Any] = {}
+        self._runs: dict[tuple[Any, ...], Manager] = {}
 
     @property
     def per_rank(self) -> Literal["own", "first"]:
@@ -85,6 +88,41 @@ class Saver:
         if choice not in ("own", "first"):
             raise Error(ErrorCode.INVALID_ARGUMENT, f"per_rank is {choice!r}, not 'own' or 'first'")
         self._per_rank = choice
+
+    def use_tier(
+        self, local: str | os.PathLike[str] | None, copies: int, upload_every: int
+    ) -> None:
+        """Sets those options of `shardkeep.Manager` for `tiered_run`. None means no local tier."""
+        if local is None and (copies, upload_every) != (2, 1):
+            reason = "copies and upload_every mean nothing without local"
+            raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+        tier = {"local": local, "copies": copies, "upload_every": upload_every}
+        self._tier = {} if local is None else tier
+
+    @property
+    def has_tier(self) -> bool:
+        """Whether `use_tier` has set one."""
+        return bool(self._tier)
+
+    def tiered_run(self, accelerator: Any, folder: Path, keep: int | None) -> Manager | None:
+        """Collective. The Manager of the folder "tiered" in `folder`, if there is a local tier."""
+        if not self._tier:
+            return None
+        root = folder.absolute() / "tiered"
+        key = (root, keep, *self._tier.values())
+        if key not in self._runs:
+            checkpointer = self.checkpointer(accelerator)
+            self._runs[key] = Manager(root, keep, checkpointer=checkpointer, **self._tier)
+        return self._runs[key]
+
+    def finish_uploads(self, accelerator: Any) -> None:
+        """Collective. Returns once the last step of each `tiered_run` is in its root."""
+        if self._runs:
+            self.wait_on_all_ranks(accelerator)
+        for run in self._runs.values():
+            run.upload_latest()
+            run.wait_uploaded()
+        self._runs.clear()
 
     def checkpointer(self, accelerator: Any) -> Checkpointer:
         """The default Checkpointer for those ranks."""
@@ -149,17 +187,31 @@ class Saver:
         durable, rank 0 calls `finish` on another thread.
         """
         state = self._agree(accelerator, f"save {str(folder)!r}", collect)
-        self._finisher = _Finisher(finish if accelerator.is_main_process else lambda: None)
+        save = functools.partial(self.checkpointer(accelerator).save_async, state, folder)
+        options = {"overwrite": True, "keep_others": True}
+        self._follow(save, finish if accelerator.is_main_process else lambda: None, **options)
+
+    def start_step(
+        self,
+        accelerator: Any,
+        collect: Callable[[], dict[str, Any]],
+        run: Manager,
+        step: int,
+        *,
+        overwrite: bool,
+    ) -> None:
+        """As `start`, for a step of a `tiered_run`."""
+        state = self._agree(accelerator, f"save step {step}", collect)
+        save = functools.partial(run.save_async, step, state)
+        self._follow(save, lambda: None, overwrite=overwrite)
+
+    def _follow(
+        self, save: Callable[..., Saving], finish: Callable[[], None], **more: bool
+    ) -> None:
+        self._finisher = _Finisher(finish)
         saving = None
         try:
-            saving = self.checkpointer(accelerator).save_async(
-                state,
-                folder,
-                lazy=self.lazy,
-                compress=self.compress,
-                overwrite=True,
-                keep_others=True,
-            )
+            saving = save(lazy=self.lazy, compress=self.compress, **more)
         finally:
             self._finisher.saving.put(saving)
 

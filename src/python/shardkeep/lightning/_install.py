@@ -102,6 +102,18 @@ def _saving(stock: Any) -> Any:
     return method
 
 
+def _resuming(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def resume_start(connector: Any, checkpoint_path: Any = None, *more: Any, **named: Any) -> None:
+        if checkpoint_path and (
+            hook := getattr(connector.trainer.strategy, "shardkeep_hook", None)
+        ):
+            checkpoint_path = hook.find_step(checkpoint_path)
+        stock(connector, checkpoint_path, *more, **named)
+
+    return resume_start
+
+
 def _patches(trainer: str, fabric: str, options: Options) -> list[_Patch]:
     loop = f"{trainer}.loops:_FitLoop"
     return [
@@ -109,6 +121,10 @@ def _patches(trainer: str, fabric: str, options: Options) -> list[_Patch]:
         _patch(f"{trainer}:Trainer.__init__", _hooking(TrainerHook, trainer, options)),
         _patch(f"{fabric}:Fabric.save", _saving),
         _patch(f"{trainer}:Trainer.save_checkpoint", _saving),
+        _patch(
+            f"{trainer}.trainer.connectors.checkpoint_connector:_CheckpointConnector.resume_start",
+            _resuming,
+        ),
         _patch(f"{loop}.on_advance_end", _preceded_by(TrainerHook.restore_random)),
         # The program's `on_train_end` may use the checkpoints.
         _patch(f"{loop}.on_run_end", _preceded_by(TrainerHook.finish_saving)),
@@ -127,7 +143,7 @@ def _patches(trainer: str, fabric: str, options: Options) -> list[_Patch]:
     ]
 
 
-def _packages() -> list[str]:
+def packages() -> list[str]:
     """Those that the program has imported or, if it has not yet, all that it could."""
     imported = [name for name, fabric in _PACKAGES.items() if fabric in sys.modules]
     found = imported or [x for x in _PACKAGES if importlib.util.find_spec(x.partition(".")[0])]
@@ -185,9 +201,9 @@ def install(*, background: bool = True, per_rank: Literal["own", "first"] = "own
     """
     if per_rank not in ("own", "first"):
         raise Error(ErrorCode.INVALID_ARGUMENT, f"per_rank is {per_rank!r}, not 'own' or 'first'")
-    packages, options = _packages(), Options(background, per_rank)
+    names, options = packages(), Options(background, per_rank)
     _restore()
-    patches = [x for name in packages for x in _patches(name, _PACKAGES[name], options)]
+    patches = [x for name in names for x in _patches(name, _PACKAGES[name], options)]
     for patch in patches:
         setattr(patch.owner, patch.name, patch.ours)
     _installed.extend(patches)

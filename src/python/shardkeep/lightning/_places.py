@@ -33,13 +33,13 @@ def is_in_bucket(given: PathLike) -> bool:
     return _bucket.holds(Path(given))
 
 
-def _is_out_of_reach(given: PathLike) -> bool:
+def is_out_of_reach(given: PathLike) -> bool:
     return "://" in _expanded(given) and not is_in_bucket(given)
 
 
 def full_path(given: PathLike) -> Path:
     text = _expanded(given)
-    if _is_out_of_reach(given):
+    if is_out_of_reach(given):
         reason = f"{text!r} is a URL; shardkeep.lightning needs a file system, or s3://"
         raise Error(ErrorCode.UNSUPPORTED, reason, file=text)
     if "s3:" in Path(text).parts[1:]:
@@ -58,7 +58,7 @@ def place_of(path: Path) -> Place:
 
 def is_for_shardkeep(given: PathLike) -> bool:
     """Whether to load it with Shardkeep. Lightning's own are files, or folders with a meta.pt."""
-    if _is_out_of_reach(given):
+    if is_out_of_reach(given):
         return False
     path = full_path(given)
     return place_of(path).is_for_shardkeep(path)

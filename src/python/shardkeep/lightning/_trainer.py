@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
+from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode, Manager
 from shardkeep.lightning import _places, _random, _writer
 from shardkeep.lightning._contents import (
     Bulk,
@@ -106,6 +107,7 @@ class TrainerHook(Hook):
         self.rotation = Rotation(self.strategy)
         self._trainer = trainer
         self._has_saved = False
+        self._step_folder: Path | None = None  # Which may exist only in the local tier.
         self._random: dict[str, Any] | None = None  # From a load until the first batch.
         self._is_mid_epoch = False
 
@@ -129,11 +131,29 @@ class TrainerHook(Hook):
             self._has_saved = True
             self.save(lambda: self._pack(checkpoint), filepath, background)
 
+    def save_step(self, manager: Manager, step: int) -> None:
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint()
+        self._has_saved = True
+        background = self.options.background
+        _writer.save_step(self.strategy, lambda: self._pack(checkpoint), manager, step, background)
+
+    def find_step(self, path: PathLike) -> PathLike | None:
+        """For the root of a TieredCheckpoint, its latest step if it has one. Otherwise `path`."""
+        for callback in self._trainer.checkpoint_callbacks:
+            if hasattr(callback, "is_root") and callback.is_root(path):
+                folder: Path | None = callback.latest(self._trainer)
+                if folder is None and self._trainer.state.fn != "fit":
+                    raise Error(ErrorCode.NOT_FOUND, f"{str(path)!r} has no step", file=str(path))
+                self._step_folder = folder
+                return folder
+        return path
+
     def remove_checkpoint(self, filepath: PathLike) -> None:
         self.rotation.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> Any:
-        path = _writer.find(self.strategy, checkpoint_path)
+        path, self._step_folder = self._step_folder, None
+        path = path or _writer.find(self.strategy, checkpoint_path)
         if path is None:
             return self.stock("load_checkpoint")(checkpoint_path, weights_only=weights_only)
         stored, is_fitting = self.open(path), self._trainer.state.fn == "fit"

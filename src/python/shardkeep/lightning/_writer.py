@@ -16,6 +16,7 @@ from shardkeep import (
     Checkpointer,
     Error,
     ErrorCode,
+    Manager,
     Saving,
     default_checkpointer,
 )
@@ -38,7 +39,7 @@ def _change(path: Path, work: Callable[[], None]) -> None:
 class _PendingSave:
     """A thread waits for the save, and then makes the changes in order, but none after an error."""
 
-    def __init__(self, start: Callable[[], Saving], staged: Path) -> None:
+    def __init__(self, start: Callable[[], Saving], staged: Path | None = None) -> None:
         self.will_exist: dict[Path, bool] = {}
         self._staged = staged
         self._error: Exception | None = None
@@ -61,7 +62,7 @@ class _PendingSave:
 
     def wait_for_name(self) -> None:
         deadline = time.monotonic() + _LONGEST_LAG_SECONDS
-        while self._staged.exists() and time.monotonic() < deadline:
+        while self._staged and self._staged.exists() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 
     def _run(self, work: Callable[[], object]) -> None:
@@ -142,6 +143,19 @@ def save(strategy: Any, collect: Callable[[], Packed], given: PathLike, backgrou
     else:
         checkpointer.save(state, staged, overwrite=True, keep_others=True)
         checkpointer.agree("save a Lightning checkpoint", publish)
+
+
+def save_step(
+    strategy: Any, collect: Callable[[], Packed], manager: Manager, step: int, background: bool
+) -> None:
+    finish(strategy)
+    checkpointer = checkpointer_of(strategy)
+    packed = checkpointer.agree("save a Lightning checkpoint", collect)
+    state = packed.to_save(checkpointer, strategy.world_size)
+    if background:
+        _pending.append(_PendingSave(lambda: manager.save_async(step, state, overwrite=True)))
+    else:
+        manager.save(step, state, overwrite=True)
 
 
 def then(strategy: Any, path: Path, work: Callable[[], None], *, will_exist: bool) -> None:

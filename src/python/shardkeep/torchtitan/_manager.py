@@ -113,7 +113,6 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if tier != {"local": None, "copies": 2, "upload_every": 1}:
             self._run = Manager(self.folder, keep=self.keep_latest_k, **tier)
 
-    @torch.no_grad()
     def load(self, step: int = -1) -> bool:
         """As torchtitan's, which would look only into `folder`."""
         chosen = None if self._run is None else self._choose_step(self._run, step)
@@ -121,9 +120,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             return bool(super().load(step if chosen is None else chosen))
         self.maybe_wait_for_saving()
         states = self._states_to_load(chosen == 0)
-        self._load_ours(states, self._create_checkpoint_id(chosen))
-        if stock.EMA in self.states and stock.EMA not in states:
-            self.states[stock.EMA].load_state_dict({})
+        with torch.no_grad():
+            self._load_ours(states, self._create_checkpoint_id(chosen))
+            if stock.EMA in self.states and stock.EMA not in states:
+                self.states[stock.EMA].load_state_dict({})
         _logger.info("Loaded step %d.", chosen)
         return True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import logging
+import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -49,17 +50,25 @@ def _train(
     refuse_url("resume_from_checkpoint", resume_from_checkpoint)
     readers = filter(_setups.may_read_steps, self.callback_handler.callbacks)
     if _waits_for_callbacks and (names := [type(each).__name__ for each in readers]):
+        if _saver.has_tier:
+            raise Error(
+                ErrorCode.UNSUPPORTED,
+                f"a step of a local tier has no folder for on_save of {', '.join(names)} to read; "
+                "if it reads none, call install(wait_for_callbacks=False)",
+            )
         _log.warning(
             "each save is waited for, since on_save of %s may read the step's folder; if it does "
             "not, call install(wait_for_callbacks=False)",
             ", ".join(names),
         )
+    if _saver.has_tier and self.args.save_only_model:
+        raise Error(ErrorCode.UNSUPPORTED, "a local tier is to resume from, unlike save_only_model")
     run = _runs[self] = Run(_saver)
     try:
         folder = run.find_step(self, resume_from_checkpoint) if resume_from_checkpoint else None
         return stock(self, folder, trial, ignore_keys_for_eval)
     finally:
-        _runs.pop(self, None)
+        _runs.pop(self, run).close()
 
 
 def _save_checkpoint(stock: Stock, self: Any, model: Any, trial: Any) -> None:
@@ -83,6 +92,7 @@ def _finalize_training(
     stock: Stock, self: Any, trial: Any, num_train_samples: Any, start_time: Any
 ) -> Any:
     _saver.wait_on_all_ranks(self.accelerator)  # What follows loads one step and removes others.
+    _saver.finish_uploads(self.accelerator)
     return stock(self, trial, num_train_samples, start_time)
 
 
@@ -164,6 +174,9 @@ def install(
     compress: bool = False,
     staging_bytes: int | None = None,
     timeout: float | datetime.timedelta | None = None,
+    local: str | os.PathLike[str] | None = None,
+    copies: int = 2,
+    upload_every: int = 1,
 ) -> None:
     """Makes every Trainer, and every subclass of it, save and resume with Shardkeep.
 
@@ -196,6 +209,10 @@ def install(
         wait_for_callbacks: Whether a save ends before any callback's `on_save` runs, so that it
             finds a finished folder. Reporters that do not upload checkpoints are never waited for.
         lazy: As for `shardkeep.save_async`, like `compress`, `staging_bytes` and `timeout`.
+        local: As for `shardkeep.Manager`, like `copies` and `upload_every`. The steps are then
+            `tiered/step-N` in `output_dir`, with no other files, and `resume_from_checkpoint=True`
+            finds them. One that is the best so far is a `checkpoint-N` as before. `train` returns
+            once the last step is in `output_dir`.
 
     Raises:
         Error: With the code UNSUPPORTED, if the hook does not fit this version of transformers.
@@ -205,6 +222,7 @@ def install(
     """
     global _exact_samples, _waits_for_callbacks
     _saver.per_rank = per_rank
+    _saver.use_tier(local, copies, upload_every)
     methods: dict[str, Stock] = {
         "_validate_args": _validate_args,
         "train": _train,

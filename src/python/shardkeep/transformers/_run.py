@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from shardkeep import Error, ErrorCode, PerRank
+from shardkeep import Error, ErrorCode, Manager, PerRank
 from shardkeep.accelerate import Saver, Steps, random_state, set_random_state
 from shardkeep.transformers import _files, _weights
 
@@ -71,6 +73,13 @@ class Run:
         self._processor_files: dict[Path, bytes] = {}
         self._random_state: dict[str, Any] | None = None
         self.resumed: str | None = None  # A step of ours, whose model loads with its optimizer.
+        # The Trainer reads its state from a file, so for a tiered step `resumed` is this folder.
+        self._stand_in: tempfile.TemporaryDirectory[str] | None = None
+        self._tiered_step: Path | None = None
+
+    def close(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.cleanup()
 
     def is_ours(self, trainer: Any, folder: str) -> bool:
         return folder == self.resumed or bool(
@@ -86,6 +95,13 @@ class Run:
             return self._saver.ask_first_rank(trainer.accelerator, "resume", work)
 
         named = None if wanted is True else Path(wanted)
+        if step := self._find_tiered_step(trainer, named):
+            stored = {"trainer_state": ""}
+            self._saver.load(trainer.accelerator, stored, step)
+            self._stand_in, self._tiered_step = tempfile.TemporaryDirectory(), step
+            self.resumed = self._stand_in.name
+            Path(self.resumed, _files.TRAINER_STATE).write_text(stored["trainer_state"])
+            return self.resumed
         if named is None and not ask(lambda: len(STEPS.folders(Path(trainer.args.output_dir)))):
             raise ValueError(f"{trainer.args.output_dir!r} has no checkpoint to resume from")
         folder = named or Path(trainer.args.output_dir)
@@ -100,6 +116,31 @@ class Run:
             ask(lambda: _files.recover_trainer_state(folder, STEPS.has_last_file(folder)))
             self.resumed = str(folder)
         return str(folder)
+
+    def _tiered_run(self, trainer: Any, root: Path) -> Manager | None:
+        keep = max(trainer.args.save_total_limit or 0, 0) or None
+        return self._saver.tiered_run(trainer.accelerator, root, keep)
+
+    def _find_tiered_step(self, trainer: Any, named: Path | None) -> Path | None:
+        """`get_last_checkpoint` sees no tiered step, so the latest `checkpoint-N` means the latest
+        of all."""
+        root = Path(trainer.args.output_dir)
+        if (run := self._tiered_run(trainer, root)) is None:
+            return None
+        number = re.fullmatch(r"step-(\d+)", named.name) if named else None
+        if named and number and named.absolute() == run.path_of(int(number[1])):
+            run.restore(None, int(number[1]))
+            return named
+        ask = self._saver.ask_first_rank
+        is_latest = named is None or ask(
+            trainer.accelerator,
+            "resume",
+            lambda: [named.absolute()] == list(STEPS.folders(root.absolute()).values())[:1],
+        )
+        if not is_latest or (step := run.restore(None)) is None:
+            return None
+        other = ask(trainer.accelerator, "resume", lambda: STEPS.latest(root))
+        return run.path_of(step) if other is None or step > other else None
 
     def save(self, trainer: Any, folder: Path) -> None:
         self._note_best(trainer, folder)
@@ -133,7 +174,11 @@ class Run:
             files.write(folder)
             STEPS.rotate(folder, limit, best)
 
-        self._saver.start(accelerator, collect, folder, finish)
+        run, step = self._tiered_run(trainer, folder.parent), trainer.state.global_step
+        if run is None or trainer.state.best_global_step == step:
+            self._saver.start(accelerator, collect, folder, finish)
+        else:
+            self._saver.start_step(accelerator, collect, run, step, overwrite=True)
 
     def _note_best(self, trainer: Any, folder: Path) -> None:
         """The best evaluation may have been at a step that was not saved."""
@@ -157,16 +202,17 @@ class Run:
 
     def load_model(self, trainer: Any, folder: str, model: Any) -> None:
         weights = _weights.weights_of(model, self._facts(trainer, folder)["has_embeddings"])
-        self._saver.load(trainer.accelerator, {"model": weights}, Path(folder))
+        self._saver.load(trainer.accelerator, {"model": weights}, self._source(folder))
 
     def load_all(self, trainer: Any, folder: str, exact_samples: bool) -> None:
         accelerator, saved = trainer.accelerator, self._facts(trainer, folder)
+        source = str(self._source(folder))
         if exact_samples and (cause := _why_samples_differ(trainer, saved)):
             raise Error(
                 ErrorCode.MISMATCH,
-                f"cannot resume from {folder!r}: the Trainer would repeat or skip samples, since "
+                f"cannot resume from {source!r}: the Trainer would repeat or skip samples, since "
                 f"{cause}, or call shardkeep.transformers.install(exact_samples=False)",
-                file=folder,
+                file=source,
             )
         state = {
             "model": _weights.weights_of(trainer.model, saved["has_embeddings"]),
@@ -177,7 +223,7 @@ class Run:
         # One rank's on all would give them the same dropout and noise.
         if saved["ranks"] == accelerator.num_processes:
             state["random"] = random
-        self._saver.load(accelerator, state, Path(folder))
+        self._saver.load(accelerator, state, self._source(folder))
         self._random_state = random.value
         if accelerator.scaler is not None and saved["scaler"]:
             accelerator.scaler.load_state_dict(saved["scaler"])
@@ -188,7 +234,10 @@ class Run:
             set_random_state(self._random_state, trainer.accelerator.device)
         return self._random_state is not None
 
+    def _source(self, folder: str) -> Path:
+        return self._tiered_step if self._tiered_step and folder == self.resumed else Path(folder)
+
     def _facts(self, trainer: Any, folder: str) -> Any:
         small: dict[str, Any] = {"trainer": None}
-        self._saver.load(trainer.accelerator, small, Path(folder))
+        self._saver.load(trainer.accelerator, small, self._source(folder))
         return small["trainer"]
