@@ -1,6 +1,6 @@
 #pragma once
 
-// The lossless compression of one chunk. docs/format.md has the stored form.
+// The lossless compression of one chunk. format/chunk_page.fbs has the stored form.
 
 #include <cstddef>
 #include <cstdint>

@@ -1,7 +1,7 @@
 #pragma once
 
-// A Python type that the grammar of values lacks is a tuple that starts with a tag. docs/format.md
-// lists the tags.
+// A Python type that the grammar of values lacks is a tuple that starts with a tag.
+// format/value.fbs lists the tags.
 
 #include <optional>
 #include <span>

@@ -15,6 +15,7 @@ def test_the_benchmarks_on_mpi_run(tmp_path):
     assert "of a core" in mpirun(2, BIN / "bench-async", tmp_path, "0.01").stdout
     assert "check alone" in mpirun(2, BIN / "bench-check", tmp_path, "0.01").stdout
     assert "read once" in mpirun(2, BIN / "bench-replicas", tmp_path, "0.01").stdout
+    assert "the root: 0 bytes" in mpirun(4, BIN / "bench-tiers", tmp_path, "0.01").stdout
 
 
 def test_the_inner_loops_run_on_random_and_on_given_weights():

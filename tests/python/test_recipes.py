@@ -1,6 +1,7 @@
 """The programs and the code in the docs."""
 
 import re
+import shutil
 import sys
 
 import peft
@@ -29,6 +30,16 @@ def test_fsdp2_carries_on_with_another_number_of_ranks(tmp_path):
     assert list(map(int, steps)) == list(range(1, 17))
     assert float(losses[12]) < float(losses[0]) * 0.7
     assert sorted(step.name for step in tmp_path.iterdir()) == ["step-15", "step-16"]
+
+
+def test_a_job_that_loses_a_node_resumes_on_fewer_one_step_behind(tmp_path):
+    with pytest.raises(AssertionError, match=r"ended with -9|rank 3|closed|reset"):
+        forked(4, "tiers.py", tmp_path, 20, 14)
+    shutil.rmtree(tmp_path / "node-3")
+    resumed, ended = forked(3, "tiers.py", tmp_path, 20).splitlines()
+    assert resumed == "resumed from step 13 on 3 nodes"
+    assert ended == forked(2, "tiers.py", tmp_path / "unbroken", 20).strip()
+    assert {step.name for step in (tmp_path / "root").iterdir()} >= {"step-20", "run-id"}
 
 
 @pytest.mark.parametrize(

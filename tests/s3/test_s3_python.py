@@ -143,3 +143,39 @@ def test_an_incremental_save_sends_only_what_changed(folder, proxy):
     assert describe(shardkeep.read(manager.path_of(4))) == describe(state)
     assert {name.split("/")[1] for name in folder.names()} == {"step-4"}
     assert folder.uploads() == []
+
+
+def save_through_nodes(root, base):
+    rank = dist.get_rank()
+    own = {"frozen": whole()[rank::2].clone(), "trained": torch.zeros(5000)}
+    state = {
+        name: shardkeep.Shard(x[None], (2, *x.shape), (rank, *[0] * x.dim()))
+        for name, x in own.items()
+    }
+    local = base / f"node-{rank}"
+    manager = shardkeep.Manager(root, keep=2, incremental=True, local=local, upload_every=2)
+    for step in range(1, 6):
+        own["trained"].fill_(step)
+        manager.save_async(step, state)
+    assert manager.wait_uploaded().warnings == []
+
+
+def restore_through_nodes(root, local):
+    state = {"frozen": torch.empty(2, 2048, 4096), "trained": torch.empty(2, 5000)}
+    assert shardkeep.Manager(root, local=local, copies=1).restore(state) == 5
+    assert torch.equal(state["frozen"][1], whole()[1::2])
+    assert state["trained"].eq(5).all()
+
+
+def test_a_local_tier_uploads_to_a_bucket_and_reads_from_it_only_what_it_lacks(
+    folder, proxy, tmp_path
+):
+    on_ranks(2, save_through_nodes, folder / "run", tmp_path)
+    assert {name.split("/")[1] for name in folder.names()} == {"run-id", "step-4", "step-5"}
+    assert sum(request.body_bytes for request in proxy.take_log()) // MIB == 64
+    on_ranks(1, restore_through_nodes, folder / "run", tmp_path / "node-1")
+    assert data_in(proxy.take_log()) == []
+    max(tmp_path.glob("node-1/*/step-5*/data-*"), key=lambda file: file.stat().st_size).unlink()
+    on_ranks(1, restore_through_nodes, folder / "run", tmp_path / "node-1")
+    assert sum(request.reply_bytes for request in data_in(proxy.log)) // MIB == 32
+    assert folder.uploads() == []

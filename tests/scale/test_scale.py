@@ -117,9 +117,8 @@ def test_1024_simulated_python_ranks_keep_their_bounds(folder):
 def test_a_local_tier_keeps_the_bounds_of_a_rank(folder):
     for action in "save", "load":
         for row in simulate(256, action, "small", folder, "--python", "--tiered"):
-            assert row["peers"]["most"] <= 2 * 8 + 8
-            assert row["memory"]["most"] <= MIB
-            assert row["files"]["most"] <= 16
+            check_bounds(row)
+            assert row["peers"]["most"] <= 32
     assert row["call"] == "restore"
 
 

@@ -98,7 +98,9 @@ void PeerCopies::read(std::span<std::byte> buffer) {
     reading_->read(offset, buffer.first(length));
     buffer = buffer.subspan(length);
     offset = (offset + length) % files.front().length;
-    if (offset == 0) files.pop_front();
+    if (offset > 0) return;
+    reading_.reset();
+    files.pop_front();
   }
 }
 
