@@ -32,14 +32,14 @@ restored_step = manager.restore(state) or 0
 if rank == 0 and restored_step:
     print(f"resumed from step {restored_step} on {ranks} nodes")
 
-saving = None
+saving: shardkeep.Saving | None = None
 for step in range(restored_step + 1, last_step + 1):
     tokens = torch.randint(101, (48,), generator=torch.Generator().manual_seed(step))
     own = tokens.chunk(ranks)[rank]
     torch.nn.functional.cross_entropy(model(own), (own + 1) % 101).backward()
     optimizer.step()
     optimizer.zero_grad()
-    if step == fatal_step and rank == ranks - 1:
+    if step == fatal_step and rank == ranks - 1 and saving is not None:
         saving.wait()  # A real step takes long enough for the last save to have ended.
         os.kill(os.getpid(), signal.SIGKILL)
     saving = manager.save_async(step, state)

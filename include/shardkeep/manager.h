@@ -103,6 +103,10 @@ class Manager {
   /// damaged, it throws.
   RestoreReport restore(State& state, const RestoreOptions& options = {});
 
+  /// For a job that goes on from `step`, but has loaded that from somewhere else: the next save
+  /// abandons the steps above it, as after a `restore`.
+  void abandon_after(std::int64_t step);
+
   /// Removes what crashes have left, even where a save cannot tell that it is waste: the files of a
   /// copy that is under way, and where the file system has no locks those of another job's save,
   /// which then fails.

@@ -77,7 +77,8 @@ void bind_manager(nb::module_& module) {
           "__init__",
           [](BoundManager* self, Session& session, const Path& root, int keep,
              std::int64_t keep_every, std::vector<int> signals, int keep_best, int best,
-             bool incremental, std::optional<Path> local, int copies, std::int64_t upload_every) {
+             bool incremental, const std::optional<Path>& local, int copies,
+             std::int64_t upload_every) {
             new (self) BoundManager(session, root,
                                     {keep, keep_every, std::move(signals), keep_best,
                                      static_cast<ManagerOptions::Best>(best), incremental,
@@ -129,6 +130,10 @@ void bind_manager(nb::module_& module) {
       .def("save_requested",
            [](BoundManager& self) {
              return self.call([](ManagerImpl& steps) { return steps.save_requested(); });
+           })
+      .def("abandon_after",
+           [](BoundManager& self, std::int64_t step) {
+             self.call([&](ManagerImpl& steps) { steps.abandon_after(step); });
            })
       .def("upload_latest",
            [](BoundManager& self) { self.call([](ManagerImpl& steps) { steps.upload_latest(); }); })

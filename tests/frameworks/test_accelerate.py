@@ -465,6 +465,8 @@ def train_on_nodes(root):
 
 def resume_on_nodes(root):
     unbroken = Job(root / "unbroken", fsdp={}).train(7, save_at=()).state()
+    with pytest.raises(ValueError, match="has later steps"):
+        job_on_nodes(root, [1, 2]).train(1)
     job = job_on_nodes(root, [1, 2]).load()
     assert job.position.step == 4
     assert job.train(7).state() == unbroken

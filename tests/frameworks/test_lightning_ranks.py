@@ -401,7 +401,10 @@ def train_on_nodes(strategy, folder):
 
 
 def resume_on_nodes(strategy, folder):
-    resumed = fit_on_nodes(strategy, folder, [1, 2], ckpt_path=str(folder / "run"))
+    assert "has steps" in refusal("ALREADY_EXISTS", fit_on_nodes, strategy, folder, [1, 2])
+    beside = every(4, folder / "beside")
+    resumed = fit_on_nodes(strategy, folder, [1, 2], beside, ckpt_path=str(folder / "run"))
+    assert resumed.trainer.checkpoint_callback is beside
     unbroken = fit(strategy, 11)
     assert resumed.losses == unbroken.losses[6:]
     assert resumed.at_end == unbroken.at_end

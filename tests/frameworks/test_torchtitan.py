@@ -87,6 +87,8 @@ def resume_on_nodes(folder):
     assert job.train(10).snapshot() == unbroken
     job.train(11, ends=True).close()
     assert job_on_nodes(folder, [3, 4], seed=1).load().snapshot() == unbroken
+    job_on_nodes(folder / "short", [0, 1]).train(3, ends=True).close()
+    assert shardkeep.commit_time(folder / "short/checkpoint/step-2") is not None
 
 
 def test_a_run_with_a_local_tier_resumes_exactly_after_losing_a_node(tmp_path):

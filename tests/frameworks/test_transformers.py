@@ -160,12 +160,17 @@ def train_on_nodes(root, nodes, resume, *callbacks, **options):
 
 def resume_on_nodes(root):
     unbroken = train(root / "unbroken", None, {"fsdp": {}, "save_strategy": "no"})
+    assert "come to step 6" in refusal("ALREADY_EXISTS", train_on_nodes, root, [1, 2], None)
+    assert "option local" in refusal("INVALID_ARGUMENT", train, root / "run", True, {"fsdp": {}})
     with mock.patch.object(Recorder, "on_step_begin", return_value=None) as begun:
         resumed = train_on_nodes(root, [1, 2], True)
     assert begun.call_count == 2, "from step 6"
     assert resumed == unbroken, [k for k in resumed if resumed[k] != unbroken[k]]
     assert "step-8" in names_in(root / "run/tiered")
     assert train_on_nodes(root, [3, 4], root / "run/tiered/step-4") == unbroken
+    train(root / "other", None, {"fsdp": {}, "max_steps": 2})
+    train_on_nodes(root, [3, 4], root / "other/checkpoint-2", max_steps=4)
+    assert shardkeep.Manager(root / "run/tiered").latest() == 4
     assert "on_save of Reader" in refusal(
         "UNSUPPORTED", train_on_nodes, root, [0, 1], None, Reader()
     )

@@ -10,6 +10,7 @@ from tools import convert, entries
 
 DENSE = f"{MODEL} --bf16"
 MOE = f"{DENSE} --num-experts 4 --moe-token-dispatcher-type alltoall"
+TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def layout(tp=1, pp=1, ep=1):
@@ -140,18 +141,21 @@ def test_a_run_in_a_bucket_loads_in_another_layout(folder, tmp_path, monkeypatch
     assert list(tmp_path.iterdir()) == []
 
 
-def start_with_tier(flags, base, nodes):
+def start_with_tier(flags, base, nodes, changes=()):
+    from megatron.training.global_vars import get_run_config
+    from nvidia_resiliency_ext.checkpointing.local.ckpt_managers import local_manager
+
     import shardkeep.megatron
 
     shardkeep.megatron.install(local=True, upload_every=8)
     local = base / f"node-{nodes[dist.get_rank()]}"
     flags += f" --save {base}/run --save-interval 100 --non-persistent-ckpt-type local"
     trainer = start(f"{flags} --non-persistent-local-ckpt-dir {local}", True)
-    from nvidia_resiliency_ext.checkpointing.local.ckpt_managers import local_manager
-
+    for name, value in ({"load": str(base / "run")} | dict(changes)).items():
+        setattr(get_run_config().checkpoint, name, value)
     manager = local_manager.LocalCheckpointManager(
         str(local), repl_strategy=None
-    )  # As in pretrain.
+    )  # As pretrain does.
     sys.last_value = RuntimeError("so that the job ends as by a crash")
     return trainer, {"checkpointing_context": {"local_checkpoint_manager": manager}}
 
@@ -169,13 +173,10 @@ def save_locally(flags, base, nodes):
         async_utils.maybe_finalize_async_save(blocking=True)
 
 
-def load_locally(flags, base, nodes):
+def load_locally(flags, base, nodes, changes=()):
     from megatron.training import checkpointing
 
-    (model, optimizer, scheduler), context = start_with_tier(flags, base, nodes)
-    from megatron.training.global_vars import get_run_config
-
-    get_run_config().checkpoint.load = str(base / "run")
+    (model, optimizer, scheduler), context = start_with_tier(flags, base, nodes, changes)
     loaded = checkpointing.load_checkpoint(
         model, optimizer, scheduler, restore_training_state=True, **context
     )
@@ -189,3 +190,8 @@ def test_local_checkpoints_survive_a_node_and_load_in_another_layout(tmp_path):
     assert not list(tmp_path.glob("run/tiered/step-*"))
     assert on_ranks(3, load_locally, DENSE, tmp_path, [3, 0, 2]) == [(7, 99)] * 3
     assert on_ranks(2, load_locally, DENSE + layout(tp=2), tmp_path, [0, 2]) == [(5, 99)] * 2
+    assert on_ranks(2, load_locally, DENSE, tmp_path, [0, 1], {"ckpt_step": 6}) == [(6, 99)] * 2
+    (tmp_path / "run/iter_0000005").rename(tmp_path / "iter_0000005")
+    (tmp_path / f"run/{TRACKER}").rename(tmp_path / TRACKER)
+    changes = {"save": str(tmp_path / "new"), "pretrained_checkpoint": str(tmp_path)}
+    assert on_ranks(2, load_locally, DENSE, tmp_path, [0, 1], changes) == [(7, 99)] * 2

@@ -14,8 +14,8 @@ namespace {
 Hook dying_at(int last, std::atomic<int>& count) {
   return [last, &count](std::string_view operation, const Path& /*path*/, std::int64_t /*bytes*/) {
     const bool only_looks = operation == "status" || operation == "read" || operation == "close";
-    if ((only_looks ? count.load() : ++count) >= last)
-      fail(ErrorCode::kStorage, "the node is dead");
+    if (!only_looks) ++count;
+    if (count >= last) fail(ErrorCode::kStorage, "the node is dead");
   };
 }
 

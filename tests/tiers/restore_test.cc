@@ -222,6 +222,20 @@ TEST(TieredRestore, ARootThatIsOutOfReachIsReportedAndKeepsItsLaterSteps) {
   EXPECT_EQ(cluster.restore({7}), 20);
 }
 
+TEST(TieredRestore, AJobThatHasLoadedAnEarlierStepElsewhereAbandonsAllAboveIt) {
+  Cluster cluster;
+  cluster.options.upload_every = 10;
+  save_steps(cluster, {0, 1}, {20, 21});
+  cluster.run({0, 1}, [](TieredRank& job) {
+    job.manager.abandon_after(5);
+    EXPECT_EQ(job.manager.steps(), (Steps{20, 21}));
+    job.save(6);
+    job.manager.wait_uploaded();
+  });
+  EXPECT_EQ(cluster.restore({0, 1}), 6);
+  EXPECT_EQ(steps_in(cluster.root()), Steps{6});
+}
+
 TEST(TieredRestore, AnOverwriteThatIsLostLeavesTheStepInTheRoot) {
   Cluster cluster;
   cluster.options = {.keep = 1};

@@ -140,29 +140,58 @@ TEST(TieredJob, TheLastUploadFailsTheProcessUnlessAnExceptionHasEndedTheJob) {
 
     Memory memory = blank_version(job.rank, job.size);
     Manager(job.checkpointer, base / "root", options).restore(memory.state);
+    job.sum(0);
     EXPECT_EQ(steps_in(base / "root"), Steps{1});
   });
 }
 
-TEST(TieredJob, ARankThatMissesTheLastUploadHoldsUpNoOtherForEver) {
+TEST(TieredJob, TheOtherRanksDoNotWaitForRank0ToEnd) {
+  for (const bool is_swept : {false, true}) {
+    const Path base = new_shared_path();
+    on_ranks(3, [&](Job& job) {
+      TieredRank own(job.communicator, base, job.rank, {.upload_every = 9});
+      own.save(1);
+      ManagerImpl onlooker =
+          manager_of(own.engine, base / "root", {.local = base / fmt::format("node-{}", job.rank)});
+      EXPECT_EQ(onlooker.steps(), Steps{1});
+      if (job.rank > 0) own.manager.close();
+      job.sum(0);
+      if (job.rank == 0 && is_swept) fs::remove(files_in(base / "root/step-1").at(0));
+      testing::internal::CaptureStderr();
+      own.manager.close();
+      EXPECT_EQ(UnreportedFailure::print_all(), job.rank == 0 && is_swept);
+      testing::internal::GetCapturedStderr();
+      job.sum(0);
+      EXPECT_EQ(steps_in(base / "root"), is_swept ? Steps{} : Steps{1});
+      EXPECT_FALSE(fs::exists(base / "root/uploads"));
+    });
+  }
+}
+
+TEST(TieredJob, AnUploadWaitsForASlowRankButNotForOneThatHasGivenUp) {
   const Path base = new_shared_path();
   on_ranks(2, [&](Job& job) {
     std::atomic<bool> stumbles = false;
-    const Hook once = [&](std::string_view /*operation*/, const Path& path,
-                          std::int64_t /*bytes*/) {
-      if (is_named(path, "run-id") && stumbles.exchange(false))
-        fail(ErrorCode::kStorage, "try again");
+    std::atomic<int> slow_reads = 0;
+    const Hook hook = [&](std::string_view operation, const Path& path, std::int64_t /*bytes*/) {
+      if (is_named(path, "run-id") && stumbles) fail(ErrorCode::kStorage, "the server is down");
+      if (operation != "read") return;
+      if (slow_reads-- > 0) std::this_thread::sleep_for(Duration(700));
     };
-    TieredRank own(job.communicator, base, job.rank, {.upload_every = 9}, once,
-                   {.timeout = std::chrono::seconds(3)});
+    TieredRank own(job.communicator, base, job.rank, {.upload_every = 9}, hook,
+                   {.timeout = std::chrono::seconds(4)});
     own.save(1);
-    ManagerImpl onlooker =
-        manager_of(own.engine, base / "root", {.local = base / fmt::format("node-{}", job.rank)});
-    EXPECT_EQ(onlooker.steps(), Steps{1});
+    slow_reads = job.rank == 1 ? 7 : 0;
+    own.manager.upload_latest();
+    own.manager.wait_uploaded();
+    own.save(2);
     stumbles = job.rank == 1;
+    testing::internal::CaptureStderr();
     own.manager.close();
-    EXPECT_FALSE(UnreportedFailure::print_all());
-    job.sum(0);
+    EXPECT_TRUE(UnreportedFailure::print_all());
+    const std::string said = testing::internal::GetCapturedStderr();
+    EXPECT_NE(said.find(job.rank == 0 ? "rank 1 has not been heard of" : "is down"), said.npos)
+        << said;
     EXPECT_EQ(steps_in(base / "root"), Steps{1});
   });
 }
@@ -243,8 +272,8 @@ TEST(TieredJob, AFullNodeFailsTheSaveAndLosesNothing) {
     std::atomic<int> appends_left = -1;
     TieredRank own(job.communicator, base, job.rank, {.keep = 1, .upload_every = 100},
                    [&](std::string_view operation, const Path& /*path*/, std::int64_t /*bytes*/) {
-                     if (operation == "append" && appends_left >= 0 && appends_left-- == 0)
-                       fail(ErrorCode::kStorage, "No space left on device");
+                     if (operation != "append" || appends_left < 0) return;
+                     if (appends_left-- == 0) fail(ErrorCode::kStorage, "No space left on device");
                    });
     own.save(1);
     int failures = 0;

@@ -212,7 +212,8 @@ std::vector<Message> PeerReads::answer(const std::vector<Message>& questions, By
     for (const Range& range : ranges) bytes += range.length;
     if (ranges.empty()) {
       to_ = kNoPeer;
-    } else if (bytes <= kMostInMessage && (in_messages += bytes) <= kMostInMessages) {
+    } else if (bytes <= kMostInMessage && in_messages + bytes <= kMostInMessages) {
+      in_messages += bytes;
       answers->push_back({peer, std::move(ranges), bytes, {Reply::Kind::kMessage}});
     } else if (!std::exchange(has_bulk, true)) {
       answers->push_back({peer, std::move(ranges), bytes, {Reply::Kind::kBulk}});

@@ -53,6 +53,8 @@ RestoreReport Manager::restore(State& state, const RestoreOptions& options) {
   return usable(impl_).restore(state, options);
 }
 
+void Manager::abandon_after(std::int64_t step) { usable(impl_).abandon_after(step); }
+
 SweepReport Manager::sweep() { return usable(impl_).sweep(); }
 
 bool Manager::save_requested() { return usable(impl_).save_requested(); }

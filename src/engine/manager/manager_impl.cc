@@ -211,6 +211,14 @@ RestoreReport ManagerImpl::restore(State& state, const RestoreOptions& options) 
   return restoration.finish(std::move(report));
 }
 
+void ManagerImpl::abandon_after(std::int64_t step) {
+  std::vector<native::StepId> higher;
+  for (const native::Step& other : survey(fmt::format(" to go on from step {}", step)).steps) {
+    if (other.number > step) higher.push_back(other.id);
+  }
+  note_restore(step, std::move(higher), {});
+}
+
 SweepReport ManagerImpl::sweep() {
   native::Swept swept = wire::decode<native::Swept>(engine_().on_coordinator(
       "sweep", root_, "", [](Storage& storage, const Path& root, Monitor& monitor) {

@@ -26,6 +26,7 @@ class ManagerImpl {
   std::map<std::int64_t, double> metrics();
   std::optional<std::int64_t> best();
   RestoreReport restore(State& state, const RestoreOptions& options = {});
+  void abandon_after(std::int64_t step);
   SweepReport sweep();
   bool save_requested();
   void upload_latest();

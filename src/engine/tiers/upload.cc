@@ -1,5 +1,6 @@
 #include "engine/tiers/upload.h"
 
+#include "codec/wire.h"
 #include "engine/tiers/local_folder.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"
@@ -31,10 +32,7 @@ UploadOutcome UploadWorker::run(const Upload& upload, Monitor& monitor) {
   const Digest id = wire::digest(job_.id, upload.number);
   id_ = fmt::format("{:016x}{:016x}", id.high, id.low);
   UploadOutcome outcome;
-  const auto error = error_from([&] {
-    confirm_root();
-    job_.rank == 0 ? lead(upload, outcome) : follow(upload);
-  });
+  const auto error = error_from([&] { job_.rank == 0 ? lead(upload, outcome) : follow(upload); });
   if (error) outcome.error = blame(*error);
   return outcome;
 }
@@ -63,9 +61,10 @@ void UploadWorker::confirm_root() {
 }
 
 void UploadWorker::follow(const Upload& upload) {
-  const bool is_wanted = markers_.await_announcement(upload.number, tick_);
+  confirm_root();
   auto error = error_from([&] {
-    if (is_wanted) send_files(upload);
+    if (upload.is_at_exit) storage_.make_folders(folder_);
+    if (upload.is_at_exit || markers_.await_announcement(upload.number, tick_)) send_files(upload);
   });
   const auto silence = error_from([&] {
     const auto below = markers_.await_children(upload.number, tick_);
@@ -81,25 +80,30 @@ void UploadWorker::follow(const Upload& upload) {
 
 // Even if it has failed, it waits for the others, so that none writes after it has tidied up.
 void UploadWorker::lead(const Upload& upload, UploadOutcome& outcome) {
+  confirm_root();
   native::Retention retention = upload.retention;
   native::Commit commit(storage_, folder_, id_, upload.overwrite);
   std::optional<native::RunUpdate> run;
   auto error = error_from([&] {
     if (!is_wanted(upload, retention, outcome)) return;
     run.emplace(storage_, job_.root, retention);
-    remove(run->find_crash_leftovers(tick_), outcome);
+    // Beside a checkpoint, files that have no claim yet would be taken for waste.
+    if (!upload.is_at_exit || !native::has_manifest(storage_, folder_))
+      remove(run->find_crash_leftovers(tick_), outcome);
     if (upload.keep_others) commit.keep_others();
     if (!upload.overwrite && run->replaces_abandoned(tick_)) commit.replace_current();
     for (std::string& warning : commit.prepare()) outcome.warnings.push_back(std::move(warning));
   });
   const auto silence = error_from([&] {
-    markers_.announce(upload.number, run && !error);
+    if (!upload.is_at_exit) markers_.announce(upload.number, run && !error);
     if (run && !error) error = error_from([&] { send_files(upload); });
     const auto below = markers_.await_children(upload.number, tick_);
     if (!error) error = below;
   });
-  markers_.clear();
+  markers_.clear(upload.number);
   if (!error) error = silence;
+  if (upload.is_at_exit && (!run || error))
+    error_from([&] { native::remove_files_of(storage_, folder_, id_, [] {}); });
   if (!run && !error) return;
 
   native::Manifest manifest = upload.manifest;
@@ -107,6 +111,7 @@ void UploadWorker::lead(const Upload& upload, UploadOutcome& outcome) {
   bool may_stand = false;
   if (!error) {
     error = error_from([&] {
+      if (upload.is_at_exit) count_files(upload);
       run->complete(manifest, manifest.metric, tick_);
       commit.stage(manifest);
       may_stand = true;
@@ -131,7 +136,6 @@ void UploadWorker::lead(const Upload& upload, UploadOutcome& outcome) {
 /// Adds to `retention` the steps in the root that this one abandons or replaces.
 bool UploadWorker::is_wanted(const Upload& upload, native::Retention& retention,
                              UploadOutcome& outcome) {
-  if (upload.earlier && !upload.earlier->outcome.get().error) return false;
   const native::TierInfo& own = *upload.manifest.tier;
   retention.abandons = upload.manifest.abandoned;
   for (const native::Step& step : native::survey_once(storage_, job_.root, tick_).steps) {
@@ -168,6 +172,18 @@ void UploadWorker::send_files(const Upload& upload) {
     tick_();
   }
   earlier_ = std::move(copies);
+}
+
+/// No claim has guarded the files that came early.
+void UploadWorker::count_files(const Upload& upload) {
+  std::int64_t found = 0;
+  storage_.list(folder_, [&](const std::string& name) {
+    found += native::StepFile::named(name, id_) ? 1 : 0;
+    tick_();
+  });
+  if (found == upload.manifest.tier->files) return;
+  fail(ErrorCode::kStorage, "{} has {} of its {} files; another job may have swept it",
+       quote(folder_), found, upload.manifest.tier->files);
 }
 
 void UploadWorker::remove(const native::Leftovers& leftovers, UploadOutcome& outcome) {

@@ -40,8 +40,8 @@ struct Upload {
   native::Retention retention;
   bool overwrite = false;
   bool keep_others = true;
-  /// An earlier try that may yet succeed, and then leaves this one nothing to do.
-  std::shared_ptr<const Upload> earlier;
+  /// The ranks then do their parts without waiting for rank 0, which may end much later than they.
+  bool is_at_exit = false;
 
   std::atomic<bool> is_cancelled = false;
   std::promise<UploadOutcome> promise;
@@ -77,6 +77,7 @@ class UploadWorker {
   void follow(const Upload& upload);
   bool is_wanted(const Upload& upload, native::Retention& retention, UploadOutcome& outcome);
   void send_files(const Upload& upload);
+  void count_files(const Upload& upload);
   void remove(const native::Leftovers& leftovers, UploadOutcome& outcome);
   Error blame(const Error& error) const;
 

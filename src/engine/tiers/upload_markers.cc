@@ -86,12 +86,17 @@ std::optional<Error> UploadMarkers::await_children(int upload, const native::Tic
 }
 
 void UploadMarkers::report(int upload, const std::optional<Error>& error) {
-  if (error) {
-    write_file(
-        *storage_, marker(upload, rank_, "why"),
-        wire::encode(UploadFailure{error->code(), error->what(), error->rank(), error->file()}));
-  }
-  storage_->create_marker(marker(upload, rank_, error ? "failed" : "done"));
+  const auto write = [&] {
+    storage_->make_folders(folder_);
+    if (error) {
+      const UploadFailure failure = {error->code(), error->what(), error->rank(), error->file()};
+      write_file(*storage_, marker(upload, rank_, "why"), wire::encode(failure));
+    }
+    storage_->create_marker(marker(upload, rank_, error ? "failed" : "done"));
+  };
+  const auto refusal = error_from(write);
+  if (refusal && refusal->code() != ErrorCode::kNotFound) throw Error(*refusal);
+  if (refusal) write();  // Another rank has just removed the empty folder.
 }
 
 // A rank that has gone on to a later upload will not answer, and may be waiting for this one.
@@ -142,7 +147,7 @@ void UploadMarkers::rest() {
   if (std::exchange(has_shown_life_, false)) remove_quietly(*storage_, {life_of(rank_), folder_});
 }
 
-void UploadMarkers::clear() {
+void UploadMarkers::clear(int upload) {
   const auto long_ago = std::chrono::system_clock::now() - std::chrono::days(1);
   error_from([&] {
     storage_->list(folder_, [&](const std::string& name) {
@@ -151,8 +156,10 @@ void UploadMarkers::clear() {
         const auto changed = storage_->status(folder_ / name).value_or(FileStatus()).changed;
         return changed && *changed < long_ago;
       };
-      if (name.starts_with(job_) ? !name.ends_with(".alive") : is_old())
-        storage_->remove(folder_ / name);
+      const auto is_over = [&] {
+        return !name.ends_with(".alive") && std::stoi(name.substr(job_.size() + 1)) <= upload;
+      };
+      if (name.starts_with(job_) ? is_over() : is_old()) storage_->remove(folder_ / name);
     });
     if (!storage_->profile(folder_).is_remote) storage_->remove(folder_);
   });

@@ -42,9 +42,9 @@ class UploadMarkers {
   /// For a rank that has no more to do. It does not throw.
   void rest();
 
-  /// For rank 0, between uploads. Removes what this job's have left, and what is a day old. It does
-  /// not throw.
-  void clear();
+  /// For rank 0. Removes what this job's uploads have left, up to `upload`, and what is a day old.
+  /// It does not throw.
+  void clear(int upload);
 
  private:
   Path marker(int upload, int rank, std::string_view kind) const;

@@ -26,13 +26,12 @@ void UploadQueue::add(const std::shared_ptr<LocalStep>& step) {
 
 void UploadQueue::start() {
   for (Entry& entry : entries_) {
-    if (!entry.upload) entry.upload = start(entry);
+    if (!entry.upload) entry.upload = start(*entry.step);
   }
 }
 
 // A job that has only found the step may be one that evaluates, and must remove nothing.
-std::shared_ptr<Upload> UploadQueue::start(const Entry& entry) {
-  const LocalStep& step = *entry.step;
+std::shared_ptr<Upload> UploadQueue::start(const LocalStep& step) {
   auto upload = std::make_shared<Upload>();
   upload->number = ++uploads_;
   upload->source = step.folder;
@@ -44,7 +43,7 @@ std::shared_ptr<Upload> UploadQueue::start(const Entry& entry) {
   upload->retention.step = step.number;
   upload->overwrite = step.overwrite;
   upload->keep_others = step.keep_others || !step.overwrite;
-  upload->earlier = entry.upload;
+  upload->is_at_exit = is_closing_;
   uploader_.add(upload);
   return upload;
 }
@@ -127,11 +126,9 @@ std::optional<Error> UploadQueue::finish(ProcessGroup& group, Report& report) {
   return std::nullopt;
 }
 
-// No rank knows whether another has failed, so each step gets a second try, which rank 0 calls off
-// if the first has succeeded. Thereby all ranks also wait for the commit.
 void UploadQueue::close(Storage& storage, const native::Tick& tick) {
+  is_closing_ = true;
   start();
-  for (Entry& entry : entries_) entry.upload = start(entry);
   const Task waiting(uploader_.await({}));
   while (!waiting.wait_for(std::chrono::milliseconds(50)) &&
          waiting.monitor().idle_time() < timeout_) {

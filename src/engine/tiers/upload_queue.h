@@ -53,7 +53,7 @@ class UploadQueue {
     std::shared_ptr<Upload> upload = {};  ///< Null until `start`.
   };
 
-  std::shared_ptr<Upload> start(const Entry& entry);
+  std::shared_ptr<Upload> start(const LocalStep& step);
   bool turn_to_other_copy(LocalStep& step, const Error& error, ProcessGroup& group) const;
 
   const int rank_;
@@ -62,6 +62,7 @@ class UploadQueue {
   Uploader uploader_;
   std::vector<Entry> entries_;
   int uploads_ = 0;
+  bool is_closing_ = false;
   bool has_mended_ = false;  ///< Whether `settle` has found another copy of a damaged file.
 };
 

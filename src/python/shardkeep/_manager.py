@@ -194,6 +194,14 @@ class Manager:
             self.last_restore = RestoreReport(**with_dotted_keys(restoration.finish(loaded), late))
             return step
 
+    def abandon_after(self, step: int) -> None:
+        """For a job that goes on from `step`, but has loaded that from somewhere else.
+
+        The next save abandons the steps above it, as after a `restore`.
+        """
+        with self._checkpointer._calls.turn():
+            self._impl.abandon_after(operator.index(step))
+
     def steps(self) -> list[int]:
         """The steps that have been committed and not abandoned, in ascending order."""
         with self._checkpointer._calls.turn():

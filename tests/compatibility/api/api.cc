@@ -247,7 +247,9 @@ void use_best_steps(Checkpointer& checkpointer, int rank, const Path& root) {
       checkpointer, root / "tiered",
       {.local = root / ("node-" + std::to_string(rank)), .copies = 2, .upload_every = 10});
   tiered.save(1, rows.state);
-  CHECK(tiered.restore(rows.state).lost_steps.empty());
+  Rows restored(rank);
+  CHECK(tiered.restore(restored.state).lost_steps.empty());
+  tiered.abandon_after(1);
   tiered.upload_latest();
   CHECK(tiered.wait_uploaded().warnings.empty());
 }

@@ -176,6 +176,7 @@ def use_tiers(rank, folder):
     manager = shardkeep.Manager(folder / "run", **options)
     manager.save(1, {"step": 1})
     assert (manager.restore(None), manager.last_restore.lost_steps) == (1, [])
+    manager.abandon_after(step=1)
     manager.upload_latest()
     assert manager.wait_uploaded().warnings == []
     assert shardkeep.read(manager.path_of(1)) == {"step": 1}

@@ -6,6 +6,7 @@ import datetime
 import functools
 import os
 import re
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -44,6 +45,7 @@ _OWN_CHECKPOINTS = {
 _patches = Patches(accelerate, oldest="1.16")
 _saver = Saver()
 _exact_samples = True
+_numbered: weakref.WeakSet[Any] = weakref.WeakSet()  # Those that have saved a tiered step.
 
 
 def refuse_unfit(accelerator: Any, save_on_each_node: bool) -> None:
@@ -153,6 +155,12 @@ def _save_state(
             "project_configuration.iteration to the number to go on with"
         )
     if run := _run_of(self):
+        if self not in _numbered and (run.latest() or 0) > project.iteration:
+            raise ValueError(
+                f"{str(run.path_of(0).parent)!r} has later steps; resume with load_state(), or "
+                "remove what that folder holds"
+            )
+        _numbered.add(self)
         collect = functools.partial(_state.state_to_save, self, _prepared(self), True)
         _saver.start_step(self, collect, run, project.iteration, overwrite=False)
         project.iteration += 1
@@ -184,6 +192,8 @@ def _load_state(
     if project.automatic_checkpoint_naming:
         root = _root_of(self)
         latest = _saver.ask_first_rank(self, "find the latest step", lambda: _STEPS.latest(root))
+        if input_dir is None:
+            _saver.refuse_to_miss_tier(self, root)
         newest = root / f"{_STEPS.prefix}{latest}"
         if run and (step := run.restore(None) if input_dir is None else run.latest()) is not None:
             tiered = [run.path_of(step).parent]
@@ -260,8 +270,8 @@ def install(
             as it may with another batch size over all ranks.
         lazy: As for `shardkeep.save_async`, like `compress`, `staging_bytes` and `timeout`.
         local: As for `shardkeep.Manager`, like `copies` and `upload_every`. It needs automatic
-            naming, and no hook of `save_state`. The steps are then `checkpoints/tiered/step-N`, and
-            `end_training` waits until the last is there.
+            naming, and no hook of `save_state`. The steps are then `checkpoints/tiered/step-N`,
+            where N counts the saves, and `end_training` waits until the last is there.
 
     Raises:
         Error: With the code UNSUPPORTED, if the hook does not fit this version of Accelerate.

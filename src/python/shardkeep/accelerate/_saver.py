@@ -115,6 +115,17 @@ class Saver:
             self._runs[key] = Manager(root, keep, checkpointer=checkpointer, **self._tier)
         return self._runs[key]
 
+    def refuse_to_miss_tier(self, accelerator: Any, folder: Path) -> None:
+        """Collective. For a resume from the latest step in `folder`, which may be a tiered one."""
+        root = folder / "tiered"
+        if not self._tier and self.ask_first_rank(accelerator, "resume", (root / "run-id").exists):
+            raise Error(
+                ErrorCode.INVALID_ARGUMENT,
+                f"the latest step may be in {str(root)!r} or its local tier; give install the "
+                "option local, name the step, or remove that folder",
+                file=str(root),
+            )
+
     def finish_uploads(self, accelerator: Any) -> None:
         """Collective. Returns once the last step of each `tiered_run` is in its root."""
         if self._runs:

@@ -29,6 +29,9 @@ class TieredCheckpoint(_Checkpoint):  # type: ignore[misc]
         every_n_train_steps: It saves when `trainer.global_step` is a multiple of this.
     """
 
+    best_model_path = ""
+    """Lightning asks for it if the Trainer has no ModelCheckpoint."""
+
     def __init__(
         self,
         root: PathLike,
@@ -58,8 +61,17 @@ class TieredCheckpoint(_Checkpoint):  # type: ignore[misc]
             raise Error(ErrorCode.UNSUPPORTED, f"TieredCheckpoint cannot save; {reason}")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        """The step that the run starts from needs no save."""
-        self._last_step = trainer.global_step
+        """The first save abandons the steps above the one that the run starts from."""
+        self._last_step, manager = trainer.global_step, self._manager_of(trainer)
+        _writer.finish(trainer.strategy)
+        if self._last_step == 0 and not trainer.fast_dev_run and manager.latest():
+            raise Error(
+                ErrorCode.ALREADY_EXISTS,
+                f"{_places.text_of(self._root)!r} has steps; give it to fit as ckpt_path or, to "
+                "start afresh, remove what it holds",
+                file=_places.text_of(self._root),
+            )
+        manager.abandon_after(self._last_step)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         """Saves, if it is time to."""

@@ -106,6 +106,8 @@ class TrainerHook(Hook):
         super().__init__(trainer, is_sharded, options)
         self.rotation = Rotation(self.strategy)
         self._trainer = trainer
+        # Lightning takes the first of its checkpoint callbacks for the one that knows the best.
+        trainer.callbacks.sort(key=lambda callback: hasattr(callback, "is_root"))
         self._has_saved = False
         self._step_folder: Path | None = None  # Which may exist only in the local tier.
         self._random: dict[str, Any] | None = None  # From a load until the first batch.

@@ -245,6 +245,7 @@ def _tier_patches(copies: int, upload_every: int) -> list[_Patch]:
     return [
         _instead(f"{manager}:LocalCheckpointManager", ours),
         _instead(f"{state}.from_state_dict", _local.as_it_is),
+        _patch(f"{calls}:resolve_checkpoint_load_dir", _local.resuming_first),
         _patch(f"{calls}:save_checkpoint", lambda call: _local.marking_local(call, False)),
         _patch(f"{calls}:load_checkpoint", lambda call: _local.marking_local(call, True)),
     ]

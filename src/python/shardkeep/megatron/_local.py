@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import shardkeep
@@ -20,6 +21,8 @@ _ROOT_NAME = "tiered"
 
 is_local = contextvars.ContextVar("is_local", default=False)
 """Whether the optimizer's state that Megatron asks for now is for a local checkpoint."""
+
+_has_steps = contextvars.ContextVar("has_steps", default=False)  # When the job began.
 
 
 def marking_local(call: Callable[..., Any], is_load: bool) -> Callable[..., Any]:
@@ -35,6 +38,20 @@ def marking_local(call: Callable[..., Any], is_load: bool) -> Callable[..., Any]
             is_local.reset(token)
 
     return marked
+
+
+def resuming_first(resolve: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron takes a run that has only local steps for a new one, and would load those as it does
+    --pretrained-checkpoint: at iteration 0, and without the optimizer."""
+
+    def resolve_checkpoint_load_dir(checkpoint: Any, **options: Any) -> Any:
+        folder = options.get("load_dir", checkpoint.load)
+        is_run = folder is not None and folder == checkpoint.load
+        if is_run and checkpoint.non_persistent_ckpt_type == "local" and _has_steps.get():
+            return folder, False
+        return resolve(checkpoint, **options)
+
+    return resolve_checkpoint_load_dir
 
 
 def _flags() -> Any:
@@ -64,38 +81,47 @@ class LocalCheckpoints:
         self, folder: str, repl_strategy: Any = None, *, copies: int, upload_every: int
     ) -> None:
         self.local_ckpt_dir = folder
-        self._run = _flags().save or _flags().load
-        self._latest: int | None = None
+        self._found: Path | None = None
+        options: dict[str, Any] = {"local": folder, "copies": copies, "upload_every": upload_every}
         with as_megatron_errors():
-            if not self._run:
+            runs = list(dict.fromkeys(filter(None, [_flags().save, _flags().load])))
+            if not runs:
                 raise Error(ErrorCode.INVALID_ARGUMENT, "local checkpoints need --save or --load")
-            check_path(self._run)
-            self._manager = shardkeep.Manager(
-                os.path.join(self._run, _ROOT_NAME),
-                keep=2,
-                local=folder,
-                copies=copies,
-                upload_every=upload_every,
-                checkpointer=shardkeep.default_checkpointer(timeout=settings.timeout),
-            )
+            for run in runs:
+                check_path(run)
+            options["checkpointer"] = shardkeep.default_checkpointer(timeout=settings.timeout)
+            self._managers = [
+                shardkeep.Manager(os.path.join(run, _ROOT_NAME), keep=2, **options) for run in runs
+            ]
+            self._manager = self._managers[0]
+            _has_steps.set(any(manager.steps() for manager in self._managers))
 
     def find_latest(self) -> int:
         """Megatron takes this step, unless it has a later one of its own."""
         with as_megatron_errors():
-            try:
-                self._latest = self._manager.restore(None)
-            except Error as error:
-                has_own = sys.modules["megatron.training.checkpointing"].checkpoint_exists
-                if error.code is not ErrorCode.CORRUPT or not has_own(_flags().load):
-                    raise
-                logger.warning("Megatron's own last step is loaded, since: %s", error)
-                self._latest = None
-        return -1 if self._latest is None else self._latest
+            for manager in self._managers:
+                if (step := self._choose(manager)) is not None:
+                    self._found = manager.path_of(step)
+                    return step
+        return -1
+
+    @staticmethod
+    def _choose(manager: shardkeep.Manager) -> int | None:
+        if (wanted := _flags().ckpt_step) is not None:
+            manager.abandon_after(wanted)
+            return int(wanted) if wanted in manager.steps() else None
+        try:
+            return manager.restore(None)
+        except Error as error:
+            has_own = sys.modules["megatron.training.checkpointing"].checkpoint_exists
+            if error.code is not ErrorCode.CORRUPT or not has_own(_flags().load):
+                raise
+            logger.warning("Megatron's own last step is loaded, since: %s", error)
+            manager.abandon_after(-1)
+            return None
 
     def load(self) -> tuple[_Step, str]:
-        assert self._latest is not None
-        folder = str(self._manager.path_of(self._latest))
-        return _Step(folder), folder
+        return _Step(str(self._found)), str(self._found)
 
     def save(self, state_dict: Any, iteration: int, is_async: bool = False) -> Any:
         start = self._manager.save_async if is_async else self._manager.save

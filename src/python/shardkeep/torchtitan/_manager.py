@@ -111,6 +111,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self._has_saved = False
         tier = {name: getattr(config, name) for name in ("local", "copies", "upload_every")}
         if tier != {"local": None, "copies": 2, "upload_every": 1}:
+            if config.purge_exempt is not None:
+                raise Error(ErrorCode.UNSUPPORTED, "a local tier cannot honour purge_exempt")
             self._run = Manager(self.folder, keep=self.keep_latest_k, **tier)
 
     def load(self, step: int = -1) -> bool:
@@ -174,15 +176,23 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         if last_step or self._mode == "disabled":
+            if last_step:  # If it has only the model, the step before it is the one to resume from.
+                self._finish_uploads()
             is_saved = bool(super()._save(curr_step, last_step))
-            if last_step and self._run is not None and self._has_saved:
-                self._run.upload_latest()
-                self._run.wait_uploaded()
+            if last_step:
+                self._finish_uploads()
             return is_saved
         if not self._should_save(curr_step):
             return False
         self._save_in_background(curr_step)
         return True
+
+    def _finish_uploads(self) -> None:
+        if self._run is not None and self._has_saved:
+            self.maybe_wait_for_saving()
+            self._run.upload_latest()
+            self._run.wait_uploaded()
+            self._has_saved = False
 
     def _save_in_background(self, step: int) -> None:
         start = time.monotonic()

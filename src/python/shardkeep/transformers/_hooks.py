@@ -66,6 +66,8 @@ def _train(
     run = _runs[self] = Run(_saver)
     try:
         folder = run.find_step(self, resume_from_checkpoint) if resume_from_checkpoint else None
+        if folder is None and trial is None:
+            run.refuse_to_start_afresh(self)
         return stock(self, folder, trial, ignore_keys_for_eval)
     finally:
         _runs.pop(self, run).close()
@@ -211,8 +213,9 @@ def install(
         lazy: As for `shardkeep.save_async`, like `compress`, `staging_bytes` and `timeout`.
         local: As for `shardkeep.Manager`, like `copies` and `upload_every`. The steps are then
             `tiered/step-N` in `output_dir`, with no other files, and `resume_from_checkpoint=True`
-            finds them. One that is the best so far is a `checkpoint-N` as before. `train` returns
-            once the last step is in `output_dir`.
+            finds them, as does naming the highest `checkpoint-N`. To start afresh beside them is an
+            error. A step that is the best so far, or of a trial, is a `checkpoint-N` as before.
+            `train` returns once the last step is in `output_dir`.
 
     Raises:
         Error: With the code UNSUPPORTED, if the hook does not fit this version of transformers.

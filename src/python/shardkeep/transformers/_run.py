@@ -76,6 +76,7 @@ class Run:
         # The Trainer reads its state from a file, so for a tiered step `resumed` is this folder.
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
         self._tiered_step: Path | None = None
+        self._has_saved_to_tier = False
 
     def close(self) -> None:
         if self._stand_in is not None:
@@ -117,15 +118,28 @@ class Run:
             self.resumed = str(folder)
         return str(folder)
 
-    def _tiered_run(self, trainer: Any, root: Path) -> Manager | None:
+    def refuse_to_start_afresh(self, trainer: Any) -> None:
+        """A script that asks `get_last_checkpoint` whether to resume sees no tiered step."""
+        if (run := self._tiered_run(trainer)) and (latest := run.latest()) is not None:
+            step = run.path_of(latest)
+            raise Error(
+                ErrorCode.ALREADY_EXISTS,
+                f"this run has come to step {latest}; pass resume_from_checkpoint=True or, to "
+                f"start afresh, remove what {str(step.parent)!r} holds",
+                file=str(step),
+            )
+
+    def _tiered_run(self, trainer: Any) -> Manager | None:
         keep = max(trainer.args.save_total_limit or 0, 0) or None
-        return self._saver.tiered_run(trainer.accelerator, root, keep)
+        return self._saver.tiered_run(trainer.accelerator, Path(trainer.args.output_dir), keep)
 
     def _find_tiered_step(self, trainer: Any, named: Path | None) -> Path | None:
         """`get_last_checkpoint` sees no tiered step, so the latest `checkpoint-N` means the latest
         of all."""
         root = Path(trainer.args.output_dir)
-        if (run := self._tiered_run(trainer, root)) is None:
+        if named is None:
+            self._saver.refuse_to_miss_tier(trainer.accelerator, root)
+        if (run := self._tiered_run(trainer)) is None:
             return None
         number = re.fullmatch(r"step-(\d+)", named.name) if named else None
         if named and number and named.absolute() == run.path_of(int(number[1])):
@@ -140,7 +154,11 @@ class Run:
         if not is_latest or (step := run.restore(None)) is None:
             return None
         other = ask(trainer.accelerator, "resume", lambda: STEPS.latest(root))
-        return run.path_of(step) if other is None or step > other else None
+        if other is not None and step <= other:
+            return None
+        if named is not None:
+            _log.warning("resuming from step %d, which is later than %r", step, str(named))
+        return run.path_of(step)
 
     def save(self, trainer: Any, folder: Path) -> None:
         self._note_best(trainer, folder)
@@ -174,11 +192,16 @@ class Run:
             files.write(folder)
             STEPS.rotate(folder, limit, best)
 
-        run, step = self._tiered_run(trainer, folder.parent), trainer.state.global_step
+        is_trial = folder.parent != Path(trainer.args.output_dir).absolute()
+        run, step = None if is_trial else self._tiered_run(trainer), trainer.state.global_step
         if run is None or trainer.state.best_global_step == step:
             self._saver.start(accelerator, collect, folder, finish)
-        else:
-            self._saver.start_step(accelerator, collect, run, step, overwrite=True)
+            return
+        if not self._has_saved_to_tier and self._tiered_step is None:
+            self._saver.wait_on_all_ranks(accelerator)
+            run.abandon_after(step - 1)  # The run may have gone back to a `checkpoint-N`.
+        self._has_saved_to_tier = True
+        self._saver.start_step(accelerator, collect, run, step, overwrite=True)
 
     def _note_best(self, trainer: Any, folder: Path) -> None:
         """The best evaluation may have been at a step that was not saved."""
