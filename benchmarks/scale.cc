@@ -229,7 +229,8 @@ int run(int argc, char** argv) {
     convert(*hollow_storage([](const Path&) {}), trial.path, destination, {.ranks = 1}, monitor);
   } else if (trial.ranks > 0) {
     widen_futex_table();
-    if (trial.is_tiered) ::prctl(PR_SET_THP_DISABLE, 1L, 0L, 0L, 0L);  // Each rank touches its pool.
+    if (trial.is_tiered)
+      ::prctl(PR_SET_THP_DISABLE, 1L, 0L, 0L, 0L);  // Each rank touches its pool.
     const auto run_one = [&](const auto& others) { run_on(trial, others); };
     trial.as_python ? test::simulate_network(trial.ranks, run_one)
                     : test::simulate(trial.ranks, run_one);

@@ -48,11 +48,11 @@ class TieredCheckpoint(_Checkpoint):  # type: ignore[misc]
         self._root, self._interval = _places.full_path(root), every_n_train_steps
         self._options: dict[str, Any] = {"keep": keep, "local": local, "copies": copies}
         self._options["upload_every"] = upload_every
-        self._manager: Manager | None = None
+        self._kept_by: Manager | None = None
         self._last_step = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_manager": None}
+        return vars(self) | {"_kept_by": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Refuses a Trainer that was made before `install`."""
@@ -98,10 +98,10 @@ class TieredCheckpoint(_Checkpoint):  # type: ignore[misc]
         return None if step is None else self._manager_of(trainer).path_of(step)
 
     def _manager_of(self, trainer: Any) -> Manager:
-        if self._manager is None:
+        if self._kept_by is None:
             checkpointer = _writer.checkpointer_of(trainer.strategy)
-            self._manager = Manager(self._root, checkpointer=checkpointer, **self._options)
-        return self._manager
+            self._kept_by = Manager(self._root, checkpointer=checkpointer, **self._options)
+        return self._kept_by
 
     def _save(self, trainer: Any) -> None:
         step = trainer.global_step
