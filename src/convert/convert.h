@@ -1,5 +1,8 @@
 #pragma once
 
+// A conversion opens its source as a Checkpoint, edits only the list of entries, and writes through
+// a Target. Every process plans the same output files, so they divide the work without messages.
+
 #include <cstdint>
 #include <functional>
 #include <map>

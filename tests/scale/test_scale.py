@@ -118,7 +118,8 @@ def test_a_local_tier_keeps_the_bounds_of_a_rank(folder):
     for action in "save", "load":
         for row in simulate(256, action, "small", folder, "--python", "--tiered"):
             check_bounds(row)
-            assert row["peers"]["most"] <= 32
+            assert row["peers"]["most"] <= 17
+            assert row["message_bytes"]["most"] <= 3 * row["message_bytes"]["median"]
     assert row["call"] == "restore"
 
 

@@ -97,6 +97,31 @@ TEST(TieredRestore, LoadsAnyLayoutFromAnyOtherThroughTheSmallestPool) {
   }));
 }
 
+TEST(TieredRestore, AValueThatAllRanksWantIsNotReadAgainForEach) {
+  constexpr std::int64_t kBytes = 700'000;
+  Cluster cluster;
+  std::string text(kBytes, ' ');
+  for (std::size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>('a' + i % 23);
+  cluster.run({0, 1}, [&](TieredRank& job) {
+    State state;
+    state.set("text", text);
+    job.manager.save(1, state);
+  });
+  std::atomic<std::int64_t> read = 0;
+  cluster.hook = [&](std::string_view operation, const Path& /*path*/, std::int64_t bytes) {
+    if (operation == "read") read += bytes;
+  };
+  std::vector<int> nodes(40, 5);
+  nodes[7] = 0;
+  cluster.run(nodes, [&](TieredRank& job) {
+    State state;
+    state.set("text", "");
+    job.manager.restore(state);
+    EXPECT_TRUE(state.get<std::string>("text") == text);
+  });
+  EXPECT_LT(read, 20 * kBytes);
+}
+
 TEST(TieredRestore, PassesOverADamagedCopyForAnotherOrForTheRoot) {
   Cluster cluster;
   cluster.options.upload_every = 2;

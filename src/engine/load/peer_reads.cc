@@ -1,15 +1,19 @@
 #include "engine/load/peer_reads.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "base/copy_bytes.h"
 
 namespace shardkeep {
 namespace {
 
-/// Up to so much for one rank travels as a message, and up to so much for all of them in a round.
-constexpr std::int64_t kMostInMessage = 64 << 10;
-constexpr std::int64_t kMostInMessages = 1 << 20;
+constexpr std::int64_t kShortRange = 64 << 10;
+constexpr int kManyRanks = 3;
+
+/// A rank asks for about so much in the messages of a round, and answers with about so much.
+constexpr std::int64_t kMostAsked = 256 << 10;
+constexpr std::int64_t kMostAnswered = 1 << 20;
 
 constexpr std::size_t kMostRanges = 256;
 
@@ -28,10 +32,13 @@ struct PeerReads::Range {
 
 /// It is in the queue until it is done, has failed or is cancelled.
 struct PeerReads::Read {
+  bool wants_message() const { return rest.length <= kShortRange || is_contested; }
+
   int server = 0;
   Range rest;
   std::byte* destination = nullptr;
   bool is_queued = true;
+  bool is_contested = false;  ///< Its server has been busy, perhaps with the same range.
   std::optional<Error> error = {};
 };
 
@@ -42,11 +49,19 @@ struct PeerReads::Question {
   std::int64_t bytes = 0;
 };
 
+struct PeerReads::Demand {
+  static auto fields(auto& self) { return std::tie(self.range, self.ranks); }
+  void merge(const Demand& later) { ranks += later.ranks; }
+
+  Range range;
+  int ranks = 1;
+};
+
 struct PeerReads::Reply {
-  enum class Kind : std::uint8_t { kParting, kMessage, kBulk, kFailure };
+  enum class Kind : std::uint8_t { kNotNow, kMessage, kBulk, kFailure };
   static auto fields(auto& self) { return std::tie(self.kind, self.text, self.range, self.code); }
 
-  Kind kind = Kind::kParting;
+  Kind kind = Kind::kNotNow;
   std::string text = {};  ///< The bytes, or why `range` could not be read.
   std::size_t range = 0;
   ErrorCode code = ErrorCode::kInternal;
@@ -61,7 +76,8 @@ class PeerReads::ReadFence final : public Fence {
   }
   ~ReadFence() override {
     const MutexLock lock(owner_.mutex_);
-    if (std::exchange(read_->is_queued, false)) owner_.queue_.remove(read_);
+    read_->is_queued = false;
+    owner_.queue_.remove(read_);
   }
 
   void wait() override {
@@ -146,6 +162,57 @@ void PeerReads::close() noexcept {
 }
 
 void PeerReads::serve() {
+  std::uint64_t for_messages = 0;
+  std::uint64_t for_bulk = 0;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& read : queue_) (read->wants_message() ? for_messages : for_bulk) = 1;
+  }
+  const std::uint64_t counts = group_.sum(for_bulk << 32 | for_messages);
+  if (counts << 32 > 0) serve_messages();
+  if (counts >> 32 > 0) serve_in_bulk();
+  last_round_ = Clock::now();
+  const MutexLock lock(mutex_);
+  queue_.remove_if([](const auto& read) { return !read->is_queued; });
+  changed_.notify_all();
+}
+
+void PeerReads::serve_messages() {
+  std::vector<std::shared_ptr<Read>> reads;
+  std::vector<Packet<Demand>> demands;
+  {
+    const MutexLock lock(mutex_);
+    std::int64_t asked = 0;
+    for (const std::shared_ptr<Read>& read : queue_) {
+      if (asked >= kMostAsked || reads.size() == kMostRanges) break;
+      if (!read->wants_message()) continue;
+      Range range = read->rest;
+      asked += range.length = std::min(range.length, kMostAsked);
+      demands.push_back({router_.address_at(read->server, wire::digest(range)), {range}});
+      reads.push_back(read);
+    }
+  }
+  std::int64_t answered = 0;
+  const auto respond = [&](const Address& /*address*/, const Demand& demand) {
+    const std::int64_t length = demand.range.length;
+    if (answered >= kMostAnswered || (length > kShortRange && demand.ranks < kManyRanks))
+      return Reply();
+    answered += length;
+    const std::span room = workspace_->staging(false).memory.first(length);
+    return read_for_peer({demand.range}, room)
+        .value_or(Reply{Reply::Kind::kMessage, std::string(text_of(room))});
+  };
+  const std::vector<Reply> replies =
+      router_.ask(demands, respond, [](const Reply& reply, const Demand&) { return reply; });
+  const MutexLock lock(mutex_);
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    reads[i]->is_contested &= replies[i].kind == Reply::Kind::kMessage;
+    if (replies[i].kind != Reply::Kind::kNotNow)
+      deliver(*reads[i], replies[i], bytes_of(replies[i].text));
+  }
+}
+
+void PeerReads::serve_in_bulk() {
   const Question asked = next_question();
   wire::Outbox outbox;
   if (asked.server != kNoPeer) {
@@ -153,37 +220,42 @@ void PeerReads::serve() {
       outbox.send(std::exchange(from_, kNoPeer), std::vector<Range>());
     outbox.send(asked.server, asked.ranges);
   }
-  is_using_pool_ = true;
   ByteSpan sent;
-  std::vector<Message> replies = answer(group_.exchange(outbox.take()), sent);
+  std::vector<Message> replies = grant(group_.exchange(outbox.take()), sent);
   Reply reply;
   wire::for_each<Reply>(group_.exchange(std::move(replies)), [&](int /*peer*/, Reply one) {
-    if (one.kind != Reply::Kind::kParting) {
-      reply = std::move(one);
-    } else {
-      from_ = kNoPeer;
-    }
+    if (one.kind == Reply::Kind::kNotNow) from_ = kNoPeer;
+    reply = std::move(one);
   });
-  const bool is_bulk = reply.kind == Reply::Kind::kBulk;
-  if (is_bulk) from_ = asked.server;
+  const bool is_granted = reply.kind == Reply::Kind::kBulk;
+  if (is_granted) from_ = asked.server;
   const std::span received =
-      workspace_->staging(false).memory.subspan(slice_bytes_, is_bulk ? asked.bytes : 0);
+      workspace_->staging(false).memory.subspan(slice_bytes_, is_granted ? asked.bytes : 0);
+  is_using_pool_ = true;
   group_.transfer(to_, sent, from_, received);
   is_using_pool_ = false;
 
-  refused_by_ = reply.kind == Reply::Kind::kParting ? asked.server : kNoPeer;
-  if (refused_by_ != asked.server) deliver(asked, reply, is_bulk ? received : bytes_of(reply.text));
-  last_round_ = Clock::now();
+  const bool is_refused = reply.kind == Reply::Kind::kNotNow && asked.server != kNoPeer;
+  refused_by_ = is_refused ? asked.server : kNoPeer;
+  const MutexLock lock(mutex_);
+  if (is_refused) asked.reads[0]->is_contested = true;
+  if (reply.kind == Reply::Kind::kFailure) deliver(*asked.reads.at(reply.range), reply, {});
+  for (std::size_t i = 0, at = 0; is_granted && i < asked.reads.size();
+       at += asked.ranges[i++].length)
+    deliver(*asked.reads[i], reply, received.subspan(at, asked.ranges[i].length));
 }
 
 PeerReads::Question PeerReads::next_question() {
   const MutexLock lock(mutex_);
-  if (queue_.empty()) return {};
+  std::vector<std::shared_ptr<Read>> reads;
+  std::ranges::copy_if(queue_, std::back_inserter(reads),
+                       [](const auto& read) { return read->is_queued && !read->wants_message(); });
+  if (reads.empty()) return {};
   const auto other =
-      std::ranges::find_if(queue_, [&](const auto& read) { return read->server != refused_by_; });
+      std::ranges::find_if(reads, [&](const auto& read) { return read->server != refused_by_; });
   Question question;
-  question.server = other == queue_.end() ? refused_by_ : (*other)->server;
-  for (const std::shared_ptr<Read>& read : queue_) {
+  question.server = other == reads.end() ? refused_by_ : (*other)->server;
+  for (const std::shared_ptr<Read>& read : reads) {
     if (question.bytes == slice_bytes_ || question.ranges.size() == kMostRanges) break;
     if (read->server != question.server) continue;
     Range& range = question.ranges.emplace_back(read->rest);
@@ -194,66 +266,45 @@ PeerReads::Question PeerReads::next_question() {
   return question;
 }
 
-std::vector<Message> PeerReads::answer(const std::vector<Message>& questions, ByteSpan& bulk) {
-  struct Answer {
-    int peer;
-    std::vector<Range> ranges;
-    std::int64_t bytes;
-    Reply reply;
-  };
-  const auto answers = std::make_shared<std::vector<Answer>>();
-  std::int64_t in_messages = 0;
-  bool has_bulk = false;
+// Each round prefers another rank. The last one that was served is told if it no longer is.
+std::vector<Message> PeerReads::grant(const std::vector<Message>& questions, ByteSpan& bulk) {
+  int chosen = kNoPeer;
+  std::vector<Range> ranges;
   ++rounds_;
-  for (std::size_t i = 0; i < questions.size(); ++i) {  // Each round begins with another rank.
+  for (std::size_t i = 0; i < questions.size(); ++i) {
     const auto& [peer, message] = questions[(i + rounds_) % questions.size()];
-    auto ranges = wire::decode<std::vector<Range>>(message);
-    std::int64_t bytes = 0;
-    for (const Range& range : ranges) bytes += range.length;
-    if (ranges.empty()) {
-      to_ = kNoPeer;
-    } else if (bytes <= kMostInMessage && in_messages + bytes <= kMostInMessages) {
-      in_messages += bytes;
-      answers->push_back({peer, std::move(ranges), bytes, {Reply::Kind::kMessage}});
-    } else if (!std::exchange(has_bulk, true)) {
-      answers->push_back({peer, std::move(ranges), bytes, {Reply::Kind::kBulk}});
-    }
+    auto wanted = wire::decode<std::vector<Range>>(message);
+    if (wanted.empty()) to_ = kNoPeer;
+    if (wanted.empty() || chosen != kNoPeer) continue;
+    chosen = peer;
+    ranges = std::move(wanted);
   }
-  if (answers->empty()) return {};
+  if (chosen == kNoPeer) return {};
 
-  const std::span pool = workspace_->staging(false).memory;
-  const Task reading([self = shared_from_this(), answers, pool](Monitor& /*monitor*/) {
-    for (auto& [peer, ranges, bytes, reply] : *answers) {
-      const bool is_bulk = reply.kind == Reply::Kind::kBulk;
-      reply.text.resize(is_bulk ? 0 : bytes);
-      self->read_for_peer(ranges, is_bulk ? pool : std::as_writable_bytes(std::span(reply.text)),
-                          reply);
-    }
-  });
-  if (!reading.wait_for(workspace_->timeout()))
-    fail(ErrorCode::kTimeout, "no progress while reading {} for other ranks", quote(folder_));
-  if (const auto error = reading.error()) throw Error(*error);
-
+  std::int64_t bytes = 0;
+  for (const Range& range : ranges) bytes += range.length;
+  const std::span room = workspace_->staging(false).memory.first(bytes);
+  const std::optional<Reply> failure = read_for_peer(std::move(ranges), room);
   wire::Outbox outbox;
-  for (const Answer& each : *answers) {
-    outbox.send(each.peer, each.reply);
-    if (each.reply.kind != Reply::Kind::kBulk) continue;
-    if (to_ != kNoPeer && to_ != each.peer) outbox.send(to_, Reply());
-    to_ = each.peer;
-    bulk = pool.first(each.bytes);
-  }
+  outbox.send(chosen, failure.value_or(Reply{Reply::Kind::kBulk}));
+  if (failure) return outbox.take();
+  if (to_ != kNoPeer && to_ != chosen) outbox.send(to_, Reply());
+  to_ = chosen;
+  bulk = room;
   return outbox.take();
 }
 
-void PeerReads::read_for_peer(const std::vector<Range>& ranges, std::span<std::byte> room,
-                              Reply& reply) {
-  std::size_t position = 0;
-  const auto error = error_from([&] {
-    for (; position < ranges.size(); room = room.subspan(ranges[position++].length)) {
-      const Range& range = ranges[position];
-      const Path path = folder_ / range.name;
-      const auto file =
-          served_.get(range.name, 1, [&] { return open_copy(workspace_->storage(), path); });
+std::optional<PeerReads::Reply> PeerReads::read_for_peer(std::vector<Range> ranges,
+                                                         std::span<std::byte> room) {
+  const auto position = std::make_shared<std::size_t>(0);
+  is_using_pool_ = true;
+  const Task reading([self = shared_from_this(), ranges = std::move(ranges), room,
+                      position](Monitor& /*monitor*/) mutable {
+    for (; *position < ranges.size(); room = room.subspan(ranges[(*position)++].length)) {
+      const Range& range = ranges[*position];
+      const Path path = self->folder_ / range.name;
+      const auto file = self->served_.get(
+          range.name, 1, [&] { return open_copy(self->workspace_->storage(), path); });
       if (file->size() != range.file_length) {
         fail(ErrorCode::kCorrupt, "{} is damaged: it has {} bytes, and should have {}", quote(path),
              file->size(), range.file_length);
@@ -261,29 +312,26 @@ void PeerReads::read_for_peer(const std::vector<Range>& ranges, std::span<std::b
       file->read(range.offset, room.first(range.length));
     }
   });
-  if (error) reply = {Reply::Kind::kFailure, error->what(), position, error->code()};
+  if (!reading.wait_for(workspace_->timeout()))
+    fail(ErrorCode::kTimeout, "no progress while reading {} for other ranks", quote(folder_));
+  is_using_pool_ = false;
+  const auto error = reading.error();
+  if (!error) return std::nullopt;
+  return Reply{Reply::Kind::kFailure, error->what(), *position, error->code()};
 }
 
-void PeerReads::deliver(const Question& asked, const Reply& reply, ByteSpan bytes) {
-  const MutexLock lock(mutex_);
+void PeerReads::deliver(Read& read, const Reply& reply, ByteSpan bytes) {
   if (reply.kind == Reply::Kind::kFailure) {
-    Read& read = *asked.reads.at(reply.range);
-    read.error = Error(reply.code, fmt::format("on rank {}, {}", asked.server, reply.text),
+    read.error = Error(reply.code, fmt::format("on rank {}, {}", read.server, reply.text),
                        {.file = folder_ / read.rest.name});
     read.is_queued = false;
   }
-  for (std::size_t i = 0; reply.kind != Reply::Kind::kFailure && i < asked.reads.size(); ++i) {
-    Read& read = *asked.reads[i];
-    const std::int64_t length = asked.ranges[i].length;
-    if (read.is_queued) copy_bytes(bytes.first(length), read.destination);
-    bytes = bytes.subspan(length);
-    read.destination += length;
-    read.rest.offset += length;
-    read.rest.length -= length;
-    read.is_queued = read.is_queued && read.rest.length > 0;
-  }
-  queue_.remove_if([](const auto& read) { return !read->is_queued; });
-  changed_.notify_all();
+  if (!read.is_queued) return;
+  copy_bytes(bytes, read.destination);
+  read.destination += bytes.size();
+  read.rest.offset += std::ssize(bytes);
+  read.rest.length -= std::ssize(bytes);
+  read.is_queued = read.rest.length > 0;
 }
 
 }  // namespace shardkeep

@@ -14,8 +14,9 @@
 
 namespace shardkeep {
 
-/// A load's threads queue their reads here. In each round, a rank asks one other for as many as fit
-/// its buffer. That answers all who want little with messages, and one who wants more in bulk.
+/// A load's threads queue their reads here, and the ranks serve them in rounds. Short ranges, and
+/// those that many ranks want, travel as messages through the router, so that a rank answers each
+/// only once. For the rest, a rank asks one other, which fills the buffer of one that has asked.
 class PeerReads final : public Service, public std::enable_shared_from_this<PeerReads> {
  public:
   /// `folder` has this node's files of the step.
@@ -46,13 +47,21 @@ class PeerReads final : public Service, public std::enable_shared_from_this<Peer
   struct Read;
   struct Reply;
   struct Question;
+  struct Demand;
+
+  // These are collective.
+  void serve_messages();
+  void serve_in_bulk();
+  std::vector<Message> grant(const std::vector<Message>& questions, ByteSpan& bulk);
 
   Question next_question();
-  std::vector<Message> answer(const std::vector<Message>& questions, ByteSpan& bulk);
-  void read_for_peer(const std::vector<Range>& ranges, std::span<std::byte> room, Reply& reply);
-  void deliver(const Question& asked, const Reply& reply, ByteSpan bytes);
+
+  /// Returns the failure, if there is one. It throws if the reading is stuck.
+  std::optional<Reply> read_for_peer(std::vector<Range> ranges, std::span<std::byte> room);
+  void deliver(Read& read, const Reply& reply, ByteSpan bytes) REQUIRES(mutex_);
 
   ProcessGroup& group_;
+  const Router router_{group_};
   const std::shared_ptr<Workspace> workspace_;
   const Path folder_;
   std::int64_t slice_bytes_ = 0;
