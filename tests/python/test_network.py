@@ -95,6 +95,28 @@ def test_saving_goes_on_after_a_rank_was_late_once(tmp_path):
     assert on_ranks(3, be_late_once, tmp_path) == [([1, 2], 3)] * 3
 
 
+def be_late_for_a_tiered_save(folder):
+    rank = dist.get_rank()
+    state = {"w": shardkeep.Shard(torch.ones(1), [3], [rank])}
+    shardkeep.save(state, folder / "first")
+    hasty = shardkeep.default_checkpointer(timeout=2)
+    options = {"local": folder / f"node-{rank}", "upload_every": 9, "checkpointer": hasty}
+    manager = shardkeep.Manager(folder / "run", **options)
+    manager.save(1, state)
+    if rank == 1:
+        await_files(folder, 2)
+    assert error_of(manager.save, 2, state)[0] == 1
+    (folder / f"done{rank}").touch()
+    shardkeep.save(state, folder / "again")
+    manager.save(2, state)
+    return manager.steps()
+
+
+def test_a_local_tier_goes_on_after_a_rank_was_late_once(tmp_path):
+    assert on_ranks(3, be_late_for_a_tiered_save, tmp_path) == [[1, 2]] * 3
+    assert shardkeep.Manager(tmp_path / "run").steps() == [2]
+
+
 def never_come(folder):
     if dist.get_rank() == 2:
         await_files(folder, 3)

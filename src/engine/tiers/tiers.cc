@@ -52,11 +52,14 @@ TierSurvey Tiers::survey(Engine& engine, Purpose purpose,
   auto root_error = error_from([&] { static_cast<native::Survey&>(found) = survey_root(); });
   if (root_error && root_error->code() != ErrorCode::kStorage) throw Error(*root_error);
   const bool was_cut_off =
-      std::exchange(times_resumed_, engine.times_resumed()) != engine.times_resumed() && uploads_;
+      std::exchange(times_resumed_, engine.times_resumed()) != engine.times_resumed();
   if (was_cut_off) {  // The ranks may have come to different points.
     node_ = {};
     uploads_.reset();
     latest_.reset();
+    highest_saved_ = -1;
+    is_tidy_ = false;
+    news_ = {};
   }
   engine.detach(root_, this);
   storage_ = engine.workspace().shared_storage();
