@@ -109,10 +109,10 @@ def test_how_a_script_ends_decides_on_the_last_upload(tmp_path, ending, status, 
 
 
 def train_until_killed(rank, base, nodes, victim, delay, committed):
-    """The other ranks end when they lose contact."""
+    """The other ranks end when they lose contact. The default Checkpointer would connect afresh."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{base}/store", rank=rank, world_size=len(nodes))
-    manager = manager_of(base, nodes, keep=2, upload_every=2)
+    manager = manager_of(base, nodes, keep=2, upload_every=2, checkpointer=shardkeep.Checkpointer())
     step = restore(manager, 1) or 0
     with contextlib.suppress(shardkeep.Error):
         for count in range(1000):
