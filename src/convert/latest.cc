@@ -10,6 +10,8 @@
 #include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "formats/native/steps.h"
+#include "formats/tracker.h"
+#include "formats/verl/reader.h"
 #include "storage/files.h"
 
 namespace shardkeep {
@@ -49,14 +51,10 @@ std::optional<Path> follow_tracker(Storage& storage, const Path& run,
   std::optional<std::string> fault;
   for (const Tracker& tracker : kTrackers) {
     const Path file = run / tracker.name;
-    const auto status = storage.status(file);
-    if (!status || status->is_folder) continue;
-    std::string word(text_of(read_file(storage, file, 4096)));
-    if (word.starts_with("\xef\xbb\xbf")) word.erase(0, 3);
-    std::erase_if(word,
-                  [](char letter) { return std::isspace(static_cast<unsigned char>(letter)); });
-    const std::string name = tracker.folder_for(word);
-    if (word.empty() || !stays_in_folder(name) || !storage.status(run / name)) {
+    const std::optional<std::string> word = read_tracker(storage, file);
+    if (!word) continue;
+    const std::string name = tracker.folder_for(*word);
+    if (word->empty() || !stays_in_folder(name) || !storage.status(run / name)) {
       if (!fault)
         fault =
             fmt::format("{} names {}, which is not there", quote(file), abbreviate(quote(name)));
@@ -144,10 +142,12 @@ Path find_latest(Storage& storage, const Path& path, std::vector<std::string>& n
   if (!step) step = follow_tracker(storage, path, notes);
   if (!step && !storage.status(path / kAcceleratesModel)) step = highest_step(storage, path, notes);
   Path latest = step.value_or(path);
-  Path model = latest / kAcceleratesModel;
-  if (!storage.status(model) || !is_absent(storage, latest)) return latest;
-  notes.push_back(fmt::format("taking {}, which is the model alone", quote(model)));
-  return model;
+  for (const std::string_view name : {kAcceleratesModel, verl::kActorName}) {
+    if (!storage.status(latest / name) || !is_absent(storage, latest)) continue;
+    notes.push_back(fmt::format("taking {}, which is the model alone", quote(latest / name)));
+    return latest / name;
+  }
+  return latest;
 }
 
 }  // namespace shardkeep

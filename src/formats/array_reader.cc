@@ -73,6 +73,11 @@ Entry ArrayReader::add_value(Key key, std::function<Value()> make) {
   return {std::move(key), EntryKind::kValue, DType::kU8, {}, {}, {Run{piece}}};
 }
 
+Entry ArrayReader::add_unreadable(const Key& key, const std::string& reason) {
+  return add_value(key,
+                   [=]() -> Value { fail(ErrorCode::kUnsupported, "{}: {}", quote(key), reason); });
+}
+
 SharedFile ArrayReader::encoded_value(const Piece& piece) {
   return encoded_.get(piece.ordinal, 1,
                       [&] { return file_of(encode_value(makers_[piece.ordinal]())); });

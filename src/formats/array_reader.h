@@ -17,6 +17,9 @@ class ArrayReader : public Reader {
   /// The entry of a value. `make` runs when the value is wanted, on any thread, maybe repeatedly.
   Entry add_value(Key key, std::function<Value()> make);
 
+  /// The entry of a tensor of a kind that Shardkeep lacks: a value that fails to be read.
+  Entry add_unreadable(const Key& key, const std::string& reason);
+
   Piece bytes_of_value(const Piece& piece) final;
   std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) final;
   void check(const Fetch& fetch) override { locate(fetch); }

@@ -2,12 +2,15 @@
 
 #include "formats/damage.h"
 #include "formats/dcp/reader.h"
+#include "formats/deepspeed/reader.h"
+#include "formats/megatron/reader.h"
 #include "formats/native/catalog.h"
 #include "formats/native/data_reader.h"
 #include "formats/pytorch/torch_save.h"
 #include "formats/rank_files.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/reader.h"
+#include "formats/verl/reader.h"
 #include "plan/reserved_keys.h"
 #include "tensor/tiling.h"
 
@@ -43,8 +46,8 @@ Checkpoint check_for_rank_file(Storage& storage, const Path& path, Checkpoint ch
     const auto other = find_other_ranks_file(storage, file);
     if (!other) return checkpoint;
     sentence = fmt::format(
-        "{} holds only one rank's part of a checkpoint, going by its name and by {}; join the "
-        "parts with the library that wrote them or, if it is whole, link it under another name",
+        "{} holds only one rank's part of a checkpoint, going by its name and by {}; give the "
+        "folder of the whole step or, if it is whole, link it under another name",
         quote(file), quote(*other));
   }
   if (storage.status(path).value_or(FileStatus()).is_folder)
@@ -65,6 +68,12 @@ Checkpoint open_checkpoint(Storage& storage, const Path& path) {
       return dcp::open(storage, path);
     case Format::kTorchSave:
       return check_for_rank_file(storage, path, pytorch::open(storage, path));
+    case Format::kDeepSpeed:
+      return deepspeed::open(storage, path);
+    case Format::kMegatronTorch:
+      return megatron::open(storage, path);
+    case Format::kVerl:
+      return verl::open(storage, path);
     case Format::kShardkeep:
       break;
   }
@@ -89,14 +98,20 @@ void tie_twins(Entries& entries) {
   }
 }
 
-void check_tiling(const Entries& entries) {
+void check_tiling(const Entries& entries, const std::vector<Path>& files) {
   for (const auto& [key, entry] : entries) {
     if (entry.kind != EntryKind::kTensor || volume(entry.shape) == 0) continue;
     const std::vector<Box> boxes = hulls_of(entry.runs);
     if (const auto fault = find_tiling_fault(Box::whole(entry.shape), pointers_to(boxes))) {
-      fail(ErrorCode::kCorrupt, "{} of shape {} has {} {}", quote(key), to_string(entry.shape),
+      std::string holders;
+      for (const std::size_t run : fault->holders) {
+        const std::uint64_t file = entry.runs[run].first.file;
+        if (file < files.size())
+          holders += (holders.empty() ? ", in " : " and ") + quote(files[file]);
+      }
+      fail(ErrorCode::kCorrupt, "{} of shape {} has {} {}{}", quote(key), to_string(entry.shape),
            fault->holders.empty() ? "a gap: nothing holds" : "pieces that overlap at",
-           to_string(fault->range));
+           to_string(fault->range), holders);
     }
   }
 }

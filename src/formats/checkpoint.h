@@ -47,7 +47,8 @@ bool is_bookkeeping(const Entry& entry);
 /// Marks the tensors that have the same pieces as an earlier one as tied to it.
 void tie_twins(Entries& entries);
 
-/// Throws kCorrupt unless the pieces of each tensor cover it exactly once.
-void check_tiling(const Entries& entries);
+/// Throws kCorrupt unless the pieces of each tensor cover it exactly once. `files`, by their ids,
+/// are named where their pieces overlap.
+void check_tiling(const Entries& entries, const std::vector<Path>& files = {});
 
 }  // namespace shardkeep

@@ -7,11 +7,14 @@
 
 #include "formats/damage.h"
 #include "formats/dcp/metadata.h"
+#include "formats/deepspeed/files.h"
 #include "formats/hub/folder.h"
+#include "formats/megatron/rank_folders.h"
 #include "formats/native/filenames.h"
 #include "formats/native/manifest.h"
 #include "formats/pytorch/archive.h"
 #include "formats/replacement.h"
+#include "formats/verl/reader.h"
 #include "storage/files.h"
 
 namespace shardkeep {
@@ -31,9 +34,6 @@ constexpr auto kForeignFiles = std::to_array<Sign>({
 
 /// A name in a folder that gives its format away, even though torch.save wrote its files.
 constexpr auto kSplitByRank = std::to_array<Sign>({
-    {"*zero_pp_rank_*", "a DeepSpeed ZeRO checkpoint"},
-    {"mp_rank_[0-9][0-9]*", "a DeepSpeed or legacy Megatron checkpoint, with a file for each rank"},
-    {"model_world_size_*_rank_*", "a checkpoint of verl, with a file for each rank"},
     {"consolidated.01.pth", "a model in Meta's format, with a file for each rank"},
 });
 
@@ -59,6 +59,16 @@ void refuse_by_names(const Path& folder, const std::vector<std::string>& names,
       if (::fnmatch(pattern, name.c_str(), FNM_PERIOD) == 0) refuse(folder, what);
     }
   }
+}
+
+/// Only such folders are worth listing. Others may hold a data set.
+bool may_be_step(const std::string& name) {
+  return ::fnmatch("@(*[0-9]|release|checkpoint|actor|critic)", name.c_str(), FNM_EXTMATCH) == 0;
+}
+
+bool is_one_ranks(const std::string& name) {
+  return deepspeed::is_file_name(name) || megatron::is_rank_folder_name(name) ||
+         verl::is_model_file_name(name) || name == verl::kActorName;
 }
 
 Format detect_file(Storage& storage, const Path& path) {
@@ -119,6 +129,10 @@ Format detect_folder(Storage& storage, const Path& folder) {
          "{} has no {}: its save never finished, or a copy left out that hidden file",
          quote(folder), dcp::kMetadataName);
   }
+  if (has(deepspeed::is_file_name) || deepspeed::tracked_step(storage, folder))
+    return Format::kDeepSpeed;
+  if (has(megatron::is_rank_folder_name)) return Format::kMegatronTorch;
+  if (has(verl::is_model_file_name)) return Format::kVerl;
   refuse_by_names(folder, names, kSplitByRank);
   // A file beside checkpoints is some part of a trainer's state, or its data.
   const auto inner = find_inner_checkpoint(storage, folder);
@@ -135,7 +149,8 @@ Format detect_folder(Storage& storage, const Path& folder) {
 }  // namespace
 
 std::string_view to_string(Format format) {
-  constexpr std::array kNames = {"shardkeep", "safetensors", "dcp", "torch.save"};
+  constexpr std::array kNames = {"shardkeep", "safetensors",    "dcp", "torch.save",
+                                 "deepspeed", "megatron-torch", "verl"};
   return kNames.at(static_cast<std::size_t>(format));
 }
 
@@ -148,9 +163,14 @@ std::optional<std::string> find_inner_checkpoint(Storage& storage, const Path& f
   std::vector<std::string> names = sorted_names(storage, folder);
   std::ranges::reverse(names);
   for (const std::string& name : names) {
-    for (const std::string_view sign : {native::kManifestName, dcp::kMetadataName,
-                                        hub::kSafetensors.single, hub::kSafetensors.index}) {
+    for (const std::string_view sign :
+         {native::kManifestName, dcp::kMetadataName, hub::kSafetensors.single,
+          hub::kSafetensors.index, deepspeed::kTrackerName}) {
       if (storage.status(folder / name / sign)) return name;
+    }
+    if (may_be_step(name) && storage.status(folder / name).value_or(FileStatus()).is_folder &&
+        has_name(storage, folder / name, is_one_ranks)) {
+      return name;
     }
   }
   return {};

@@ -10,9 +10,17 @@
 
 namespace shardkeep {
 
-enum class Format : std::uint8_t { kShardkeep, kSafetensors, kDcp, kTorchSave };
+enum class Format : std::uint8_t {
+  kShardkeep,
+  kSafetensors,
+  kDcp,
+  kTorchSave,
+  kDeepSpeed,
+  kMegatronTorch,
+  kVerl
+};
 
-/// "shardkeep", "safetensors", "dcp" or "torch.save".
+/// "shardkeep", "safetensors", "dcp", "torch.save", "deepspeed", "megatron-torch" or "verl".
 std::string_view to_string(Format format);
 
 /// Throws, saying what `path` is instead, if it is none of them: kNotFound if it is no finished

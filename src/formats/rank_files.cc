@@ -47,4 +47,26 @@ std::optional<Path> find_other_ranks_file(Storage& storage, const Path& file) {
   return *folder / path.filename();
 }
 
+void require_rank_files(const Path& folder, const std::set<std::string>& present,
+                        std::int64_t count,
+                        const std::function<std::string(std::int64_t)>& name_of) {
+  constexpr int kShown = 8;
+  check_limit("ranks", count, 1 << 20);
+  std::int64_t missing = 0;
+  std::string names;
+  for (std::int64_t rank = 0; rank < count; ++rank) {
+    const std::string name = name_of(rank);
+    if (present.contains(name) || ++missing > kShown) continue;
+    names += (names.empty() ? "" : ", ") + quote(name);
+  }
+  if (missing == 0) return;
+  fail(ErrorCode::kCorrupt, "{} is incomplete: of {} files it lacks {}{}", quote(folder), count,
+       names, missing > kShown ? fmt::format(" and {} more", missing - kShown) : "");
+}
+
+void refuse_mixture(const Path& first, const Path& second, std::string_view difference) {
+  fail(ErrorCode::kMismatch, "{} and {} are not from the same save: {}", quote(first),
+       quote(second), difference);
+}
+
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/errors.h"
+#include "formats/batch.h"
 #include "storage/files.h"
 #include "tensor/copy.h"
 #include "tensor/packing.h"
@@ -111,6 +112,18 @@ void StoredArray::read(const Box& box, std::span<std::byte> buffer) const {
   if (box.empty()) return;
   if (strides.empty()) return read_rows(*this, box, buffer);
   read_strided(*this, box, {box, dense_view(buffer.data(), dtype, box.extent)});
+}
+
+bool have_same_elements(const StoredArray& first, const StoredArray& second) {
+  const Grid cells = first.cells_for(Box::whole(first.shape), kMaxBlockBytes / 2);
+  for (std::int64_t cell = 0; cell < cells.size(); ++cell) {
+    Bytes one(byte_size(first.dtype, cells.cell(cell).extent));
+    Bytes other(one.size());
+    first.read(cells.cell(cell), one);
+    second.read(cells.cell(cell), other);
+    if (one != other) return false;
+  }
+  return true;
 }
 
 }  // namespace shardkeep

@@ -26,4 +26,7 @@ struct StoredArray {
   Dims strides = {};        ///< In elements. Empty means row-major, which a packed dtype must be.
 };
 
+/// They must have one dtype and shape.
+bool have_same_elements(const StoredArray& first, const StoredArray& second);
+
 }  // namespace shardkeep

@@ -9,11 +9,10 @@
 #include <string_view>
 #include <vector>
 
-#include "shardkeep/megatron.h"
+#include "formats/megatron/local_names.h"
 
 namespace shardkeep::megatron {
 
-inline constexpr std::string_view kCommonKey = "common_state/shard_0_1";
 inline constexpr std::string_view kOptimizerPrefix = "optimizer.";
 
 enum class Scope : std::uint8_t { kFirstStage, kLayer, kExpert, kLastStage };

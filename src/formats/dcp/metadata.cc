@@ -22,25 +22,16 @@ using StepKind = Key::Step::Kind;
 
 constexpr std::string_view kModule = "torch.distributed.checkpoint.metadata";
 
-/// Calls `visit` with each key and value of a dict. None counts as an empty one.
-template <typename Visit>
-void for_each_pair(const Object* dict, const Visit& visit) {
-  if (dict == nullptr || dict->kind == Kind::kNone) return;
-  const Object::Items* pairs = dict->pairs();
-  if (pairs == nullptr) fail(ErrorCode::kCorrupt, "it has something else where a dict belongs");
-  for (std::size_t i = 0; i < pairs->size(); i += 2) visit(*(*pairs)[i], *(*pairs)[i + 1]);
-}
-
 class Decoder {
  public:
   explicit Decoder(const Object& root) {
     // Planners other than the default one may keep anything there.
     const Object* paths = root.find("planner_data");
     if (paths != nullptr && paths->pairs() != nullptr) {
-      for_each_pair(paths,
+      for_each_pair(*paths,
                     [&](const Object& name, const Object& path) { paths_[name.text] = &path; });
     }
-    for_each_pair(&root.at("storage_data"), [&](const Object& index, const Object& place) {
+    for_each_pair(root.at("storage_data"), [&](const Object& index, const Object& place) {
       const Object* offset = index.find("offset");
       const bool has_offset = offset != nullptr && offset->kind != Kind::kNone;
       places_[{index.at("fqn").string(), has_offset ? offset->counts() : Dims()}] = &place;
@@ -254,7 +245,7 @@ void decode_metadata(const Object& root, Metadata& metadata) {
   if (!root.name().ends_with(".Metadata")) fail(ErrorCode::kCorrupt, "it holds no DCP Metadata");
   const Decoder decoder(root);
   std::set<std::string_view> seen;
-  for_each_pair(&root.at("state_dict_metadata"), [&](const Object& key, const Object& stored) {
+  for_each_pair(root.at("state_dict_metadata"), [&](const Object& key, const Object& stored) {
     const std::string name(key.string());
     about([&] { return abbreviate(quote(name)); },
           [&] {

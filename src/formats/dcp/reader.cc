@@ -10,6 +10,7 @@
 #include "formats/dcp/metadata.h"
 #include "formats/pytorch/to_value.h"
 #include "formats/pytorch/torch_save.h"
+#include "formats/safetensors/header.h"
 #include "storage/files.h"
 
 namespace shardkeep::dcp {
@@ -46,27 +47,9 @@ SharedFile open_item(SharedFile file, std::int64_t offset, const Place& place,
   return item;
 }
 
-/// With SerializationFormat.SAFETENSORS, the tensors of a file are one safetensors image.
-void refuse_safetensors(const ReadableFile& file, std::int64_t offset) {
-  for (const std::int64_t start : {std::int64_t{0}, offset}) {
-    if (file.size() - start < 16 || !starts_as_safetensors(text_of(read_bytes(file, start, 16))))
-      continue;
-    fail(ErrorCode::kUnsupported,
-         "it was saved with SerializationFormat.SAFETENSORS, which Shardkeep does not read");
-  }
-}
-
-/// They have one dtype and shape.
-bool have_same_elements(const StoredArray& first, const StoredArray& second) {
-  const Grid cells = first.cells_for(Box::whole(first.shape), kMaxBlockBytes / 2);
-  for (std::int64_t cell = 0; cell < cells.size(); ++cell) {
-    Bytes one(byte_size(first.dtype, cells.cell(cell).extent));
-    Bytes other(one.size());
-    first.read(cells.cell(cell), one);
-    second.read(cells.cell(cell), other);
-    if (one != other) return false;
-  }
-  return true;
+/// Under SerializationFormat.SAFETENSORS an item is bare elements. An archive would be longer.
+bool is_bare(const Place& place, DType dtype, const Dims& extent) {
+  return place.compression == Compression::kNone && place.length == byte_size(dtype, extent);
 }
 
 class ItemReader final : public pytorch::SavedReader {
@@ -88,7 +71,8 @@ class ItemReader final : public pytorch::SavedReader {
 
   Entry add(const Record& record) {
     if (!record.is_tensor || !record.unreadable.empty()) {
-      Entry entry = record.unreadable.empty() ? add_pickled(record) : add_unreadable(record);
+      Entry entry = record.unreadable.empty() ? add_pickled(record)
+                                              : add_unreadable(record.key, record.unreadable);
       const Piece& piece = entry.runs[0].first;
       values_[{piece.file, piece.ordinal}] = {
           common_, record.unreadable.empty() ? record.items : std::vector<Item>(), record.key,
@@ -205,12 +189,6 @@ class ItemReader final : public pytorch::SavedReader {
     });
   }
 
-  Entry add_unreadable(const Record& record) {
-    return add_value(record.key, [key = record.key, reason = record.unreadable]() -> Value {
-      fail(ErrorCode::kUnsupported, "{}: {}", quote(key), reason);
-    });
-  }
-
   Entry add_pickled(const Record& record) {
     std::vector<Id> ids;
     ids.reserve(record.items.size());
@@ -242,13 +220,16 @@ class ItemReader final : public pytorch::SavedReader {
   StoredArray locate_item(const Fetch& fetch, const Id& id, const SharedFile& file) {
     const Place& place = places_.at(id);
     const Dims& shape = fetch.piece.box.extent;
+    if (is_bare(place, fetch.dtype, shape)) {
+      has_met_unchecked_ = true;
+      return {part_of(file, static_cast<std::int64_t>(id.second), place.length), fetch.dtype,
+              shape};
+    }
     const bool is_raw = place.compression == Compression::kNone;
     const auto array = open_.get(
         id, is_raw ? 1 : std::clamp(place.length >> 20, kCostOfExpanded, kCacheBudget), [&] {
           const SharedFile item = open_item(file, static_cast<std::int64_t>(id.second), place,
                                             2 * byte_size(fetch.dtype, shape));
-          if (!pytorch::starts_as_archive(text_of(read_start(*item))))
-            refuse_safetensors(*file, id.second);
           const pytorch::Archive archive(item);
           if (!archive.has_checksums()) has_met_unchecked_ = true;
           return std::make_shared<StoredArray>(archive.locate(
@@ -289,6 +270,41 @@ std::vector<std::string> metadata_names(Storage& storage, const Path& folder) {
   return names;
 }
 
+std::map<std::string, safetensors::Tensor> read_image(Storage& storage, const Path& path,
+                                                      std::int64_t offset) {
+  FileSet files(storage);
+  const SharedFile file = files.open(files.add(path));
+  std::map<std::string, safetensors::Tensor> tensors;
+  parsing(path, [&] {
+    check_shape({offset});
+    const SharedFile image = part_of(file, offset, file->size() - offset);
+    for (const auto& tensor : safetensors::read_header(*image).tensors)
+      tensors[tensor.name] = tensor;
+  });
+  return tensors;
+}
+
+/// The bare items of a file are one safetensors image, and the metadata gives each of them the
+/// offset of that. This gives them their own. Returns whether there are any.
+bool find_bare_items(Storage& storage, const Path& folder, Metadata& metadata) {
+  std::map<std::pair<std::string, std::int64_t>, std::map<std::string, safetensors::Tensor>> images;
+  for (auto& [name, record] : metadata) {
+    for (Item& item : record.is_tensor ? record.items : std::span<Item>()) {
+      if (!is_bare({item.length, item.compression}, record.dtype, item.box.extent)) continue;
+      const auto [image, is_new] = images.try_emplace({item.file, item.offset});
+      if (is_new) image->second = read_image(storage, folder / item.file, item.offset);
+      const auto found = image->second.find(name);
+      if (found == image->second.end() || found->second.dtype != record.dtype ||
+          found->second.shape != item.box.extent || found->second.offset < 0) {
+        fail(ErrorCode::kCorrupt, "{} lacks {} {}, which the metadata says it has",
+             quote(folder / item.file), quote(record.key), to_string(item.box));
+      }
+      item.offset += std::exchange(found->second.offset, -1);  // It can be only one item.
+    }
+  }
+  return !images.empty();
+}
+
 void add_common(const Path& file, Checkpoint& common, Checkpoint& checkpoint) {
   checkpoint.entries.merge(common.entries);
   checkpoint.unreadable.merge(common.unreadable);
@@ -301,7 +317,7 @@ void add_common(const Path& file, Checkpoint& common, Checkpoint& checkpoint) {
 }  // namespace
 
 Checkpoint open(Storage& storage, const Path& folder) {
-  Checkpoint checkpoint = {.format = Format::kDcp, .has_checksums = true};
+  Checkpoint checkpoint = {.format = Format::kDcp};
   Metadata metadata;
   for (const std::string& name : metadata_names(storage, folder)) {
     const auto file = storage.open(folder / name);
@@ -312,6 +328,7 @@ Checkpoint open(Storage& storage, const Path& folder) {
       checkpoint.index_memory = std::max(checkpoint.index_memory, pickle.memory());
     });
   }
+  checkpoint.has_checksums = !find_bare_items(storage, folder, metadata);
   auto reader = std::make_unique<ItemReader>(storage, folder);
   auto common_files = reader->add_common_files();
   while (!metadata.empty()) {

@@ -66,8 +66,8 @@ Members search_folder(Storage& storage, const Path& folder, const Naming& naming
   if (std::ranges::count(files, naming.adapter) > 0) return {folder, {std::string(naming.adapter)}};
   if (files.empty()) fail(ErrorCode::kNotFound, "{} holds no checkpoint", quote(folder));
   if (std::ranges::all_of(files, is_rank_file_name)) return {folder, files, {}, {}, true};
+  if (std::ranges::all_of(files, is_dcp_shard_name)) return {folder, files, {}, {}, true};
   for (const std::string& name : files) {
-    if (matches("shard-[0-9]*-model-[0-9]*-of-*", name)) return {folder, {name}};  // It says more.
     if (matches("*-[0-9]*-of-[0-9]*", name) && !matches("*-00001-of-00001.*", name)) {
       fail(ErrorCode::kCorrupt, "{} has the shard {}, but no index such as {}", quote(folder),
            quote(name), naming.index);
@@ -99,6 +99,10 @@ std::string rank_file_name(std::size_t rank) {
 
 bool is_rank_file_name(std::string_view name) {
   return matches("model-rank-[0-9]*-part-[0-9]*.safetensors", name);
+}
+
+bool is_dcp_shard_name(std::string_view name) {
+  return matches("shard-+([0-9])-model-+([0-9])-of-+([0-9]).safetensors", name);
 }
 
 bool is_model_file_name(std::string_view name) {

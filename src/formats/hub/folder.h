@@ -37,7 +37,10 @@ std::string shard_name(std::size_t number, std::size_t count);
 std::string rank_file_name(std::size_t rank);
 bool is_rank_file_name(std::string_view name);
 
-/// Whether `name` is that of a single safetensors file, or one that the two above could give.
+/// PyTorch DCP names the files of its ranks so.
+bool is_dcp_shard_name(std::string_view name);
+
+/// Whether `name` is that of a single safetensors file, or one that Shardkeep could give.
 bool is_model_file_name(std::string_view name);
 
 /// The files in `folder` from which transformers, PEFT or vLLM would load weights, of any format.
@@ -59,7 +62,7 @@ struct Members {
   std::vector<std::string> files;
   Path index = {};          ///< Empty if there is none.
   TextMap weight_map = {};  ///< The index's, if there is one.
-  bool by_rank = false;     ///< Whether the files are those of rank_file_name.
+  bool by_rank = false;     ///< Whether each file has one rank's parts.
 };
 
 /// `path` is a folder, an index or one file. Throws if a folder has several models in it.

@@ -10,6 +10,7 @@ namespace {
 
 /// The number that the first pickle of a legacy file holds, with its instruction.
 constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::string_view kLegacyMagicInDigits = "L119547037146038801333356L";  // In protocol 1.
 
 /// An expanded member holds a descriptor, so few may be kept.
 constexpr std::int64_t kCostOfExpanded = 1 << 10;
@@ -18,10 +19,17 @@ constexpr std::int64_t kCostOfExpanded = 1 << 10;
   fail(ErrorCode::kUnsupported, "it was saved on a big-endian machine");
 }
 
+StoredArray view_in(SharedFile storage, const TensorRecord& tensor) {
+  StoredArray array = {std::move(storage), tensor.dtype, tensor.shape, tensor.offset,
+                       tensor.strides};
+  array.check();
+  return array;
+}
+
 }  // namespace
 
 bool starts_as_archive(std::string_view start) {
-  return start.starts_with(kZipMagic) ||
+  return start.starts_with(kZipMagic) || start.starts_with(kLegacyMagicInDigits) ||
          (start.starts_with('\x80') && start.find(kLegacyMagic) != start.npos);
 }
 
@@ -97,22 +105,42 @@ void Archive::open_legacy() {
   }
 }
 
-StoredArray Archive::locate(const TensorRecord& tensor, LateChecks* late) const {
+const Archive::Storages::value_type& Archive::storage_of(const TensorRecord& tensor) const {
   const auto found = storages_.find(tensor.storage);
   if (found == storages_.end()) {
     fail(ErrorCode::kCorrupt, "it lacks the storage {}",
          abbreviate(quote(std::string(tensor.storage))));
   }
-  const ZipMember& member = found->second;
-  const auto open = [&] {
-    return is_zip_ ? open_zip_member(file_, member, late)
-                   : part_of(file_, member.header_offset, member.length);
-  };
-  StoredArray array = {
-      open_.get(member.header_offset, member.method == 0 ? 1 : kCostOfExpanded, open), tensor.dtype,
-      tensor.shape, tensor.offset, tensor.strides};
-  array.check();
-  return array;
+  return *found;
+}
+
+SharedFile Archive::open_storage(const ZipMember& member, LateChecks* late) const {
+  return is_zip_ ? open_zip_member(file_, member, late)
+                 : part_of(file_, member.header_offset, member.length);
+}
+
+StoredArray Archive::locate(const TensorRecord& tensor, LateChecks* late) const {
+  const ZipMember& member = storage_of(tensor).second;
+  return view_in(open_.get(member.header_offset, member.method == 0 ? 1 : kCostOfExpanded,
+                           [&] { return open_storage(member, late); }),
+                 tensor);
+}
+
+StoredArray Archive::locate_unchecked(const TensorRecord& tensor) const {
+  ZipMember member = storage_of(tensor).second;
+  if (member.method != 0) return locate(tensor);  // It is expanded whole anyway.
+  member.crc = 0;
+  return view_in(open_storage(member, nullptr), tensor);
+}
+
+TensorRecord Archive::outliving_pickle(TensorRecord tensor) const {
+  tensor.storage = storage_of(tensor).first;
+  return tensor;
+}
+
+std::int64_t Archive::memory() const {
+  constexpr std::int64_t kPerStorage = 450;  // With what reading it adds.
+  return std::ssize(storages_) * kPerStorage + (pickle_ ? pickle_->memory() : 0);
 }
 
 }  // namespace shardkeep::pytorch

@@ -29,7 +29,22 @@ class Archive {
   /// Throws kCorrupt if the tensor does not lie in a storage.
   StoredArray locate(const TensorRecord& tensor, LateChecks* late = nullptr) const;
 
+  /// The same, with no CRC, which would take reading the whole storage. It is for comparing
+  /// samples.
+  StoredArray locate_unchecked(const TensorRecord& tensor) const;
+
+  /// Frees the pickle. Only records that `outliving_pickle` returned stay valid.
+  void drop_pickle() { pickle_.reset(); }
+  TensorRecord outliving_pickle(TensorRecord tensor) const;
+
+  /// About how many bytes it takes.
+  std::int64_t memory() const;
+
  private:
+  using Storages = std::map<std::string, ZipMember, std::less<>>;
+
+  const Storages::value_type& storage_of(const TensorRecord& tensor) const;
+  SharedFile open_storage(const ZipMember& member, LateChecks* late) const;
   void open_zip();
   void open_legacy();
 
@@ -37,7 +52,7 @@ class Archive {
   bool is_zip_ = false;
   bool has_checksums_ = false;
   std::unique_ptr<Pickle> pickle_;
-  std::map<std::string, ZipMember, std::less<>> storages_;  ///< If legacy, they have no header.
+  Storages storages_;  ///< If legacy, they have no header.
 
   /// A storage stays checked, or expanded, while it is in here.
   mutable FileCache<ReadableFile, std::int64_t> open_{1 << 12};

@@ -24,8 +24,9 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
   }
 
  private:
-  /// With more gaps than this, the reads are not going to cover the file.
-  static constexpr std::size_t kMaxRanges = 16;
+  /// With more gaps than this, it is cheaper to read them now than to keep track of them. One
+  /// storage can hold all the parameters of a rank, which are then read in any order.
+  std::int64_t max_ranges() const { return std::clamp<std::int64_t>(size() >> 18, 16, 4096); }
 
   struct CheckedRange {
     std::int64_t end = 0;
@@ -39,18 +40,19 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
     const CheckedRange range = {offset + std::ssize(buffer), zip_crc(buffer)};
     const MutexLock lock(mutex_);
     if (checked_) return;
-    if (!add(offset, range)) return judge(crc_of_all());
+    add(offset, range);
+    if (std::ssize(read_) > max_ranges()) return judge(crc_of_all());
     const auto& [start, first] = *read_.begin();
     if (start == 0 && first.end == size()) return judge(first.crc);
     const MutexLock other_lock(late_->mutex_);
     late_->pending_.insert(shared_from_this());
   }
 
-  /// False if it overlaps what has been read before, or that is in too many ranges.
-  bool add(std::int64_t start, CheckedRange range) const REQUIRES(mutex_) {
+  /// A range that overlaps what has been read before is passed over.
+  void add(std::int64_t start, CheckedRange range) const REQUIRES(mutex_) {
     auto next = read_.lower_bound(start);
-    if (next != read_.end() && next->first < range.end) return false;
-    if (next != read_.begin() && std::prev(next)->second.end > start) return false;
+    if (next != read_.end() && next->first < range.end) return;
+    if (next != read_.begin() && std::prev(next)->second.end > start) return;
     if (next != read_.end() && next->first == range.end) {
       range = joined(range, next->second);
       next = read_.erase(next);
@@ -60,22 +62,29 @@ class CheckedFile final : public DerivedFile, public std::enable_shared_from_thi
     } else {
       read_.emplace(start, range);
     }
-    return read_.size() <= kMaxRanges;
   }
 
   static CheckedRange joined(const CheckedRange& first, const CheckedRange& second) {
     return {second.end, join_crcs(first.crc, second.crc, second.end - first.end)};
   }
 
-  std::uint32_t crc_of_all() const {
-    Bytes buffer(std::min<std::int64_t>(size(), 120 << 10));
-    std::uint32_t crc = 0;
-    for (std::int64_t done = 0; done < size(); done += std::ssize(buffer)) {
-      buffer.resize(std::min(std::ssize(buffer), size() - done));
-      contents_->read(done, buffer);
-      crc = zip_crc(buffer, crc);
+  /// Reads what lies between the ranges.
+  std::uint32_t crc_of_all() const REQUIRES(mutex_) {
+    CheckedRange done;
+    Bytes buffer;
+    const auto read_up_to = [&](std::int64_t end) {
+      for (; done.end < end; done.end += std::ssize(buffer)) {
+        buffer.resize(std::min<std::int64_t>(end - done.end, 120 << 10));
+        contents_->read(done.end, buffer);
+        done.crc = zip_crc(buffer, done.crc);
+      }
+    };
+    for (const auto& [start, range] : read_) {
+      read_up_to(start);
+      done = joined(done, range);
     }
-    return crc;
+    read_up_to(size());
+    return done.crc;
   }
 
   void judge(std::uint32_t crc) const REQUIRES(mutex_) {

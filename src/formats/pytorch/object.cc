@@ -14,6 +14,14 @@ const Object& none() {
   fail(ErrorCode::kCorrupt, "its pickle has something else where {} belongs", wanted);
 }
 
+const Object* find_in(const Object::Items* pairs, std::string_view key) {
+  for (std::size_t i = 0; pairs != nullptr && i < pairs->size(); i += 2) {
+    if ((*pairs)[i]->kind == Object::Kind::kText && (*pairs)[i]->text == key)
+      return (*pairs)[i + 1];
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 std::string_view Object::name() const {
@@ -38,11 +46,16 @@ const Object::Items* Object::pairs() const {
 }
 
 const Object* Object::find(std::string_view key) const {
-  const Items* all = pairs() != nullptr ? pairs() : part(kState).pairs();
-  for (std::size_t i = 0; all != nullptr && i < all->size(); i += 2) {
-    if ((*all)[i]->kind == Kind::kText && (*all)[i]->text == key) return (*all)[i + 1];
-  }
-  return nullptr;
+  if (pairs() != nullptr) return find_in(pairs(), key);
+  const Object& state = part(kState);
+  if (state.kind != Kind::kTuple || state.items.size() != 2) return find_in(state.pairs(), key);
+  const Object* attribute = find_in(state.items[0]->pairs(), key);
+  return attribute != nullptr ? attribute : find_in(state.items[1]->pairs(), key);
+}
+
+const Object& Object::get(std::string_view key) const {
+  const Object* found = find(key);
+  return found != nullptr ? *found : none();
 }
 
 const Object& Object::at(std::string_view key) const {
@@ -74,6 +87,14 @@ Dims Object::counts() const {
     if (dims.emplace_back(item->integer()) < 0) refuse_as_not("a count");
   }
   return dims;
+}
+
+void for_each_pair(const Object& dict,
+                   const std::function<void(const Object&, const Object&)>& visit) {
+  if (dict.is_none()) return;
+  const Object::Items* pairs = dict.pairs();
+  if (pairs == nullptr) refuse_as_not("a dict");
+  for (std::size_t i = 0; i < pairs->size(); i += 2) visit(*(*pairs)[i], *(*pairs)[i + 1]);
 }
 
 }  // namespace shardkeep::pytorch

@@ -6,7 +6,7 @@
 
 namespace shardkeep::pytorch {
 
-/// Those of pickle's instructions that Python writes from protocol 2 on, by Python's names.
+/// Those of pickle's instructions that Python writes from protocol 1 on, by Python's names.
 enum class Op : std::uint8_t {
   kMark = '(',
   kEmptyTuple = ')',
@@ -19,6 +19,7 @@ enum class Op : std::uint8_t {
   kInt = 'I',
   kBinInt = 'J',
   kBinInt1 = 'K',
+  kLong = 'L',
   kBinInt2 = 'M',
   kNone = 'N',
   kBinPersId = 'Q',

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 
 #include "base/errors.h"
@@ -109,6 +108,7 @@ class Pickle::Machine {
       case Op::kBinInt2:
         return add({Kind::kInteger, in_.number<std::uint16_t>()});
       case Op::kInt:
+      case Op::kLong:
         return decimal(in_.line());
       case Op::kLong1:
         return long_integer(in_.counted<std::uint8_t>());
@@ -224,7 +224,7 @@ class Pickle::Machine {
       }
       default:
         fail(ErrorCode::kCorrupt,
-             "byte {} of its pickle, {:#04x}, is no instruction of protocols 2 to 5",
+             "byte {} of its pickle, {:#04x}, is no instruction of protocols 1 to 5",
              in_.taken() - 1, static_cast<int>(op));
     }
   }
@@ -253,13 +253,27 @@ class Pickle::Machine {
     return add({Kind::kInteger, number});
   }
 
-  /// Python 2 wrote integers of 33 to 64 bits so.
-  Object* decimal(const std::string& digits) {
-    std::int64_t number = 0;
-    const char* end = digits.data() + digits.size();
-    const auto parsed = std::from_chars(digits.data(), end, number);
-    if (parsed.ec != std::errc() || parsed.ptr != end) refuse();
-    return add({Kind::kInteger, number});
+  /// Protocol 1 has truth values and integers of more than 32 bits so, as Python 2 had some.
+  Object* decimal(std::string_view digits) {
+    if (digits == "00" || digits == "01") return add({Kind::kBool, digits[1] - '0'});
+    const bool is_negative = digits.starts_with('-');
+    digits = digits.substr(is_negative ? 1 : 0);
+    if (digits.ends_with('L')) digits.remove_suffix(1);
+    check_limit("digits in an integer", std::ssize(digits), 4300);  // Python's own limit.
+    if (digits.empty() || digits.find_first_not_of("0123456789") != digits.npos) refuse();
+    std::string bytes(1, '\0');
+    for (const char digit : digits) {
+      int carry = digit - '0';
+      for (char& byte : bytes) {
+        carry += 10 * static_cast<std::uint8_t>(byte);
+        byte = static_cast<char>(carry);
+        carry >>= 8;
+      }
+      if (carry != 0 || (bytes.back() & 0x80) != 0) bytes += static_cast<char>(carry);
+    }
+    if (is_negative) negate(std::as_writable_bytes(std::span(bytes)));
+    if (bytes.ends_with("\x80\xff")) bytes.pop_back();  // The least integer of its width.
+    return long_integer(bytes);
   }
 
   Object* global(std::string_view module, std::string_view name) {
@@ -270,6 +284,7 @@ class Pickle::Machine {
   Object* instance(Kind kind, Object::Items parts) {
     if (parts[Object::kArguments]->kind != Kind::kTuple) refuse();
     Object* made = with_items(kind, std::move(parts));
+    if (made->name() == "copy_reg._reconstructor") return reconstruct(made);
     // Python 2 gave an OrderedDict its items as a list of pairs.
     if (made->name() == "collections.OrderedDict" && made->argument(0).kind == Kind::kList) {
       Object* pairs = add({Kind::kDict});
@@ -280,6 +295,21 @@ class Pickle::Machine {
       made->items = {made->items[0], empty_tuple_, none_, none_, pairs};
     }
     return made;
+  }
+
+  /// Protocol 1 makes an instance from its class, its built-in base and its contents as that base.
+  Object* reconstruct(Object* call) {
+    const Object::Items arguments = call->part(Object::kArguments).items;
+    if (arguments.size() != 3) refuse();
+    Object* contents = arguments[2];
+    Object::Items parts = {arguments[0], empty_tuple_};
+    if (contents->kind == Kind::kList || contents->kind == Kind::kDict) {
+      parts.resize(contents->kind == Kind::kList ? Object::kAppended : Object::kAssigned, none_);
+      parts.push_back(contents);
+    } else if (contents->kind != Kind::kNone) {
+      parts[1] = contents->kind == Kind::kTuple ? contents : with_items(Kind::kTuple, {contents});
+    }
+    return with_items(Kind::kNew, std::move(parts));
   }
 
   Object*& part_of_top(Object::Part part) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -57,9 +58,14 @@ struct Object {
   /// Keys and values in turn, for a dict, an OrderedDict or a defaultdict; otherwise null.
   const Items* pairs() const;
 
-  /// The value at a text key of a mapping, or an attribute of an instance. Null if there is none.
+  /// The value at a text key of a mapping, or an attribute or a slot of an instance. Null if there
+  /// is none.
   const Object* find(std::string_view key) const;
   const Object& at(std::string_view key) const;
+
+  /// Like `find`, but None if there is none.
+  const Object& get(std::string_view key) const;
+  bool is_none() const { return kind == Kind::kNone; }
 
   std::int64_t integer() const;
   std::string_view string() const;
@@ -72,7 +78,11 @@ struct Object {
   Items items = {};
 };
 
-/// One pickle, of any protocol from 2 to 5.
+/// Calls `visit` with each key and value of a dict. None counts as an empty one.
+void for_each_pair(const Object& dict,
+                   const std::function<void(const Object&, const Object&)>& visit);
+
+/// One pickle, of any protocol from 1 to 5.
 class Pickle {
  public:
   /// Reads from `offset` to the pickle's end. Throws kCorrupt or kUnsupported.

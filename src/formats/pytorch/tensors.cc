@@ -111,6 +111,28 @@ TensorRecord read_tensor(const Object& object) {
   return tensor;
 }
 
+std::optional<std::string> why_unreadable(const Key& key, const std::function<void()>& read) {
+  const auto error = error_from(read);
+  if (!error) return {};
+  if (error->code() != ErrorCode::kUnsupported) fail(error->code(), "{}: {}", quote(key), *error);
+  return error->what();
+}
+
+TensorRecord narrow(TensorRecord tensor, const Box& box) {
+  check_box(tensor.dtype, tensor.shape, box);
+  if (tensor.strides.empty()) tensor.strides = row_major_strides(tensor.shape);
+  for (std::size_t axis = 0; axis < box.axes(); ++axis) {
+    const Dims skipped = {box.offset[axis], tensor.strides[axis]};
+    check_shape(skipped);
+    tensor.offset += byte_size(tensor.dtype, skipped);
+    check_shape({tensor.offset});
+  }
+  tensor.shape = box.extent;
+  if (is_row_major(tensor.shape, tensor.strides)) tensor.strides.clear();
+  if (tensor.dtype == DType::kF4 && !tensor.strides.empty()) refuse("a strided view of F4");
+  return tensor;
+}
+
 std::int64_t element_bytes(const Object& storage_class) {
   const std::string_view name = storage_class.name();
   if (const auto dtype = dtype_from_torch(name)) return std::max(bit_width(*dtype) / 8, 1);

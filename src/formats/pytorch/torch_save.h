@@ -18,9 +18,21 @@ class SavedReader : public ArrayReader {
  public:
   using ArrayReader::ArrayReader;
 
-  /// Adds the file at `path`, and returns what it holds, with no reader. Containers with tensors in
-  /// them become the steps of keys, a whole module becomes its state_dict, and the rest is values.
+  /// Adds the file at `path`, and returns what it holds, with no reader.
   Checkpoint add_file(const Path& path);
+
+  // The steps of that, for a checkpoint that is put together from several files.
+
+  /// Returns the file's id.
+  std::uint64_t open_file(const Path& path);
+  Archive& archive(std::uint64_t file) const { return *archives_.at(file); }
+
+  /// `tensor` has the extent of `box`.
+  Piece add_piece(std::uint64_t file, TensorRecord tensor, Box box);
+
+  /// These two need the file's pickle for as long as the reader lasts.
+  Entry add_object(std::uint64_t file, const Key& key, const Object& object);
+  void add_leaves(std::uint64_t file, const Key& top, const Object& part, Checkpoint& found);
 
   void postpone_checks() final { late_ = std::make_unique<LateChecks>(); }
   void finish_checks() final;
@@ -28,11 +40,10 @@ class SavedReader : public ArrayReader {
  protected:
   LateChecks* late_checks() const { return late_.get(); }
   bool has_file(std::uint64_t id) const { return archives_.contains(id); }
+  const TensorRecord& record_of(const Piece& piece) const { return tensors_[piece.ordinal]; }
   StoredArray locate_tensor(const Fetch& fetch, SharedFile file) override;
 
  private:
-  class Walker;
-
   std::unique_ptr<LateChecks> late_;
 
   std::map<std::uint64_t, std::unique_ptr<Archive>> archives_;  ///< By file id.

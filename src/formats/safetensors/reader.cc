@@ -1,8 +1,11 @@
 #include "formats/safetensors/reader.h"
 
+#include <algorithm>
+
 #include "formats/array_reader.h"
 #include "formats/damage.h"
 #include "formats/hub/folder.h"
+#include "formats/safetensors/dcp_shards.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors/rank_note.h"
 #include "tensor/key_codec.h"
@@ -85,6 +88,28 @@ class RankJoiner {
   std::optional<std::string> id_;
 };
 
+bool has_only_parts(const std::string& name, const Header& header,
+                    const std::optional<std::map<std::string, Dims>>& dcp_offsets) {
+  const auto note = header.metadata.find(std::string(kRankNoteName));
+  if (note != header.metadata.end()) return decode_rank_note(note->second).cuts_tensors();
+  return dcp_offsets &&
+         (hub::is_dcp_shard_name(name) || std::ranges::any_of(*dcp_offsets, [](const auto& named) {
+            return named.second != Dims(named.second.size(), 0);
+          }));
+}
+
+void check_dcps(Storage& storage, const hub::Members& members, Checkpoint& checkpoint) {
+  const Path index = members.path_of(std::string(hub::kSafetensors.index));
+  if (members.by_rank) {
+    checkpoint.notes.push_back(fmt::format(
+        "DCP does not record how many ranks saved, so make sure that it was {}", checkpoint.ranks));
+  } else if (!members.index.empty()) {
+    check_not_overwritten(storage, members.index, checkpoint.entries);
+  } else if (checkpoint.only_one_ranks.empty() && storage.status(index)) {
+    open(storage, index);  // Only the whole can show that.
+  }
+}
+
 }  // namespace
 
 Checkpoint open(Storage& storage, const Path& path) {
@@ -93,25 +118,23 @@ Checkpoint open(Storage& storage, const Path& path) {
   auto reader = std::make_unique<TensorReader>(storage);
   RankJoiner joiner(members);
   TextMap metadata;
+  bool is_dcps = false;
   for (const std::string& name : members.files) {
     const Path file_path = members.path_of(name);
     const std::uint64_t id = reader->files.add(file_path);
     const SharedFile file = reader->files.open(id);
     Header header = parsing(file_path, [&] { return read_header(*file); });
-    if (header.metadata.contains("DCP_SHARDING_INFO")) {
-      fail(ErrorCode::kUnsupported,
-           "{} holds only one rank's parts of its tensors: PyTorch DCP wrote it, and must "
-           "consolidate it first",
-           quote(file_path));
-    }
+    const auto dcp_offsets = parsing(file_path, [&] { return take_dcp_offsets(header); });
+    is_dcps = is_dcps || dcp_offsets;
     Entries found = parsing(file_path, [&] { return entries_of(header, id); });
-    if (members.by_rank) {
+    if (members.by_rank && dcp_offsets) {
+      parsing(file_path,
+              [&] { add_dcp_shards(*dcp_offsets, std::move(found), checkpoint.entries); });
+    } else if (members.by_rank) {
       parsing(file_path, [&] { joiner.add(name, header, std::move(found), checkpoint.entries); });
     } else {
       members.adopt(name, std::move(found), checkpoint.entries);
-      const auto note = header.metadata.find(std::string(kRankNoteName));
-      if (note != header.metadata.end() &&
-          parsing(file_path, [&] { return decode_rank_note(note->second).cuts_tensors(); })) {
+      if (parsing(file_path, [&] { return has_only_parts(name, header, dcp_offsets); })) {
         checkpoint.only_one_ranks =
             fmt::format("{} holds one rank's parts of a model; give its folder for the whole",
                         quote(file_path));
@@ -121,9 +144,10 @@ Checkpoint open(Storage& storage, const Path& path) {
   }
   members.check_complete(checkpoint.entries);
   if (members.by_rank) {
-    checkpoint.ranks = static_cast<int>(members.files.size());
-    parsing(path, [&] { check_tiling(checkpoint.entries); });
+    checkpoint.ranks = is_dcps ? count_dcp_ranks(members) : static_cast<int>(members.files.size());
+    parsing(path, [&] { check_tiling(checkpoint.entries, reader->files.paths()); });
   }
+  if (is_dcps) check_dcps(storage, members, checkpoint);
   metadata.erase(std::string(kRankNoteName));
   if (!metadata.empty() && metadata != TextMap{{"format", "pt"}}) {
     checkpoint.entries[kMetadataName] = reader->add_value(
