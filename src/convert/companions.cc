@@ -10,6 +10,7 @@
 #include "formats/hub/config.h"
 #include "formats/hub/folder.h"
 #include "formats/native/manifest.h"
+#include "formats/verl/reader.h"
 #include "storage/files.h"
 
 namespace shardkeep {
@@ -55,7 +56,10 @@ Companions::Companions(Storage& storage, const Path& source, const ConvertOption
   const auto status = storage.status(source);
   const bool is_folder = status && status->is_folder;
   if (is_folder || is_usual_weights(source.filename())) {
-    const Path folder = is_folder ? source : parent_of(source);
+    Path folder = is_folder ? source : parent_of(source);
+    if (storage.status(folder / verl::kCompanionsName) &&
+        has_name(storage, folder, verl::is_model_file_name))
+      folder /= verl::kCompanionsName;
     refuse_unfinished_replacement(storage, folder);
     if (has_folder_)
       add_found(folder, options.target != ConvertOptions::Target::kSafetensorsFolder);

@@ -6,6 +6,7 @@
 #include "convert/dcp_optimizers.h"
 #include "convert/fit_config.h"
 #include "convert/megatron/maps.h"
+#include "convert/model_alone.h"
 #include "convert/target.h"
 #include "convert/verify.h"
 #include "convert/write_files.h"
@@ -104,6 +105,7 @@ class Converter final : private Transaction {
       fail(ErrorCode::kUnsupported, "{}", checkpoint_.only_one_ranks);
     protect_source(checkpoint_, given, destination_);
     protect_source(checkpoint_, source_, destination_);
+    reduce_to_model(checkpoint_, options_);
     if (!options_.splices.empty()) apply_splices(checkpoint_, options_.splices);
     for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
     notes_ = checkpoint_.notes;

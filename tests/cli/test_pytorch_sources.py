@@ -145,8 +145,7 @@ def folder_with(name):
         (zip_with("a.npy"), "NumPy archive"),
         (zip_with("model/constants.pkl"), "TorchScript"),
         (folder_with("_CHECKPOINT_METADATA"), "Orbax"),
-        (folder_with("bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"), "DeepSpeed ZeRO"),
-        (folder_with("mp_rank_00/model_optim_rng.pt"), "legacy Megatron"),
+        (folder_with("consolidated.01.pth"), "Meta's format"),
         (folder_with("flax_model.msgpack"), "Flax"),
     ],
 )
@@ -172,7 +171,7 @@ def test_a_pickle_that_would_run_a_command_runs_nothing(tmp_path, out):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 def test_every_protocol_gives_the_same_values(tmp_path, protocol):
     value = [b"", b"\xff", {1}, frozenset(), bytearray(b"a"), -(2**70), 2**40, -1, "é", 1e300]
     source = archive_of(tmp_path / "a.pt", pickle.dumps({"v": value}, protocol))

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardkeep
 
@@ -139,10 +139,45 @@ def test_a_tensor_of_another_kind_is_named_and_spares_the_rest(tmp_path, make, w
     assert state["w"].tolist() == [1, 1]
 
 
-def test_dcp_with_safetensors_inside_is_named(path):
+def test_dcp_with_safetensors_inside_opens(path):
+    state = {"w": torch.arange(99.0), "b": torch.tensor(True), "e": torch.ones(0), "step": 7}
     writer = dcp.FileSystemWriter(path, serialization_format=SerializationFormat.SAFETENSORS)
-    dcp.save({"w": torch.ones(99)}, storage_writer=writer)
-    assert "SAFETENSORS" in refusal("UNSUPPORTED", shardkeep.read, path)
+    dcp.save(state, storage_writer=writer)
+    assert describe(shardkeep.read(path)) == describe(state)
+    assert "no checksums" in inspect("verify", path).stdout
+
+
+def write_for_hugging_face(top):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    whole = {"a": torch.arange(35.0).view(5, 7), "b": torch.arange(4), "c": torch.ones(1, 2)}
+    cuts = {"a": Shard(1), "b": Replicate(), "c": Shard(0)}
+    state = {name: distribute_tensor(whole[name], mesh, [cut]) for name, cut in cuts.items()}
+    for name, options in {
+        "plain": {},
+        "shards": {"save_distributed": True, "fqn_to_index_mapping": {"a": 1, "b": 2, "c": 2}},
+    }.items():
+        dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(top / name), **options))
+    return describe(whole)
+
+
+def test_what_dcp_writes_for_hugging_face_opens_unless_its_ranks_overwrote_it(tmp_path):
+    whole = on_ranks(1, write_for_hugging_face, tmp_path / "1")[0]
+    on_ranks(2, write_for_hugging_face, tmp_path / "2")
+    for name in ["1/plain", "1/shards", "2/shards"]:
+        assert describe(shardkeep.read(tmp_path / name)) == whole
+    with pytest.raises(shardkeep.Error, match=r"overwrote|damaged|but it is not"):
+        shardkeep.read(tmp_path / "2/plain")
+
+
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_pickle_protocol_1_gives_what_protocol_2_does(tmp_path, is_zip):
+    numbers = [True, False, 2**31, -(2**31) - 1, 2**63 - 1, -(2**63), 2**63, -(2**63) - 1, 2**200]
+    state = {"model": torch.nn.BatchNorm1d(2), "args": argparse.Namespace(n=numbers), "b": b"\xff"}
+    for protocol in (1, 2):
+        options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+        torch.save(state, tmp_path / f"{protocol}.pt", **options)
+    assert inspect("diff", tmp_path / "1.pt", tmp_path / "2.pt").stdout == "identical\n"
+    assert repr(shardkeep.read(tmp_path / "1.pt")["args"].state) == repr({"n": numbers})
 
 
 @pytest.mark.parametrize("save", [torch.save, lambda state, to: dcp.save(state, checkpoint_id=to)])

@@ -12,23 +12,21 @@ namespace {
 
 using Respelling = std::pair<std::string_view, std::string_view>;
 
-/// From the models before Megatron-Core. Each replaces the start of a name.
+/// In order, and each wherever it occurs.
 constexpr auto kOlderNames = std::to_array<Respelling>({
-    {"language_model.transformer.", "language_model.encoder."},
-    {"language_model.encoder.final_norm.", "decoder.final_layernorm."},
-    {"language_model.encoder.", "decoder."},
+    {"language_model.", ""},
+    {"transformer.", "decoder."},
+    {"encoder.", "decoder."},
+    {".final_norm.", ".final_layernorm."},
     {"word_embeddings_for_head.", "output_layer."},
-});
-
-constexpr auto kOlderModules = std::to_array<Respelling>({
-    {"attention.", "self_attention."},
-    {"self_attention.query_key_value.", "self_attention.linear_qkv."},
-    {"self_attention.dense.", "self_attention.linear_proj."},
-    {"mlp.dense_h_to_4h.", "mlp.linear_fc1."},
-    {"mlp.dense_4h_to_h.", "mlp.linear_fc2."},
-    {"input_norm.", "input_layernorm."},
-    {"post_attention_norm.", "pre_mlp_layernorm."},
-    {"post_attention_layernorm.", "pre_mlp_layernorm."},
+    {".attention.", ".self_attention."},
+    {".query_key_value.", ".linear_qkv."},
+    {".dense.", ".linear_proj."},
+    {".dense_h_to_4h.", ".linear_fc1."},
+    {".dense_4h_to_h.", ".linear_fc2."},
+    {".input_norm.", ".input_layernorm."},
+    {".post_attention_norm.", ".pre_mlp_layernorm."},
+    {".post_attention_layernorm.", ".pre_mlp_layernorm."},
 });
 
 constexpr auto kFusedNorms = std::to_array<Respelling>({
@@ -48,13 +46,6 @@ constexpr auto kCuts = std::to_array<std::pair<const char*, Cut>>({
     {"*linear_@(proj|fc2).bias", Cut::kNone},
 });
 
-std::string respell(std::string name, std::span<const Respelling> table) {
-  for (const auto& [start, other] : table) {
-    if (name.starts_with(start)) name.replace(0, start.size(), other);
-  }
-  return name;
-}
-
 }  // namespace
 
 LocalName::LocalName(std::string_view name) {
@@ -62,13 +53,12 @@ LocalName::LocalName(std::string_view name) {
   static const std::regex sequential(R"((.*mlp\.experts\.)local_experts\.(\d{1,6})\.(.*))");
   static const std::regex grouped(R"((.*mlp\.experts\.)(linear_fc[12]\.(?:weight|bias))(\d{1,6}))");
   check_limit("bytes in a name", std::ssize(name), 512);
-  const std::string whole = respell(std::string(name), kOlderNames);
-  const bool is_older = whole != name;
+  const std::string whole(name);
   std::smatch found;
   if (std::regex_search(whole, found, layer_pattern)) {
     block = whole.substr(0, found.position(2));
     layer = std::stoi(found[2]);
-    rest = is_older ? respell(found.suffix(), kOlderModules) : found.suffix().str();
+    rest = found.suffix();
   } else {
     rest = whole;
   }
@@ -94,6 +84,19 @@ std::optional<Cut> LocalName::cut() const {
   return {};
 }
 
-std::string with_fused_norm(const std::string& rest) { return respell(rest, kFusedNorms); }
+std::string from_older_name(std::string name) {
+  for (const auto& [older, newer] : kOlderNames) {
+    if (const std::size_t at = name.find(older); at != name.npos)
+      name.replace(at, older.size(), newer);
+  }
+  return name;
+}
+
+std::string with_fused_norm(std::string rest) {
+  for (const auto& [own, fused] : kFusedNorms) {
+    if (rest.starts_with(own)) rest.replace(0, own.size(), fused);
+  }
+  return rest;
+}
 
 }  // namespace shardkeep::megatron

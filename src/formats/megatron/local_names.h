@@ -16,7 +16,6 @@ namespace shardkeep::megatron {
 inline constexpr std::string_view kCommonKey = "common_state/shard_0_1";
 
 struct LocalName {
-  /// It also knows the names of the models that came before Megatron-Core.
   explicit LocalName(std::string_view name);
 
   /// The name in torch_dist: with a layer's number, or else for the stack of all the layers.
@@ -32,8 +31,11 @@ struct LocalName {
   std::string rest;  ///< What follows the layer's number, without the expert's.
 };
 
+/// Megatron-Core's name for a tensor of the models that came before it.
+std::string from_older_name(std::string name);
+
 /// Layers that Transformer Engine did not build have norms of their own, which torch_dist names as
 /// parts of the linear layer after them.
-std::string with_fused_norm(const std::string& rest);
+std::string with_fused_norm(std::string rest);
 
 }  // namespace shardkeep::megatron

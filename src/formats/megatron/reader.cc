@@ -96,33 +96,45 @@ class LegacyStep {
   }
 
   void add_model(const Joiner::File& file, const Object& model, const GridPlace& place, int chunk) {
-    // Older models keep all of theirs within language_model, and nest their parts.
     const bool is_older = model.find("language_model") != nullptr;
-    const Object& untie = arguments_->get("untie_embeddings_and_output_weights");
+    if (model.get("language_model").find("decoder") != nullptr)
+      fail(ErrorCode::kUnsupported, "it is an encoder and a decoder from before Megatron-Core");
     walk(file.pickle(), {}, model, [&](const Key& key, const Object& object) {
-      std::string text = key.to_string();
-      const bool is_empty =
-          object.is_none() || (object.pairs() != nullptr && object.pairs()->empty());
-      if (is_empty || text.ends_with("_extra_state")) return;
-      if (is_older && text.starts_with("language_model.") &&
-          text.find(".layers.") == std::string::npos && text.find(".final_") == std::string::npos) {
-        text.erase(0, text.find('.') + 1);
-      }
-      LocalTensor tensor = {LocalName(text), place, chunk, {}};
-      // The last stage has a copy of a tied embedding.
-      if (tensor.name.rest == "output_layer.weight" && untie.number == 0 && place.pipeline > 0)
+      LocalTensor tensor = {
+          LocalName(is_older ? from_older_name(key.to_string()) : key.to_string()),
+          place,
+          chunk,
+          {}};
+      if (tensor.name.rest.ends_with("_extra_state")) {
+        if (tensor.name.block.empty()) return;
+        tensor.extra_state = file.value(object);
+      } else if (is_empty(object) || is_copy_of_embedding(tensor)) {
         return;
-      tensor.unreadable =
-          pytorch::why_unreadable(key, [&] {
-            if (!is_tensor(object))
-              fail(ErrorCode::kUnsupported, "it is a {}", abbreviate(printable(object.name())));
-            if (has_old_qkv_ && text.find("query_key_value") != std::string::npos)
-              fail(ErrorCode::kUnsupported,
-                   "its rows are in the order of a checkpoint_version before 2");
-            tensor.part = file.part(object);
-          }).value_or("");
+      } else {
+        const auto read = [&] { tensor.part = weight_in(file, key, object); };
+        tensor.unreadable = pytorch::why_unreadable(key, read).value_or("");
+      }
       tensors_.push_back(std::move(tensor));
     });
+  }
+
+  static bool is_empty(const Object& object) {
+    return object.is_none() || (object.pairs() != nullptr && object.pairs()->empty());
+  }
+
+  /// The last stage keeps one, if they are tied.
+  bool is_copy_of_embedding(const LocalTensor& tensor) const {
+    return tensor.name.rest == "output_layer.weight" && tensor.place.pipeline > 0 &&
+           arguments_->get("untie_embeddings_and_output_weights").number == 0;
+  }
+
+  pytorch::Part weight_in(const Joiner::File& file, const Key& key, const Object& object) const {
+    if (!is_tensor(object))
+      fail(ErrorCode::kUnsupported, "it is no plain tensor, but {}",
+           abbreviate(quote(std::string(object.name()))));
+    if (has_old_qkv_ && key.to_string().find("query_key_value") != std::string::npos)
+      fail(ErrorCode::kUnsupported, "its rows are in the order of a checkpoint_version before 2");
+    return file.part(object);
   }
 
   const Path folder_;

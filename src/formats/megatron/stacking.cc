@@ -106,6 +106,19 @@ class Stacker {
            second->second.size() == 2 && first->second[0] == 2 * second->second[1];
   }
 
+  /// torch_dist keeps the first tensor-parallel rank's, and has its place in its key.
+  void place_object(const Key& key, const Dims& shape, const Dims& offset,
+                    const LocalTensor& object) {
+    const auto spell = [](const Dims& numbers, const char* otherwise) {
+      std::string text;
+      for (const std::int64_t number : numbers) text += fmt::format(".{}", number);
+      return text.empty() ? otherwise : text.substr(1);
+    };
+    const Key shard =
+        fmt::format("{}/shard_{}_{}", key.to_string(), spell(offset, "0"), spell(shape, "1"));
+    if (!joiner_.has(shard)) joiner_.set(shard, Value::List{object.extra_state.value_or(Value())});
+  }
+
   void place(const LocalTensor& tensor) {
     const Block& block = blocks_.at(tensor.name.block);
     const Shapes& layer = block.layers.at(tensor.name.layer);
@@ -115,15 +128,6 @@ class Stacker {
       name.rest = with_fused_norm(name.rest);
     const Key key = name.in_torch_dist(block.is_stacked ? std::nullopt : std::optional(name.layer));
     if (!tensor.unreadable.empty()) return joiner_.set_unreadable(key, tensor.unreadable);
-
-    const std::int64_t ranks = name.expert ? grid_.expert_tensor : grid_.tensor;
-    const std::int64_t rank = tensor.place.tensor % ranks;
-    std::optional<Cut> cut = name.cut();
-    if (!cut) cut = cut_of_down_projection(tensor);
-    const bool may_be_cut =
-        ranks > 1 || (grid_.expert > 1 && name.rest.find("experts") != std::string::npos);
-    if (!cut && may_be_cut)
-      return joiner_.set_unreadable(key, "nothing says how the ranks' parts of it fit together");
 
     Dims shape;
     Dims offset;
@@ -135,6 +139,17 @@ class Stacker {
       shape.push_back(local_experts_ * grid_.expert);
       offset.push_back(local_experts_ * tensor.place.expert + *name.expert);
     }
+    if (tensor.extra_state) return place_object(key, shape, offset, tensor);
+
+    const std::int64_t ranks = name.expert ? grid_.expert_tensor : grid_.tensor;
+    const std::int64_t rank = tensor.place.tensor % ranks;
+    std::optional<Cut> cut = name.cut();
+    if (!cut) cut = cut_of_down_projection(tensor);
+    const bool may_be_cut =
+        ranks > 1 || (grid_.expert > 1 && name.rest.find("experts") != std::string::npos);
+    if (!cut && may_be_cut)
+      return joiner_.set_unreadable(key, "nothing says how the ranks' parts of it fit together");
+
     const Dims& local = tensor.part.tensor.shape;
     const std::size_t axis = shape.size() + (cut == Cut::kRow ? 1 : 0);
     shape.insert(shape.end(), local.begin(), local.end());

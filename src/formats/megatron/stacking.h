@@ -16,7 +16,8 @@ struct LocalTensor {
   GridPlace place;
   std::int64_t chunk = 0;  ///< Its virtual pipeline stage.
   pytorch::Part part;
-  std::string unreadable = {};  ///< Why, if it has no `part`.
+  std::string unreadable = {};            ///< Why, if it has no `part`.
+  std::optional<Value> extra_state = {};  ///< In place of a `part`.
 };
 
 /// Places the tensors of all the ranks where torch_dist would have them.
