@@ -24,11 +24,14 @@ Examples:
   ckpt-inspect verify run/step-1000
   ckpt-inspect diff run/step-1000 exported/model.safetensors)";
 
+/// Has room for the footers of over a million pieces. It is taken only as needed.
+constexpr std::int64_t kCacheBytes = 32 << 20;
+
 Checkpoint open_latest(Storage& storage, const Path& path) {
   std::vector<std::string> notes;
   const Path latest = find_latest(storage, resolve_path(path), notes);
   print_notes(notes);
-  Checkpoint checkpoint = open_checkpoint(storage, latest);
+  Checkpoint checkpoint = open_checkpoint(storage, latest, kCacheBytes);
   print_notes(checkpoint.notes);
   return checkpoint;
 }

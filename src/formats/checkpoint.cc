@@ -14,10 +14,8 @@
 namespace shardkeep {
 namespace {
 
-/// A tool goes through all the files for each tensor, so it pays to keep many footers.
-constexpr std::int64_t kCacheBytes = 4 << 20;
-
-Checkpoint open_native(Storage& storage, const Path& folder, const native::Manifest& manifest) {
+Checkpoint open_native(Storage& storage, const Path& folder, const native::Manifest& manifest,
+                       std::int64_t cache_bytes) {
   native::Index index = native::read_bucket(storage, folder, manifest, Owners(1, 0), 0);
   Checkpoint checkpoint = {.ranks = manifest.ranks, .has_checksums = true};
   native::FileTable files;
@@ -29,8 +27,9 @@ Checkpoint open_native(Storage& storage, const Path& folder, const native::Manif
     checkpoint.data_files.push_back(folder / file.name_in(manifest.save_id));
     checkpoint.file_table.push_back(file);
   }
+  checkpoint.index_memory = native::cache_memory(files, cache_bytes);
   checkpoint.reader =
-      native::open_data(storage, folder, manifest.save_id, std::move(files), kCacheBytes);
+      native::open_data(storage, folder, manifest.save_id, std::move(files), cache_bytes);
   return checkpoint;
 }
 
@@ -55,9 +54,9 @@ Checkpoint check_for_rank_file(Storage& storage, const Path& path, Checkpoint ch
 
 }  // namespace
 
-Checkpoint open_checkpoint(Storage& storage, const Path& path) {
+Checkpoint open_checkpoint(Storage& storage, const Path& path, std::int64_t cache_bytes) {
   if (const auto manifest = native::guess_manifest(storage, path))
-    return open_native(storage, path, *manifest);
+    return open_native(storage, path, *manifest, cache_bytes);
   switch (detect_format(storage, path)) {
     case Format::kSafetensors:
       return check_for_rank_file(storage, path, safetensors::open(storage, path));
@@ -68,7 +67,7 @@ Checkpoint open_checkpoint(Storage& storage, const Path& path) {
     case Format::kShardkeep:
       break;
   }
-  return open_native(storage, path, native::read_manifest(storage, path));
+  return open_native(storage, path, native::read_manifest(storage, path), cache_bytes);
 }
 
 bool is_bookkeeping(const Entry& entry) {

@@ -18,7 +18,7 @@ struct Checkpoint {
   Entries entries = {};  ///< Tied ones have their runs filled in.
   std::unique_ptr<Reader> reader = {};
   std::vector<Path> data_files = {};
-  std::vector<native::DataFile> file_table = {};  ///< For kShardkeep, a row for each of those.
+  std::vector<native::DataFile> file_table = {};  ///< For kShardkeep, a row for each, by id.
   bool has_checksums = false;
 
   /// Tensors of a kind that Shardkeep lacks, and what each is. Among the entries they are values
@@ -32,12 +32,17 @@ struct Checkpoint {
   /// What someone who converts it should know.
   std::vector<std::string> notes = {};
 
-  /// About what parsing the index took, beyond the entries.
+  /// About what the index takes to parse or to cache, beyond the entries.
   std::int64_t index_memory = 0;
 };
 
-/// Reads no tensor data. `storage` must outlive the result.
-Checkpoint open_checkpoint(Storage& storage, const Path& path);
+/// Has room for the footers of some 170,000 pieces.
+inline constexpr std::int64_t kFooterCacheBytes = 4 << 20;
+
+/// Reads no tensor data. `storage` must outlive the result. Reading tensor by tensor goes through
+/// all the files for each, and is slow unless `cache_bytes` has room for all their footers.
+Checkpoint open_checkpoint(Storage& storage, const Path& path,
+                           std::int64_t cache_bytes = kFooterCacheBytes);
 
 /// Whether a key is that of a library's notes, and not of anything that the user saved.
 bool is_bookkeeping(const Entry& entry);

@@ -2,8 +2,48 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
+
+#include "formats/memory/memory.h"
 
 namespace shardkeep {
+namespace {
+
+/// A shorter block is better read together with its neighbours, and then copied.
+constexpr std::int64_t kLongBlockBytes = 64 << 10;
+
+/// Where `block` belongs, if that is one place that has its dtype and layout.
+std::byte* sole_place(const Block& block, const Fetch& fetch) {
+  const BoxView* sole = nullptr;
+  for (const BoxView& target : fetch.targets) {
+    if (!intersect(block.box, target.box)) continue;
+    if (std::exchange(sole, &target) != nullptr) return nullptr;
+  }
+  if (sole == nullptr || intersect(block.box, sole->box) != block.box) return nullptr;
+  if (sole->view.dtype != block.dtype || group_size(block.dtype) > 1) return nullptr;
+  const View place = sole->view_of(block.box);
+  return strides_of(place) == row_major_strides(place.shape) ? static_cast<std::byte*>(place.data)
+                                                             : nullptr;
+}
+
+}  // namespace
+
+void Reader::read(const std::vector<Fetch>& fetches, std::span<std::byte> space) {
+  const std::span buffer = space.first(kMaxBlockBytes);
+  const std::span scratch = space.subspan(kMaxBlockBytes);
+  const std::unique_ptr<Scan> blocks = scan(fetches);
+  const Devices none;
+  MemoryLease lease;
+  MemorySink sink(fetches, none, lease, Reuse::kSoon);
+  for (Batch batch; !(batch = blocks->next(kLongBlockBytes)).blocks.empty();) {
+    const Block& first = batch.blocks[0];
+    std::byte* const place =
+        batch.blocks.size() == 1 ? sole_place(first, fetches[first.item]) : nullptr;
+    batch.buffer = place != nullptr ? std::span(place, batch.size) : buffer.first(batch.size);
+    blocks->fill(batch, scratch);
+    if (place == nullptr) sink.take(batch, scratch);
+  }
+}
 
 Box wanted_box(const Fetch& fetch) {
   Box box = fetch.targets[0].box;

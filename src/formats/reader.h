@@ -40,6 +40,10 @@ class Reader {
   /// `fetches` must outlive the scan.
   virtual std::unique_ptr<Scan> scan(const std::vector<Fetch>& fetches) = 0;
 
+  /// Fills the targets of `fetches` on this thread, by way of 2 * kMaxBlockBytes of `space`. They
+  /// must be host buffers of ours, since bytes may land in them before they are checked.
+  virtual void read(const std::vector<Fetch>& fetches, std::span<std::byte> space);
+
   /// Where each request takes a round trip, these two fetch together what the calls below will
   /// need: first for all the files, and then for `fetches`. Each calls `tick` as a sign of life.
   virtual void open_ahead(const std::function<void()>& /*tick*/) {}

@@ -22,6 +22,12 @@ class FileCache {
   /// The kept item, or else that of `load()`, which runs without the lock.
   template <typename Load>
   std::shared_ptr<const T> get(const Id& file, std::int64_t cost, const Load& load) {
+    return get_weighed(file, load, [cost](const T& /*item*/) { return cost; });
+  }
+
+  /// As `get`, for an item whose cost is known only once it has been loaded.
+  template <typename Load, typename Weigh>
+  std::shared_ptr<const T> get_weighed(const Id& file, const Load& load, const Weigh& weigh) {
     const MutexLock lock(mutex_);
     if (const auto found = places_.find(file); found != places_.end()) {
       recent_.splice(recent_.begin(), recent_, found->second);
@@ -30,6 +36,7 @@ class FileCache {
     std::shared_ptr<const T> item;
     unlocked(mutex_, [&] { item = load(); });
     if (places_.contains(file)) return item;
+    const std::int64_t cost = weigh(*item);
     recent_.push_front({file, cost, item});
     places_[file] = recent_.begin();
     for (total_ += cost; total_ > budget_ && recent_.size() > 1; recent_.pop_back()) {

@@ -10,6 +10,9 @@ namespace {
 /// A rank reads its files one after another, so it needs few footers at a time.
 constexpr std::int64_t kCacheBytes = 512 << 10;
 
+/// There, a footer or a page that is lost from the cache costs a round trip.
+constexpr std::int64_t kRemoteCacheBytes = 8 << 20;
+
 }  // namespace
 
 void Opening::read_from(std::shared_ptr<ScatteredStep> step) {
@@ -194,8 +197,8 @@ void Opening::fetch_file_table(const std::vector<Reading>& readings) {
     for (const auto& [id, row] : table) wanted.push_back({native::StepFile::of(row), elements[id]});
     scattered_->locate(wanted, router_, group_);
   }
-  reader_ =
-      workspace_->open_data(files(), folder_, manifest_.save_id, std::move(table), kCacheBytes);
+  const std::int64_t cache = files().profile(folder_).is_remote ? kRemoteCacheBytes : kCacheBytes;
+  reader_ = workspace_->open_data(files(), folder_, manifest_.save_id, std::move(table), cache);
 }
 
 void Opening::fetch_locators(std::vector<Reading>& readings) {

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <set>
 
 #include "base/parallel.h"
 #include "codec/value_codec.h"
 #include "formats/damage.h"
-#include "formats/native/footer.h"
 #include "formats/native/manifest.h"
+#include "formats/native/packed_footer.h"
 #include "storage/file_cache.h"
 #include "storage/files.h"
 #include "tensor/grid.h"
@@ -19,9 +20,7 @@ namespace {
 
 using Page = std::vector<StoredRange>;
 
-/// A footer or a page that is lost from the cache costs a round trip, and an open object costs no
-/// descriptor.
-constexpr std::int64_t kRemoteCacheBytes = 8 << 20;
+/// An open object costs no descriptor.
 constexpr std::int64_t kRemoteOpenFiles = 4096;
 
 class DataReader final : public Reader {
@@ -33,7 +32,7 @@ class DataReader final : public Reader {
         save_id_(std::move(save_id)),
         files_(std::move(files)),
         profile_(storage.profile(folder_)),
-        cache_bytes_(profile_.is_remote ? kRemoteCacheBytes : cache_bytes),
+        cache_bytes_(cache_bytes),
         open_(profile_.is_remote ? kRemoteOpenFiles : kMaxOpenFiles),
         footers_(cache_bytes_),
         pages_(cache_bytes_) {}
@@ -43,7 +42,7 @@ class DataReader final : public Reader {
   Piece bytes_of_value(const Piece& piece) override {
     const auto contents = footer(piece.file);
     return parsing(path(piece.file), [&] {
-      const Dims& extent = contents->find(piece.ordinal).extent;
+      const Dims& extent = contents->find(piece.ordinal).shapes->extent;
       if (extent.size() != 1 || extent[0] > record(piece.file).length) {
         fail(ErrorCode::kCorrupt, "a value has the shape {}", to_string(extent));
       }
@@ -74,9 +73,9 @@ class DataReader final : public Reader {
     std::int64_t bytes = 0;
     for (const std::size_t i : storage_order(fetches)) {
       if (bytes > cache_bytes_ / 2) break;
-      for_each_page_of(fetches[i], [&](const Footer& contents, std::int64_t number) {
+      for_each_page_of(fetches[i], [&](const PackedFooter& contents, std::int64_t number) {
         if (wanted.emplace(fetches[i].piece.file, number).second)
-          bytes += contents.pages[number].length;
+          bytes += contents.pages()[number].length;
       });
     }
     const std::vector places(wanted.begin(), wanted.end());
@@ -87,13 +86,13 @@ class DataReader final : public Reader {
   }
 
   void check(const Fetch& fetch) override {
-    for_each_page_of(fetch, [&](const Footer& contents, std::int64_t number) {
+    for_each_page_of(fetch, [&](const PackedFooter& contents, std::int64_t number) {
       page(fetch.piece.file, contents, number);
     });
   }
 
   std::optional<Dims> chunk_shape(const Fetch& fetch) override {
-    return locate(fetch, *footer(fetch.piece.file)).chunk_shape;
+    return locate(fetch, *footer(fetch.piece.file)).shapes->chunk_shape;
   }
 
   std::vector<std::string> check_remainder() override {
@@ -116,22 +115,24 @@ class DataReader final : public Reader {
     });
   }
 
-  std::shared_ptr<const Footer> footer(std::uint64_t id) {
+  std::shared_ptr<const PackedFooter> footer(std::uint64_t id) {
     const DataFile& row = record(id);
-    return footers_.get(id, row.footer_length, [&] {
+    const auto load = [&] {
       const std::int64_t data_length = row.length - row.footer_length;
       const Bytes bytes = read_exactly(id, data_length, row.footer_length);
       return parsing(path(id), [&] {
         if (checksum(bytes) != row.footer_checksum) {
           fail(ErrorCode::kCorrupt, "the checksum of its footer is wrong");
         }
-        return std::make_shared<Footer>(decode_footer(bytes, data_length));
+        return std::make_shared<PackedFooter>(decode_footer(bytes, data_length));
       });
-    });
+    };
+    return footers_.get_weighed(id, load, std::mem_fn(&PackedFooter::memory));
   }
 
-  std::shared_ptr<const Page> page(std::uint64_t id, const Footer& contents, std::int64_t number) {
-    const StoredRange& place = contents.pages[number];
+  std::shared_ptr<const Page> page(std::uint64_t id, const PackedFooter& contents,
+                                   std::int64_t number) {
+    const StoredRange& place = contents.pages()[number];
     return pages_.get({id, number}, place.length, [&] {
       const Bytes bytes = read_exactly(id, place.offset, place.length);
       return parsing(path(id), [&] {
@@ -146,18 +147,15 @@ class DataReader final : public Reader {
   }
 
   /// The footer's record of a piece, once it is known to agree with the index.
-  const ChunkedPiece& locate(const Fetch& fetch, const Footer& contents) const {
-    return parsing(path(fetch.piece.file),
-                   [&] {
-                     const ChunkedPiece& found = contents.find(fetch.piece.ordinal);
-                     if (found.extent != fetch.piece.box.extent) {
-                       fail(ErrorCode::kCorrupt, "its piece of {} has the wrong shape",
-                            quote(*fetch.key));
-                     }
-                     check_box(fetch.dtype, found.extent, Box::whole(found.chunk_shape));
-                     return std::cref(found);
-                   })
-        .get();
+  PackedFooter::Found locate(const Fetch& fetch, const PackedFooter& contents) const {
+    return parsing(path(fetch.piece.file), [&] {
+      const PackedFooter::Found found = contents.find(fetch.piece.ordinal);
+      if (found.shapes->extent != fetch.piece.box.extent) {
+        fail(ErrorCode::kCorrupt, "its piece of {} has the wrong shape", quote(*fetch.key));
+      }
+      check_box(fetch.dtype, found.shapes->extent, Box::whole(found.shapes->chunk_shape));
+      return found;
+    });
   }
 
  private:
@@ -182,12 +180,12 @@ class DataReader final : public Reader {
   template <typename Visit>
   void for_each_page_of(const Fetch& fetch, const Visit& visit) {
     const auto contents = footer(fetch.piece.file);
-    const ChunkedPiece& piece = locate(fetch, *contents);
-    const Grid grid(fetch.piece.box, piece.chunk_shape);
+    const PackedFooter::Found piece = locate(fetch, *contents);
+    const Grid grid(fetch.piece.box, piece.shapes->chunk_shape);
     std::int64_t visited = -1;
     for (const BoxView& target : fetch.targets) {
       for (const std::int64_t number : grid.overlapping(target.box)) {
-        const std::int64_t listed_in = (piece.first_chunk + number) / contents->chunks_per_page;
+        const std::int64_t listed_in = (piece.first_chunk + number) / contents->chunks_per_page();
         if (std::exchange(visited, listed_in) != listed_in) visit(*contents, listed_in);
       }
     }
@@ -205,15 +203,15 @@ class DataReader final : public Reader {
         }
       }
     };
-    auto next_page = contents->pages.begin();
+    auto next_page = contents->pages().begin();
     const auto pass = [&](const StoredRange& used) {
       check_up_to(used.offset);
       position = used.offset + used.length;
     };
     const auto pass_pages_before = [&](std::int64_t end) {
-      while (next_page != contents->pages.end() && next_page->offset < end) pass(*next_page++);
+      while (next_page != contents->pages().end() && next_page->offset < end) pass(*next_page++);
     };
-    for (std::int64_t number = 0; number < std::ssize(contents->pages); ++number) {
+    for (std::int64_t number = 0; number < std::ssize(contents->pages()); ++number) {
       const auto chunks = page(row.id, *contents, number);
       for (const StoredRange& chunk : *chunks) {
         pass_pages_before(chunk.offset);
@@ -231,7 +229,7 @@ class DataReader final : public Reader {
   const StorageProfile profile_;
   const std::int64_t cache_bytes_;
   FileCache<ReadableFile> open_;
-  FileCache<Footer> footers_;
+  FileCache<PackedFooter> footers_;
   FileCache<Page, std::pair<std::uint64_t, std::int64_t>> pages_;
 };
 
@@ -362,9 +360,9 @@ class ChunkScan final : public Scan {
       item_ = order_[started_++];
       const Fetch& fetch = fetches_[item_];
       footer_ = reader_.footer(fetch.piece.file);
-      const ChunkedPiece& piece = reader_.locate(fetch, *footer_);
+      const PackedFooter::Found piece = reader_.locate(fetch, *footer_);
       first_chunk_ = piece.first_chunk;
-      grid_ = Grid(fetch.piece.box, piece.chunk_shape);
+      grid_ = Grid(fetch.piece.box, piece.shapes->chunk_shape);
       for (const BoxView& target : fetch.targets) {
         for (const std::int64_t number : grid_.overlapping(target.box)) wanted_.push_back(number);
       }
@@ -375,7 +373,7 @@ class ChunkScan final : public Scan {
   }
 
   Block describe(std::int64_t number) {
-    const auto [page, row] = std::div(first_chunk_ + number, footer_->chunks_per_page);
+    const auto [page, row] = std::div(first_chunk_ + number, footer_->chunks_per_page());
     const StoredRange chunk = (*reader_.page(fetches_[item_].piece.file, *footer_, page))[row];
     Block block = {.item = item_,
                    .dtype = fetches_[item_].dtype,
@@ -400,7 +398,7 @@ class ChunkScan final : public Scan {
 
   // The current piece.
   std::size_t item_ = 0;
-  std::shared_ptr<const Footer> footer_;
+  std::shared_ptr<const PackedFooter> footer_;
   std::int64_t first_chunk_ = 0;
   Grid grid_ = {{}, {}};
   std::vector<std::int64_t> wanted_;  ///< The numbers of its remaining chunks, last first.
@@ -416,6 +414,18 @@ std::unique_ptr<Reader> open_data(Storage& storage, Path folder, std::string sav
                                   FileTable files, std::int64_t cache_bytes) {
   return std::make_unique<DataReader>(storage, std::move(folder), std::move(save_id),
                                       std::move(files), cache_bytes);
+}
+
+std::int64_t cache_memory(const FileTable& files, std::int64_t cache_bytes) {
+  std::int64_t footers = 0;
+  std::int64_t pages = 0;
+  for (const auto& [id, file] : files) {
+    // A piece is one chunk, and one more for each 64 KiB at the most.
+    const std::int64_t listed = file.footer_length / 2 + file.length / 2048;
+    footers += std::min(file.footer_length, cache_bytes - footers);
+    pages += std::min(listed, cache_bytes / 3 * 4 - pages);
+  }
+  return footers + pages;
 }
 
 }  // namespace shardkeep::native

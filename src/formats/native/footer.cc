@@ -41,14 +41,6 @@ void add_in_order(const Stored& stored, const char* what, std::int64_t data_leng
 
 }  // namespace
 
-const ChunkedPiece& Footer::find(std::uint64_t ordinal) const {
-  const auto found = std::ranges::lower_bound(pieces, ordinal, {}, &ChunkedPiece::ordinal);
-  if (found == pieces.end() || found->ordinal != ordinal) {
-    fail(ErrorCode::kCorrupt, "it has no piece {}", ordinal);
-  }
-  return *found;
-}
-
 Bytes encode_footer(const Footer& footer) {
   const std::size_t estimate =
       1024 + footer.pages.size() * sizeof(fb::Page) + footer.pieces.size() * 96;

@@ -34,9 +34,6 @@ struct ChunkedPiece {
 };
 
 struct Footer {
-  /// Throws kCorrupt if there is no such piece.
-  const ChunkedPiece& find(std::uint64_t ordinal) const;
-
   std::int64_t chunks_in(std::int64_t page) const {
     return std::min(chunks_per_page, chunks - page * chunks_per_page);
   }
