@@ -1,3 +1,7 @@
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <atomic>
 #include <csignal>
 
 #include "cli/command.h"
@@ -13,14 +17,38 @@ namespace shardkeep::cli {
 namespace {
 
 Monitor monitor;
+std::atomic<bool> may_write = false;
+
+/// Before the first write there is nothing to clean up, so the process ends whatever it is doing.
+/// It cancels first, and `allow_writes` checks last, so that one of the two sees the other.
+void interrupt(int /*signal*/) {
+  monitor.cancel();
+  if (may_write) return;
+  constexpr std::string_view kMessage = "ckpt-convert: interrupted\n";
+  std::ignore = ::write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  ::_exit(kFailedOrDifferent);
+}
+
+void allow_writes() {
+  may_write = true;
+  monitor.check();
+}
 
 /// The first signal lets the conversion clean up. A second one ends the process at once.
 void cancel_on(int signal) {
   struct sigaction action = {};
   if (::sigaction(signal, nullptr, &action) != 0 || action.sa_handler == SIG_IGN) return;
-  action.sa_handler = [](int /*signal*/) { monitor.cancel(); };
+  action.sa_handler = interrupt;
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   ::sigaction(signal, &action, nullptr);
+}
+
+/// Each checkpoint of an average keeps some files open, and the usual soft limit is only 1024.
+void raise_limit_on_files() {
+  rlimit limit = {};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 std::string describe_plan(const ConvertPlan& plan) {
@@ -50,6 +78,7 @@ int run_conversion(const ConvertArguments& arguments, ConvertOptions options) {
   const auto storage = storage_by_scheme();
   std::optional<ProgressBar> bar;
   options.on_plan = [&](const ConvertPlan& plan) {
+    if (!options.dry_run) allow_writes();
     if (!speaks) return;
     if (options.dry_run) return print(describe_plan(plan));
     bar.emplace(monitor, plan.own_bytes);
@@ -63,6 +92,7 @@ int run_conversion(const ConvertArguments& arguments, ConvertOptions options) {
   Conversion done;
   const auto error = error_from([&] {
     options.config = resolve_path(options.config);
+    for (Path& other : options.average) other = resolve_path(other);
     done = convert(*storage, resolve_path(arguments.source), resolve_path(arguments.destination),
                    options, monitor);
   });
@@ -88,6 +118,7 @@ int run(int argc, char** argv) {
     options.communicator = launch.emplace(arguments.no_mpi).communicator();
     for (const int signal : {SIGINT, SIGTERM, SIGHUP}) cancel_on(signal);
     std::ignore = std::signal(SIGXFSZ, SIG_IGN);  // The write then fails, like any other.
+    if (!options.average.empty()) raise_limit_on_files();
     return run_conversion(arguments, std::move(options));
   });
 }

@@ -1,6 +1,7 @@
 #include "cli/convert_arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 
 #include "convert/megatron/placing.h"
 #include "convert/sizes.h"
@@ -17,6 +18,25 @@ constexpr const char* kFooter =
 Hugging Face folder, a safetensors or torch.save file, or the folder of a run.
 Nothing in it is ever executed, and it is never changed.
 
+--average gives SRC and each OTHER the same weight. They may differ in format,
+layout and floating dtype, and the folder of a run means its latest step. To
+give a checkpoint twice, or as DST, is an error. The filters apply to all of
+them, and then all must have the same tensors, by dotted name and shape. --map,
+--rename and --dtype apply to the mean.
+  * Floats of 16 bits or more and complex numbers are summed in float64, and the
+    mean is rounded once, to the dtype of SRC or to --dtype. That includes an
+    optimizer's moments. A NaN or an infinity carries over.
+  * Single integers and booleans, such as num_batches_tracked, vectors of
+    integers, such as a generator's state, and an optimizer's step are those of
+    SRC. So are the configuration and the values, but a value with arrays of
+    floats in it must be the same in all.
+  * Quantized weights, indices and masks have no mean, and must be the same in
+    all. These are floats of 8 bits or fewer, what bitsandbytes has packed,
+    arrays of booleans, and integers that have several axes or lie beside scales.
+  * Tensors stay tied if they are tied in all. A buffer that differed between
+    ranks counts with the first rank's copy.
+  * They are read in turn, so only their lists of tensors add to the memory.
+
 The exit status is 0 when done, 1 for a failure and 2 for a wrong call.
 After a failure or Ctrl-C, DST is as it was.
 
@@ -26,6 +46,7 @@ Examples:
       --include 'model.*' --rename '^model\.=' --dtype bf16
   ckpt-convert gpt2 gpt2-4 --ranks 4 --shard '*.c_fc.weight=1' --shard 'wte.*=0'
   ckpt-convert megatron-run exported --to safetensors --map megatron-to-hf
+  ckpt-convert run/step-3000 mean --average run/step-1000 run/step-2000
   mpirun -n 8 ckpt-convert run/step-1000 for-pytorch --to dcp)";
 
 Target target_of(const ConvertArguments& arguments) {
@@ -45,6 +66,7 @@ void check(const ConvertArguments& arguments, const ConvertOptions& options) {
   const Path suffix = Path(arguments.destination).extension();
   require(!arguments.source.empty() && !arguments.destination.empty() && arguments.config != "",
           "a path is empty");
+  require(std::ranges::count(arguments.average, "") == 0, "a path is empty");
   require(ranks >= 1 && ranks <= kMostRanks, "--ranks must be from 1 to 1048576");
   require(options.memory >= kLeastConvertMemory, "--memory must be at least 8MiB");
   require(!is_file || !options.ranks,
@@ -91,6 +113,8 @@ void ConvertArguments::declare(CLI::App& app) {
   repeated("--rename", renames, "REGEX=TEXT", "Replace each match in the names; \\1 is a group");
   app.add_option("--dtype", dtype, "Cast floating tensors to bf16, f16, f32 or f64")
       ->type_name("TYPE");
+  app.add_option("--average", average, "Write the mean of SRC and these checkpoints; see below")
+      ->type_name("OTHER");
   app.add_option("--map", map,
                  "Rename, fuse and stack the weights of Llama, Mistral, Mixtral or Qwen")
       ->check(CLI::IsMember({"megatron-to-hf", "hf-to-megatron"}));
@@ -125,7 +149,8 @@ ConvertOptions ConvertArguments::interpret() const {
                             .config = config.value_or(""),
                             .compress = compress,
                             .overwrite = overwrite,
-                            .dry_run = dry_run};
+                            .dry_run = dry_run,
+                            .average = {average.begin(), average.end()}};
   if (!map.empty())
     options.map = map == "megatron-to-hf" ? ConvertOptions::Map::kMegatronToHub
                                           : ConvertOptions::Map::kHubToMegatron;

@@ -27,6 +27,7 @@ struct ConvertArguments {
   std::optional<int> pp;
   std::optional<int> ep;
   std::string map;
+  std::vector<std::string> average;
   std::vector<std::string> rules;
   std::vector<std::string> include;
   std::vector<std::string> exclude;

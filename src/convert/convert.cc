@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "convert/average.h"
 #include "convert/conversion_group.h"
 #include "convert/dcp_optimizers.h"
 #include "convert/fit_config.h"
@@ -35,17 +36,15 @@ void protect_source(const Checkpoint& checkpoint, const Path& source, const Path
   }
 }
 
-/// What the lists of tensors and pieces take beyond the part that comes on top of the budget.
-std::int64_t listing_bytes(const Checkpoint& checkpoint, const ConvertOptions& options) {
+/// What the lists of a checkpoint's tensors and pieces take, with `new_pieces` for each tensor.
+std::int64_t listing_bytes(const Checkpoint& checkpoint, std::int64_t new_pieces) {
   constexpr std::int64_t kPerKey = 2300;
   constexpr std::int64_t kPerPiece = 250;
-  constexpr std::int64_t kFree = 16 << 20;
-  const std::int64_t new_pieces = options.rules.empty() ? 1 : options.ranks.value_or(1);
   std::int64_t bytes = checkpoint.index_memory;
   for (const auto& [key, entry] : checkpoint.entries) {
     bytes += kPerKey + kPerPiece * (std::ssize(entry.runs) + new_pieces);
   }
-  return std::max<std::int64_t>(bytes - kFree, 0);
+  return bytes;
 }
 
 std::int64_t bytes_in(const std::vector<OutputFile>& files) {
@@ -97,21 +96,17 @@ class Converter final : private Transaction {
 
  private:
   void plan(Monitor& monitor) {
-    const Path given = source_;
-    if (options_.find_source) source_ = options_.find_source(given);
-    checkpoint_ = open_checkpoint(storage_, source_);
-    if (!checkpoint_.only_one_ranks.empty())
-      fail(ErrorCode::kUnsupported, "{}", checkpoint_.only_one_ranks);
-    protect_source(checkpoint_, given, destination_);
-    protect_source(checkpoint_, source_, destination_);
+    Input source = open_input(source_);
+    source_ = source.path;
+    checkpoint_ = std::move(source.checkpoint);
     if (!options_.splices.empty()) apply_splices(checkpoint_, options_.splices);
-    for_data_ = options_.memory - listing_bytes(checkpoint_, options_);
     notes_ = checkpoint_.notes;
+    std::vector<Input> others = open_others(monitor);
+    divide_memory(others);
     companions_.emplace(storage_, source_, options_);
     std::optional<DcpOptimizers> optimizers;
     if (options_.target == Kind::kDcp) optimizers.emplace(checkpoint_);
-    edited_ = edit(checkpoint_, options_.edits, hub::read_config(companions_->config()),
-                   mapping(monitor));
+    edit_entries(std::move(others), monitor);
     if (options_.target != Kind::kShardkeep)
       drop_rank_copies(checkpoint_.entries, options_.target == Kind::kDcp);
     if (optimizers) optimizers->apply(checkpoint_.entries, edited_);
@@ -133,6 +128,60 @@ class Converter final : private Transaction {
           fmt::format("so many tensors and pieces may take {} MiB more than --memory allows",
                       divide_up(kLeastConvertMemory - for_data_, 1 << 20)));
     }
+  }
+
+  Input open_input(const Path& given) const {
+    const std::int64_t cache_bytes =
+        std::max(kFooterCacheBytes, options_.memory / 8) / (1 + std::ssize(options_.average));
+    Path path = options_.find_source ? options_.find_source(given) : given;
+    Checkpoint checkpoint = open_checkpoint(storage_, path, cache_bytes);
+    if (!checkpoint.only_one_ranks.empty())
+      fail(ErrorCode::kUnsupported, "{}", checkpoint.only_one_ranks);
+    protect_source(checkpoint, given, destination_);
+    protect_source(checkpoint, path, destination_);
+    return {std::move(path), std::move(checkpoint)};
+  }
+
+  /// The checkpoints to average the source with.
+  std::vector<Input> open_others(Monitor& monitor) {
+    std::vector<Input> others;
+    for (const Path& given : options_.average) {
+      const Input& other = others.emplace_back(open_input(given));
+      other_paths_.push_back(other.path.string());
+      for (const std::string& note : other.checkpoint.notes) {
+        if (std::ranges::count(notes_, note) == 0) notes_.push_back(note);
+      }
+      monitor.advance();
+    }
+    return others;
+  }
+
+  void divide_memory(const std::vector<Input>& others) {
+    constexpr std::int64_t kOnTop = 16 << 20;  // Of the budget.
+    for_mean_ = others.empty() ? 0 : MeanReader::kLeastMemory;
+    std::int64_t taken =
+        for_mean_ +
+        listing_bytes(checkpoint_, options_.rules.empty() ? 1 : options_.ranks.value_or(1));
+    for (const Input& other : others) taken += listing_bytes(other.checkpoint, 0);
+    for_data_ = options_.memory - std::max<std::int64_t>(taken - kOnTop, 0);
+    if (others.empty() || for_data_ <= kLeastConvertMemory) return;
+    const std::int64_t half_of_spare = (for_data_ - kLeastConvertMemory) / 2;
+    for_mean_ += half_of_spare;
+    for_data_ -= half_of_spare;
+  }
+
+  void edit_entries(std::vector<Input> others, Monitor& monitor) {
+    const std::function<void()> map = mapping(monitor);
+    const hub::ModelConfig config = hub::read_config(companions_->config());
+    if (others.empty()) {
+      edited_ = edit(checkpoint_, options_.edits, config, map);
+      return;
+    }
+    Average average(source_, checkpoint_, std::move(others));
+    edited_ = edit(checkpoint_, average.filter(options_.edits, checkpoint_), config, [&] {
+      average.apply(checkpoint_, for_mean_, notes_);
+      if (map) map();
+    });
   }
 
   /// The facts are read at once, since a filter may leave out the value that has them.
@@ -183,7 +232,7 @@ class Converter final : private Transaction {
 
   Digest fingerprint() const {
     if (group_.size() == 1) return {};
-    Digest digest = wire::digest(source_.string(), options_.dry_run);
+    Digest digest = wire::digest(source_.string(), other_paths_, options_.dry_run);
     for (const auto& [key, entry] : checkpoint_.entries) digest = wire::digest(digest, entry);
     for (const OutputFile& file : files_) digest = wire::digest(digest, file.name, file.bytes);
     for (const ShardRule& rule : options_.rules)
@@ -273,6 +322,7 @@ class Converter final : private Transaction {
 
   Storage& storage_;
   Path source_;
+  std::vector<std::string> other_paths_;  ///< Of the checkpoints that it is averaged with.
   const Path& destination_;
   const ConvertOptions& options_;
   ConversionGroup group_;
@@ -287,7 +337,8 @@ class Converter final : private Transaction {
   std::vector<std::size_t> share_;  ///< Of the files, for this process to write.
   std::vector<Written> written_;    ///< By this process and, once confirmed, by all.
   FileChanges companion_changes_;
-  std::int64_t for_data_ = 0;  ///< Of the memory.
+  std::int64_t for_data_ = 0;  ///< Of the memory,
+  std::int64_t for_mean_ = 0;  ///< as is this.
 };
 
 }  // namespace

@@ -59,6 +59,9 @@ struct ConvertOptions {
   bool overwrite = false;
   bool dry_run = false;  ///< Stops after `on_plan`, having changed nothing.
 
+  /// If there are any, the mean of these and the source takes its place, after the filters and
+  /// before the map.
+  std::vector<Path> average = {};
   /// If there are any, the tensors that they make take the place of the source, before all else.
   std::vector<Splice> splices = {};
   /// The text of files to put beside the weights, by name, in place of any of the source's.
@@ -75,10 +78,11 @@ struct ConvertOptions {
   /// How long what one process wrote may take to be seen by another.
   Duration storage_lag = std::chrono::seconds(90);
 
-  /// Gives the checkpoint that the source stands for, if that may be the folder of a run.
+  /// Gives the checkpoint that a source stands for, if that may be the folder of a run.
   std::function<Path(const Path&)> find_source = {};
 
-  /// Called once everything has been checked that can be beforehand.
+  /// Called once everything has been checked that can be beforehand. Until it has returned on every
+  /// process, there is nothing to undo.
   std::function<void(const ConvertPlan&)> on_plan = {};
 };
 

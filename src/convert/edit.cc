@@ -8,6 +8,7 @@
 
 #include "base/errors.h"
 #include "convert/float32.h"
+#include "convert/pattern.h"
 #include "formats/torch_dtypes.h"
 #include "plan/reserved_keys.h"
 #include "tensor/cast.h"
@@ -32,23 +33,18 @@ std::string name_to_filter(const Key& key) {
 
 void require_matches(const Entries& entries, std::string_view option,
                      const std::vector<std::string>& globs) {
-  const auto is_used = [&](const std::string& glob) {
-    return std::ranges::any_of(entries, [&](const auto& keyed) {
-      return glob_matches(glob, name_to_filter(keyed.first));
-    });
-  };
   for (const std::string& glob : globs) {
-    if (is_used(glob)) continue;
+    if (matches_a_key(glob, entries)) continue;
     std::string hint;
     for (const std::string& other : {"*" + glob + "*", "*." + glob, glob + ".*"}) {
-      if (is_used(other))
+      if (matches_a_key(other, entries))
         hint = fmt::format("; a glob is for the whole name, as in {}", quote(other));
     }
     fail(ErrorCode::kInvalidArgument, "{} {} matches no key{}", option, quote(glob), hint);
   }
 }
 
-/// A tensor whose twin is left out takes its place. Returns whether any stored piece is left out.
+/// Returns whether any stored piece is left out.
 bool filter(Entries& entries, const Edits& edits) {
   require_matches(entries, "--include", edits.include);
   require_matches(entries, "--exclude", edits.exclude);
@@ -58,21 +54,10 @@ bool filter(Entries& entries, const Edits& edits) {
     });
   };
   const std::int64_t stored = count_stored();
-  const std::size_t dropped = std::erase_if(entries, [&](const auto& keyed) {
-    const std::string name = name_to_filter(keyed.first);
-    return matches_any(edits.exclude, name) ||
-           !(edits.include.empty() || is_bookkeeping(keyed.second) ||
-             matches_any(edits.include, name));
-  });
+  const std::size_t dropped = drop_filtered(entries, edits);
   if (dropped > 0 && std::ranges::all_of(
                          entries, [](const auto& keyed) { return is_bookkeeping(keyed.second); })) {
     fail(ErrorCode::kInvalidArgument, "--exclude leaves nothing to write");
-  }
-  std::map<Key, Key> heirs;
-  for (auto& [key, entry] : entries) {
-    if (!entry.tied_to || entries.contains(*entry.tied_to)) continue;
-    const auto [heir, is_first] = heirs.emplace(*entry.tied_to, key);
-    entry.tied_to = is_first ? std::nullopt : std::optional(heir->second);
   }
   return count_stored() < stored;
 }
@@ -127,28 +112,25 @@ Key nest_like(const Key& old, std::string_view name) {
 
 /// From old keys to new, for those that change.
 std::map<Key, Key> choose_names(const Entries& entries, const std::vector<Rename>& renames) {
-  std::vector<std::pair<const Key*, std::string>> names;
+  std::vector<const Key*> keys;
+  std::vector<std::string> names;
   for (const auto& [key, entry] : entries) {
     const auto copies = RankCopiesKey::parse(key);
-    const bool follows_original = copies && entries.contains(copies->original);
-    if (!is_bookkeeping(entry) && !follows_original) names.emplace_back(&key, key.to_string());
+    if (is_bookkeeping(entry) || (copies && entries.contains(copies->original))) continue;
+    keys.push_back(&key);
+    names.push_back(key.to_string());
   }
   for (const Rename& rename : renames) {
-    const std::regex pattern(rename.pattern);
-    const std::string replacement = with_dollars(rename.replacement);
-    bool is_used = false;
-    for (auto& [key, name] : names) {
+    for (const std::string& name : names)
       check_limit("bytes in a name to rename", std::ssize(name), kLongestRenamed);
-      if (!std::regex_search(name, pattern)) continue;
-      name = std::regex_replace(name, pattern, replacement);
-      is_used = true;
-    }
-    if (!is_used)
+    if (!replace_matches(rename.pattern, with_dollars(rename.replacement), names))
       fail(ErrorCode::kInvalidArgument, "--rename {} matches no key", quote(rename.pattern));
   }
   std::map<Key, Key> changed;
   std::map<std::string_view, const Key*> taken;
-  for (const auto& [key, name] : names) {
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const Key* key = keys[i];
+    const std::string& name = names[i];
     const Key& other = *taken.emplace(name, key).first->second;
     if (other.to_string() != key->to_string()) {
       fail(ErrorCode::kInvalidArgument, "--rename gives both {} and {} the name {}", quote(other),
@@ -178,10 +160,6 @@ void rename(Entries& entries, const std::vector<Rename>& renames, Edited& edited
       fail(ErrorCode::kInvalidArgument, "--rename gives two keys the name {}", quote(new_key(key)));
     }
   }
-}
-
-bool is_scale(const std::string& name) {
-  return matches_any({"*scale*", "*absmax*", "*quant_map*"}, name);
 }
 
 void cast(Entries& entries, DType dtype, const hub::ModelConfig& config, Edited& edited) {
@@ -221,6 +199,15 @@ bool glob_matches(const std::string& glob, const std::string& name) {
   return glob == name || ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
 }
 
+bool matches_a_key(const std::string& glob, const Entries& entries) {
+  return std::ranges::any_of(
+      entries, [&](const auto& keyed) { return glob_matches(glob, name_to_filter(keyed.first)); });
+}
+
+bool is_scale(const std::string& name) {
+  return matches_any({"*scale*", "*absmax*", "*quant_map*"}, name);
+}
+
 Rename parse_rename(std::string_view text) {
   const std::size_t equals = text.rfind('=');
   if (equals == std::string_view::npos || equals == 0) {
@@ -228,13 +215,7 @@ Rename parse_rename(std::string_view text) {
          quote(std::string(text)));
   }
   Rename rename = {std::string(text.substr(0, equals)), std::string(text.substr(equals + 1))};
-  std::size_t groups = 0;
-  try {
-    groups = std::regex(rename.pattern).mark_count();
-  } catch (const std::regex_error& error) {
-    fail(ErrorCode::kInvalidArgument, "{} is not a regular expression: {}", quote(rename.pattern),
-         error.what());
-  }
+  const std::size_t groups = count_groups(rename.pattern);
   const std::string replacement = with_dollars(rename.replacement);
   const std::regex reference(R"(\$(\$|\d\d?))");
   for (std::sregex_iterator use(replacement.begin(), replacement.end(), reference), end; use != end;
@@ -255,6 +236,29 @@ DType parse_float_dtype(std::string_view text) {
   if (dtype && can_cast(*dtype)) return *dtype;
   fail(ErrorCode::kInvalidArgument, "--dtype must be bf16, f16, f32 or f64, and not {}",
        quote(std::string(text)));
+}
+
+std::size_t drop_filtered(Entries& entries, const Edits& edits) {
+  const std::size_t dropped = std::erase_if(entries, [&](const auto& keyed) {
+    const std::string name = name_to_filter(keyed.first);
+    return matches_any(edits.exclude, name) ||
+           !(edits.include.empty() || is_bookkeeping(keyed.second) ||
+             matches_any(edits.include, name));
+  });
+  std::map<Key, Key> heirs;
+  for (auto& [key, entry] : entries) {
+    if (!entry.tied_to || entries.contains(*entry.tied_to)) continue;
+    const auto [heir, is_first] = heirs.emplace(*entry.tied_to, key);
+    entry.tied_to = is_first ? std::nullopt : std::optional(heir->second);
+  }
+  return dropped;
+}
+
+void refuse_unreadable(const Checkpoint& checkpoint) {
+  for (const auto& [key, reason] : checkpoint.unreadable) {
+    if (!checkpoint.entries.contains(key)) continue;
+    fail(ErrorCode::kUnsupported, "{}: {}; leave it out with --exclude", quote(key), reason);
+  }
 }
 
 void drop_rank_copies(Entries& entries, bool values_matter) {
@@ -280,10 +284,7 @@ Edited edit(Checkpoint& checkpoint, const Edits& edits, const hub::ModelConfig& 
             const std::function<void()>& remake) {
   Edited edited;
   edited.same_bytes = !filter(checkpoint.entries, edits) && !remake;
-  for (const auto& [key, reason] : checkpoint.unreadable) {
-    if (!checkpoint.entries.contains(key)) continue;
-    fail(ErrorCode::kUnsupported, "{}: {}; leave it out with --exclude", quote(key), reason);
-  }
+  refuse_unreadable(checkpoint);
   if (remake) remake();
   if (!edits.renames.empty()) rename(checkpoint.entries, edits.renames, edited);
   if (edits.dtype) cast(checkpoint.entries, *edits.dtype, config, edited);

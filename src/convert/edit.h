@@ -17,6 +17,12 @@ namespace shardkeep {
 /// For the dotted name of a key, as a whole. A star also matches dots.
 bool glob_matches(const std::string& glob, const std::string& name);
 
+/// Whether `glob`, as a filter, matches any of `entries`.
+bool matches_a_key(const std::string& glob, const Entries& entries);
+
+/// Whether `name` is like those of the scales of quantized weights.
+bool is_scale(const std::string& name);
+
 struct Rename {
   std::string pattern;      ///< A regular expression of ECMAScript.
   std::string replacement;  ///< \1 and $1 both stand for a group.
@@ -49,6 +55,13 @@ struct Edited {
   bool same_bytes = true;         ///< Whether every stored piece is still wanted, as it is.
   std::vector<std::string> notes;
 };
+
+/// Removes the entries that the filters of `edits` leave out, and returns how many. A tensor whose
+/// twin is left out takes its place.
+std::size_t drop_filtered(Entries& entries, const Edits& edits);
+
+/// Throws kUnsupported if a tensor that cannot be read is among the entries.
+void refuse_unreadable(const Checkpoint& checkpoint);
 
 /// For a destination that cannot keep a copy of a key for each rank. A buffer then has the first
 /// rank's. Throws kMismatch for any other tensor that differed and, if `values_matter`, for a

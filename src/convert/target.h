@@ -15,7 +15,8 @@ struct ConvertJob {
   /// Makes the tensor `key` the next item of `boxes`, which then yields it in its new dtype.
   void add_tensor(CheckpointSource& boxes, const Key& key) const {
     const Entry& entry = source.entries.at(key);
-    boxes.add_tensor(entry, edited.origin_of(entry).dtype);
+    // A mean is made in the new dtype, so that it is rounded only once.
+    boxes.add_tensor(entry, options.average.empty() ? edited.origin_of(entry).dtype : entry.dtype);
   }
 
   std::unique_ptr<WritableFile> create(const Path& path, std::int64_t expected_bytes,

@@ -1,13 +1,12 @@
 #include <algorithm>
 
+#include "convert/float_arrays.h"
 #include "convert/target.h"
 #include "formats/hub/config.h"
 #include "formats/safetensors/publish.h"
 #include "formats/safetensors/rank_note.h"
 #include "formats/safetensors/writer.h"
 #include "formats/slab_batcher.h"
-#include "tensor/cast.h"
-#include "tensor/tagged.h"
 
 namespace shardkeep {
 namespace {
@@ -66,23 +65,9 @@ void check_adapter_names(const Group& tensors) {
   }
 }
 
-bool has_float_array(const Value& value) {
-  if (const auto tag = as_tagged(value); tag && (tag->name == "tensor" || tag->name == "ndarray")) {
-    const InlineArray array = array_in(*tag);
-    return can_cast(array.dtype) && volume(array.shape) > 1;
-  }
-  if (const Value::Map* map = mapping_in(value))
-    return std::ranges::any_of(*map, has_float_array, &Value::Map::value_type::second);
-  const auto* list = std::get_if<Value::List>(&value.variant());
-  return list != nullptr && std::ranges::any_of(*list, has_float_array);
-}
-
-/// Values are left out, but weights can be among them: a tensor that differs between ranks, or the
-/// NumPy arrays of a pickle.
+/// Values are left out, but weights can be among them.
 void refuse_weights_in(Reader& reader, const Entry& entry) {
-  Value value;
-  const auto error = error_from([&] { value = read_value(reader, entry); });
-  if (error || !has_float_array(value)) return;
+  if (!value_with_float_arrays(reader, entry)) return;
   fail(ErrorCode::kUnsupported,
        "{} is {} with arrays of floats in it, which safetensors cannot hold; if they are not "
        "weights, leave it out with --exclude",

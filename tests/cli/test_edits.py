@@ -1,11 +1,16 @@
 """Filters, renames, casts and dry runs."""
 
 import json
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tools import DATA, convert, entries, inspect, read, snapshot
+from tools import BIN, DATA, convert, entries, inspect, read, snapshot
 
 TRAINING = DATA / "dcp-torch213-3rank-fsdp2"
 
@@ -33,6 +38,51 @@ def test_the_weights_alone_come_out_under_new_names(tmp_path):
 )
 def test_an_edit_that_cannot_be_meant_is_an_error_with_no_output(out, edits, words):
     assert words in convert(TRAINING, out, *edits, status=1).stderr
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("letters", "pattern"),
+    [(60, "(a+)+b"), (2000, "(" * 500 + "a" + ")" * 500 + "*")],
+    ids=["steps", "stack"],
+)
+def test_a_pattern_that_would_never_end_or_would_crash_is_an_error(tmp_path, out, letters, pattern):
+    save_file({"a" * letters: np.ones(2)}, tmp_path / "in.safetensors")
+    done = convert(tmp_path / "in.safetensors", out, "--rename", f"{pattern}=x", status=1)
+    assert "too complex to match" in done.stderr
+    assert not out.exists()
+
+
+def test_a_deep_pattern_does_not_depend_on_the_stack_of_the_process(tmp_path, out):
+    def limit_stack():
+        resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))
+
+    save_file({"a": np.ones(2)}, tmp_path / "in.safetensors")
+    rule = "(?:" * 6000 + "a" + ")" * 6000 + "=x"
+    convert(tmp_path / "in.safetensors", out, "--rename", rule, preexec_fn=limit_stack)
+    assert list(entries(out)) == ["x"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_long_phase_before_the_first_write(tmp_path, out, number):
+    source = tmp_path / "in.safetensors"
+    save_file({f"{'a' * 21}{i}": np.ones(1) for i in range(20_000)}, source)  # An hour's matching.
+    command = [BIN / "ckpt-convert", source, out, "--rename", "(a+)+b=x"]
+
+    def has_begun(process):  # Whether it has read the source's header.
+        return (
+            int(Path(f"/proc/{process.pid}/io").read_text().split()[1]) > source.stat().st_size / 2
+        )
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not has_begun(process) and process.poll() is None:
+                time.sleep(0.01)
+            process.send_signal(number)
+            assert "interrupted" in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1
     assert not out.exists()
 
 

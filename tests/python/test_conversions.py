@@ -184,3 +184,20 @@ def test_what_differed_between_ranks_is_kept_or_refused_but_for_buffers(tmp_path
         convert(path, tmp_path / to, "--to", to, "--exclude", "head")
         assert "per_rank" not in inspect("list", tmp_path / to).stdout
     assert shardkeep.read(tmp_path / "safetensors")["norm.running_mean"].tolist() == [1, 1, 1]
+
+
+def load_running_mean(path):
+    norm = torch.nn.BatchNorm1d(3)
+    shardkeep.load({"norm": norm}, path)
+    return norm.running_mean[0].item()
+
+
+def test_an_average_gives_all_ranks_the_mean_of_a_buffer_that_differed(tmp_path, path):
+    on_ranks(2, save_what_differs, path)
+    other, mean = tmp_path / "other", tmp_path / "mean"
+    shardkeep.save({"norm": torch.nn.BatchNorm1d(3), "head": torch.zeros(4)}, other)
+    for first, second in [(path, other), (other, path)]:
+        said = convert(first, mean, "--average", second, status=1).stderr
+        assert f"'head' differed between the ranks that saved '{path}'" in said
+    convert(path, mean, "--average", other, "--exclude", "head")
+    assert on_ranks(2, load_running_mean, mean) == [0.5, 0.5]
