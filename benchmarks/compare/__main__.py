@@ -17,14 +17,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from compare import conversion, incremental, megatron_job, report, scenarios, shapes
+from compare import conversion, incremental, megatron_job, report, scenarios, shapes, zero
 from compare.scenarios import Setup
 
 PACKAGES = {"dcp": "torch", "safetensors": "safetensors", "orbax": "orbax-checkpoint"}
 FAMILIES = ["plain", "shardkeep", *PACKAGES]
 USUAL = scenarios.ALL | {"convert": conversion.convert, "incremental": incremental.incremental}
-# Importing Megatron changes PyTorch's own loading, so it is raced last, and only on request.
-SCENARIOS = USUAL | {"megatron": megatron_job.save_and_load}
+# Importing DeepSpeed or Megatron changes PyTorch, so they are raced last, and only on request.
+SCENARIOS = USUAL | {"zero": zero.convert, "megatron": megatron_job.save_and_load}
 
 
 def parse() -> argparse.Namespace:
@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     add("--small-tensors", type=int, default=20000, metavar="N", help="of 4 KiB each (20000)")
     add("--ranks", type=int, default=2, help="processes on this host (2)")
     add("--rounds", type=int, default=7, help="after one to warm up (7)")
-    add("--scenarios", nargs="+", choices=SCENARIOS, default=USUAL, help="all but megatron")
+    add("--scenarios", nargs="+", choices=SCENARIOS, default=USUAL, help="all but the last two")
     add("--megatron-flags", default="", metavar="FLAGS", help="changes to Megatron's model")
     add("--contenders", nargs="+", choices=FAMILIES, help="all, but Orbax only with even shards")
     add("--out", type=Path, default=Path("build/bench"), help="gets .json and .svg (build/bench)")

@@ -15,6 +15,15 @@ from compare.scenarios import Setup, clear, files_in, labelled, on_one_rank
 from compare.state import State
 
 
+def peak_of_ckpt_convert(*arguments: object) -> float:
+    """Runs it, and returns the MiB that it had resident at most."""
+    command = ["time", "-f", "%M", "ckpt-convert", *map(str, arguments)]
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return int(done.stderr.split()[-1]) / 1024
+
+
 def file_numbers(state: State, limit: int) -> dict[str, int]:
     """The number of each tensor's file, as ckpt-convert chooses it."""
     files, number, used = {}, 1, 0
@@ -35,10 +44,8 @@ def conversions(setup: Setup, state: State, folder: Path, limit: int) -> list[Ro
             subprocess.run(["cat", *(folder / "dcp").glob("*.distcp")], stdout=whole, check=True)
 
     def ckpt_convert() -> None:
-        command = ["time", "-f", "%M", "ckpt-convert", str(folder / "dcp"), str(out)]
-        command += ["--to", "safetensors", "--max-file-size", str(limit)]
-        done = subprocess.run(command, capture_output=True, check=True)
-        peaks.append(int(done.stderr.split()[-1]) / 1024)
+        options = ["--to", "safetensors", "--max-file-size", limit]
+        peaks.append(peak_of_ckpt_convert(folder / "dcp", out, *options))
 
     def before() -> None:
         clear(out.parent)

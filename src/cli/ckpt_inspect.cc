@@ -14,8 +14,8 @@ namespace shardkeep::cli {
 namespace {
 
 constexpr const char* kFooter =
-    R"(A path is a Shardkeep checkpoint, a PyTorch DCP or Megatron torch_dist folder, a
-Hugging Face folder, a safetensors or torch.save file, or the folder of a run.
+    R"(A path is a Shardkeep checkpoint, a folder of PyTorch DCP, Megatron, DeepSpeed, verl
+or Hugging Face, a safetensors or torch.save file, or the folder of a run.
 The exit status is 0 if all is well, 1 for damage, a difference or a failure,
 and 2 for a wrong call.
 

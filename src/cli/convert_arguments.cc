@@ -14,8 +14,8 @@ using Target = ConvertOptions::Target;
 constexpr int kMostRanks = 1 << 20;
 
 constexpr const char* kFooter =
-    R"(SRC is a Shardkeep checkpoint, a PyTorch DCP or Megatron torch_dist folder, a
-Hugging Face folder, a safetensors or torch.save file, or the folder of a run.
+    R"(SRC is a Shardkeep checkpoint, a folder of PyTorch DCP, Megatron, DeepSpeed, verl
+or Hugging Face, a safetensors or torch.save file, or the folder of a run.
 Nothing in it is ever executed, and it is never changed.
 
 --average gives SRC and each OTHER the same weight. They may differ in format,

@@ -27,11 +27,19 @@ def test_the_inner_loops_run_on_random_and_on_given_weights():
     assert any(name.startswith("expand/checkpoint-1/") for name in rows)
 
 
-def compare(folder, *options):
+def environment():
     paths = {"PYTHONPATH": f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"}
-    paths["PATH"] = f"{BIN}:{os.environ['PATH']}"
+    return os.environ | paths | {"PATH": f"{BIN}:{os.environ['PATH']}"}
+
+
+def test_the_memory_of_each_conversion_is_measured(tmp_path):
+    script = ROOT / "benchmarks/conversion_memory.py"
+    assert run(sys.executable, script, tmp_path, 0.001, env=environment()).stdout.count("peak") == 6
+
+
+def compare(folder, *options):
     places = ["--disk", folder, "--tmpfs", folder, "--out", folder / "out", "--rounds", "1"]
-    run(sys.executable, "-m", "compare", *places, *options, env=os.environ | paths)
+    run(sys.executable, "-m", "compare", *places, *options, env=environment())
     return json.loads((folder / "out.json").read_text())["rows"]
 
 
@@ -59,6 +67,12 @@ def test_every_contender_runs_in_the_comparison(in_memory):
     assert conversions[1]["extra_mib"] > 1
     assert "Warm load, axis 0 to 1" in (in_memory / "out.svg").read_text()
     assert sorted(path.name for path in in_memory.iterdir()) == ["out.json", "out.svg"]
+
+
+def test_zero_to_fp32_and_ckpt_convert_write_the_same_amount(in_memory):
+    rows = compare(in_memory, "--gib", "0.01", "--scenarios", "zero", "--contenders", "shardkeep")
+    assert [row["contender"] for row in rows] == ["Plain cat", "Shardkeep", "zero_to_fp32.py"]
+    assert all(1 <= row["stored_bytes"] / row["bytes"] < 1.01 for row in rows[1:])
 
 
 def test_mlperfs_shapes_are_scaled_to_fit_on_any_number_of_ranks(tmp_path):

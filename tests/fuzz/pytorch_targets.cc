@@ -1,6 +1,7 @@
 #include "formats/dcp/metadata.h"
 #include "formats/dcp/writer.h"
 #include "formats/pytorch/pickler.h"
+#include "formats/pytorch/zip.h"
 #include "fuzz/targets.h"
 #include "storage/files.h"
 #include "storage/posix/storage.h"
@@ -42,20 +43,33 @@ Value of_every_class() {
                                    {"b", tagged_array("scalar", {DType::kF32, {}, four})}}})}};
 }
 
+constexpr const char* kInProtocol1 =
+    "(I01\nL-9223372036854775809L\nccopy_reg\n_reconstructor\n(cm\nA\nc__builtin__\ndict\n}tRt.";
+
 std::string pickle_of(const Value& value) {
   pytorch::Pickler pickler;
   pickler.value(value);
   return text(pickler.finish());
 }
 
-/// It has the three storages that of_every_class needs.
-Image zip_around(Input pickle) {
+/// The storages of an archive, by their names in it.
+using Storages = std::map<std::string, Bytes>;
+
+std::string archive_of(Input pickle, const Storages& storages) {
   pytorch::ZipFramer framer;
   std::string file = text(framer.member("a/data.pkl", bytes_of(pickle)));
-  for (const char* name : {"a/data/0", "a/data/1", "a/data/2"})
-    file += text(framer.member(name, Bytes(24)));
-  return {{kFuzzPath, file + text(framer.finish())}};
+  for (const auto& [name, bytes] : storages) file += text(framer.member(name, bytes));
+  return file + text(framer.finish());
 }
+
+/// For a pickle with `count` of what `tensor` returns.
+Storages storages_for(int count) {
+  Storages storages;
+  for (int i = 0; i < count; ++i) storages[fmt::format("a/data/{}", i)] = Bytes(24);
+  return storages;
+}
+
+Image zip_around(Input pickle) { return {{kFuzzPath, archive_of(pickle, storages_for(3))}}; }
 
 std::string legacy() {
   const Bytes magic = {std::byte{0x6c}, std::byte{0xfc}, std::byte{0x9c}, std::byte{0x46},
@@ -97,10 +111,95 @@ FuzzTarget dcp_metadata() {
           }};
 }
 
+/// The first byte of the input chooses one file of one of `folders`, which are sound. The rest is
+/// that file or, if torch.save wrote it, its pickle.
+FuzzTarget one_file_of(std::string name, const std::vector<Image>& folders) {
+  struct Choice {
+    Image folder;
+    Path file;
+    std::optional<Storages> storages;
+  };
+  std::vector<Choice> choices;
+  std::vector<std::string> seeds;
+  for (const Image& folder : folders) {
+    for (const auto& [path, contents] : folder) {
+      if (!contents) continue;
+      std::string seed = *contents;
+      Choice choice = {folder, path, {}};
+      if (seed.starts_with(pytorch::kZipMagic)) {
+        const SharedFile archive = file_of({bytes_of(seed).begin(), bytes_of(seed).end()});
+        choice.storages.emplace();
+        for (const pytorch::ZipMember& member : pytorch::read_zip_directory(*archive)) {
+          const Bytes bytes = read_bytes(*open_zip_member(archive, member), 0, member.length);
+          if (member.name.ends_with("/data.pkl")) seed = text(bytes);
+          if (member.name.find("/data/") != std::string::npos)
+            (*choice.storages)[member.name] = bytes;
+        }
+      }
+      seeds.push_back(static_cast<char>(choices.size()) + seed);
+      choices.push_back(std::move(choice));
+    }
+  }
+  return {std::move(name), seeds, [=](Input input) {
+            const Choice& choice = choices[static_cast<std::uint8_t>(input[0]) % choices.size()];
+            const std::string rest = input.substr(input.empty() ? 0 : 1);
+            Image image = choice.folder;
+            image[choice.file] = choice.storages ? archive_of(rest, *choice.storages) : rest;
+            return image;
+          }};
+}
+
+/// The files directly in a folder of the samples.
+Image by_rank(const Path& folder) {
+  const Path inner = "by-rank" / folder;
+  Image image = {{kFuzzPath, {}}};
+  for (const std::string& name : sorted_names(*posix_storage(), SHARDKEEP_TEST_DATA / inner)) {
+    if (name != "huggingface" && name != "fsdp_config.json")
+      image[Path(kFuzzPath) / name] = without_crcs(stock((inner / name).c_str()));
+  }
+  return image;
+}
+
+/// Stock files are mostly their arguments. These have a few, and a tensor for each way of joining.
+Image megatrons_ranks() {
+  const Value::Tuple none;
+  const Value::Map sizes = {{"tensor_model_parallel_size", 2},
+                            {"pipeline_model_parallel_size", 1},
+                            {"expert_model_parallel_size", 2},
+                            {"expert_tensor_parallel_size", 1},
+                            {"num_layers", 1},
+                            {"num_experts", 2},
+                            {"q_lora_rank", 4},
+                            {"moe_layer_freq", 1}};
+  Value::Map model = {{"output_layer.weight", tensor()},
+                      {"decoder.layers.0.a._extra_state", nullptr}};
+  for (const char* name :
+       {"input_layernorm.weight", "self_attention.linear_qkv.weight",
+        "self_attention.linear_q_down_proj.weight", "mlp.linear_fc1.weight",
+        "mlp.experts.local_experts.0.linear_fc1.weight", "mlp.experts.linear_fc2.weight0"}) {
+    model.emplace_back(std::string("decoder.layers.0.") + name, tensor());
+  }
+  const Bytes eight(8);
+  model.emplace_back("decoder.layers.0.mlp.linear_fc2.weight",
+                     tagged_array("tensor", {DType::kF32, {2, 1}, eight}));
+  const Value arguments = tagged(
+      "object", {tagged("global", {"argparse", "Namespace"}), none, true, sizes, none, none});
+  const std::string file = archive_of(
+      pickle_of(Value::Map{
+          {"args", arguments}, {"checkpoint_version", 3.0}, {"iteration", 1}, {"model0", model}}),
+      storages_for(8));
+  Image image = {{kFuzzPath, {}}};
+  for (const char* rank : {"mp_rank_00_000", "mp_rank_01_001"}) {
+    image[Path(kFuzzPath) / rank] = {};
+    image[Path(kFuzzPath) / rank / "model_optim_rng.pt"] = file;
+  }
+  return image;
+}
+
 }  // namespace
 
 std::vector<FuzzTarget> pytorch_targets() {
-  return {{"pickle", {pickle_of(of_every_class())}, zip_around},
+  return {{"pickle", {pickle_of(of_every_class()), kInProtocol1}, zip_around},
           {"torch-save",
            {legacy(), without_crcs(stock("torchsave-torch213-tied/pytorch_model.bin")),
             without_crcs(stock("torchsave-torch28-nested/checkpoint.pt"))},
@@ -108,7 +207,15 @@ std::vector<FuzzTarget> pytorch_targets() {
           {"dcp-item",
            {text(dcp::encode_item(tensor()).archive)},
            [](Input input) { return dcp_around(input, Compression::kNone); }},
-          dcp_metadata()};
+          dcp_metadata(),
+          one_file_of("dcp-safetensors", {by_rank("dcp-hf-sharded-3rank/checkpoint"),
+                                          by_rank("dcp-safetensors-items-3rank/checkpoint")}),
+          one_file_of("deepspeed", {by_rank("deepspeed-zero2-2rank-fp32/run/global_step3"),
+                                    by_rank("deepspeed-zero3-2rank-fp32/run/global_step3")}),
+          one_file_of("megatron-torch", {megatrons_ranks()}),
+          one_file_of("verl", {by_rank("verl-fsdp2-torch26-2rank/checkpoint"),
+                               by_rank("verl-fsdp2-3rank/run/global_step_3/actor"),
+                               by_rank("verl-fsdp1-shardedtensor-3rank/run/global_step_3/actor")})};
 }
 
 }  // namespace shardkeep::test

@@ -77,9 +77,8 @@ def train(top):
             engine.backward(engine(torch.arange(12).view(1, 12) * (step + dist.get_rank()) % 37))
             engine.step()
             engine.save_checkpoint(top / name, client_state={"epoch": step})
-        if name == "1-bf16-optimizer":  # It looked for its state before there was any.
-            engine.optimizer._hp_optimizer_states_linked = False
-            engine.optimizer._lazy_init_hp_params_optimizer_state()
+        if not name.startswith("3"):  # It looked for the second group's state before there was any.
+            engine.optimizer._relink_hp_params_optimizer_state()
         state = states[name] = {}
         for key, weight in model.named_parameters():
             if weight.requires_grad:
