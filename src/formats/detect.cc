@@ -129,7 +129,8 @@ Format detect_folder(Storage& storage, const Path& folder) {
          "{} has no {}: its save never finished, or a copy left out that hidden file",
          quote(folder), dcp::kMetadataName);
   }
-  if (has(deepspeed::is_file_name) || deepspeed::tracked_step(storage, folder))
+  if (has(deepspeed::is_file_name)) return Format::kDeepSpeed;
+  if (!storage.status(folder / hub::kTorchSave.adapter) && deepspeed::tracked_step(storage, folder))
     return Format::kDeepSpeed;
   if (has(megatron::is_rank_folder_name)) return Format::kMegatronTorch;
   if (has(verl::is_model_file_name)) return Format::kVerl;
@@ -163,11 +164,11 @@ std::optional<std::string> find_inner_checkpoint(Storage& storage, const Path& f
   std::vector<std::string> names = sorted_names(storage, folder);
   std::ranges::reverse(names);
   for (const std::string& name : names) {
-    for (const std::string_view sign :
-         {native::kManifestName, dcp::kMetadataName, hub::kSafetensors.single,
-          hub::kSafetensors.index, deepspeed::kTrackerName}) {
+    for (const std::string_view sign : {native::kManifestName, dcp::kMetadataName,
+                                        hub::kSafetensors.single, hub::kSafetensors.index}) {
       if (storage.status(folder / name / sign)) return name;
     }
+    if (deepspeed::tracked_step(storage, folder / name)) return name;
     if (may_be_step(name) && storage.status(folder / name).value_or(FileStatus()).is_folder &&
         has_name(storage, folder / name, is_one_ranks)) {
       return name;

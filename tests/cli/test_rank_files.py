@@ -96,3 +96,12 @@ def test_the_folders_of_lightning_and_the_trainer_lead_to_deepspeeds(tmp_path, o
     shutil.copytree(sample / "run", tmp_path / "lightning/last.ckpt")
     assert "such as 'last.ckpt'" in inspect("list", tmp_path / "lightning", status=1).stderr
     assert "embed.weight" in entries(tmp_path / "lightning/last.ckpt")
+
+
+def test_a_model_file_beside_a_tracker_still_opens(tmp_path):
+    model = DATA / "torchsave-torch213-tied/pytorch_model.bin"
+    step = shutil.copytree(SAMPLES / "deepspeed-zero3-2rank-fp32/run", tmp_path / "step")
+    (tmp_path / "out/logs/latest").mkdir(parents=True)
+    for copy in [step / "adapter_model.bin", tmp_path / "out/model.pt"]:
+        shutil.copy(model, copy)
+        assert inspect("diff", model, copy.parent).stdout == "identical\n"

@@ -69,6 +69,7 @@ def make_sources(folder):
     """Small checkpoints with the names that the pages give them."""
     llama = shutil.copytree(DATA / "hf-llama-tiny", folder / "llama")
     shutil.copy(llama / "config.json", folder)
+    shutil.copytree(DATA / "by-rank/deepspeed-zero3-2rank-fp32/run", folder / "deepspeed-run")
     convert(llama, folder / "run/step-1000")
     convert(llama, folder / "megatron-run/iter_0001000", "--map", "hf-to-megatron")
     (folder / "megatron-run/latest_checkpointed_iteration.txt").write_text("1000")

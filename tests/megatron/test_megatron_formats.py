@@ -154,6 +154,35 @@ def export(source, folder):
     return folder
 
 
+OLDER_NAMES = {
+    "decoder.final_layernorm": "encoder.final_norm",
+    "decoder": "encoder",
+    "linear_qkv": "query_key_value",
+    "linear_proj": "dense",
+    "linear_fc1": "dense_h_to_4h",
+    "linear_fc2": "dense_4h_to_h",
+    "input_layernorm": "input_norm",
+    "pre_mlp_layernorm": "post_attention_norm",
+}
+
+
+def test_the_names_from_before_megatron_core_open_alike(by_rank, tmp_path):
+    """No release on the index has those models any more, so this renames a newer one's tensors."""
+    step = shutil.copytree(by_rank / "run/iter_0000007", tmp_path / "step")
+    for file in step.glob("*/model_optim_rng.pt"):
+        state, model = torch.load(file, weights_only=False), {}
+        for name, tensor in state["model"].items():
+            for newer, older in OLDER_NAMES.items():
+                name = name.replace(newer, older)  # noqa: PLW2901
+            part, _, rest = name.partition(".")
+            model.setdefault(part, {})[rest] = tensor
+        model["pooler"] = {"dense.weight": torch.ones(2, 2)}
+        state["args"].expert_tensor_parallel_size = 8
+        torch.save(state | {"model": {"language_model": model}}, file)
+    pooler = {"pooler.dense.weight": describe(torch.ones(2, 2))}
+    assert contents_of(step) == contents_of(by_rank / "dist") | pooler
+
+
 def test_both_formats_map_to_the_same_model(by_rank, tmp_path):
     on_ranks(2, save_with_fsdp, DENSE, tmp_path)
     first, second = (

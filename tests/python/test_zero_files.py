@@ -155,3 +155,34 @@ def test_a_file_that_is_missing_or_from_another_step_is_named(saved, setup, tmp_
         assert file.name in message
         (tmp_path / "aside").replace(file)
     assert "every checksum holds" in inspect("verify", run).stdout
+
+
+def edit_files(run, pattern, change):
+    """DeepSpeed is not imported here, so its classes stay as descriptions."""
+    for rank, file in enumerate(sorted(run.glob(f"global_step2/{pattern}"))):
+        state = shardkeep.read(file)
+        change(state, rank)
+        torch.save(state, file)
+
+
+@pytest.mark.parametrize("oddity", ["nested", "settings"])
+def test_an_optimizer_that_cannot_be_joined_is_left_out_with_a_note(saved, tmp_path, oddity):
+    def change(state, rank):
+        optimizer = state["optimizer_state_dict"]["optimizer_state_dict"]
+        if oddity == "nested":
+            optimizer["state"][0]["quantized"] = {"codes": torch.ones(3)}
+        else:
+            optimizer["param_groups"][0]["distance"] = rank
+
+    run = shutil.copytree(saved[0] / "3", tmp_path / "run")
+    edit_files(run, "*optim_states.pt", change)
+    assert "the optimizer is left out" in inspect("list", run).stderr
+    found = shardkeep.read(run)
+    assert "optimizer" not in found
+    assert found["conv.weight"].tolist() == saved[1]["3"]["conv.weight"]["weight"]
+
+
+def test_placeholders_are_never_taken_for_weights(saved, tmp_path):
+    run = shutil.copytree(saved[0] / "3", tmp_path / "run")
+    edit_files(run, "*model_states.pt", lambda state, _: state.pop("param_shapes"))
+    assert "no param_shapes" in refusal("UNSUPPORTED", shardkeep.read, run)

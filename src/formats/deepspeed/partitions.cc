@@ -55,7 +55,9 @@ std::int64_t Partitions::add(const Joiner::File& file) {
   file.agree_on("ds_version", file.root().get("ds_version"));
   if (ranks_ == 0) {
     is_stage_3_ = saved.find("fp32_flat_groups") != nullptr;
+    std::int64_t count = 0;
     for (const Object* group : saved.get("param_alignment_paddings").items) {
+      check_limit("paddings", count += std::ssize(group->sequence()), file.pickle().length());
       Dims& paddings = paddings_.emplace_back();
       for (const Object* padding : group->sequence())
         check_shape({paddings.emplace_back(padding->integer())});
@@ -96,12 +98,16 @@ void Partitions::add_state(const Joiner::File& file, std::size_t position, const
     const std::string name(key.string());
     const std::string what =
         fmt::format("the optimizer's {} of group {}", abbreviate(quote(name)), position);
-    if (!is_tensor(item)) {
+    if (!is_tensor(item) && item.items.empty()) {
       const Value& value = counters_[position].values[name] = file.value(item);
       if (name == "step") joiner_.agree_on(file.id, what, value);
       return;
     }
-    const Part part = file.part(item);
+    Part part;
+    if (!is_tensor(item) || pytorch::why_unreadable(name, [&] { part = file.part(item); })) {
+      unjoined_ = name;  // It is quantized, say.
+      return;
+    }
     if (part.tensor.shape.empty()) {
       counters_[position].tensors.emplace(name, part);
       if (name == "step") {
@@ -118,16 +124,22 @@ void Partitions::add_state(const Joiner::File& file, std::size_t position, const
 }
 
 void Partitions::add_groups(const Joiner::File& file, const Object& groups) {
-  file.agree_on("the optimizer's param_groups", groups);
-  if (ranks_ > 0) return;
+  file.value(groups);  // That fails if it repeats its parts without end.
+  std::vector<std::map<std::string, Value>> all;
   for (const Object* group : groups.sequence()) {
+    for (const char* name : {"params", "lr", "step"})
+      file.agree_on(fmt::format("the {} of the optimizer's group {}", name, all.size()),
+                    group->get(name));
     for (const Object* position : group->at("params").sequence())
-      group_of_[position->integer()] = settings_.size();
-    auto& settings = settings_.emplace_back();
+      group_of_[position->integer()] = all.size();
+    auto& settings = all.emplace_back();
     for_each_pair(*group, [&](const Object& name, const Object& setting) {
       settings[std::string(name.string())] = file.value(setting);
     });
   }
+  // Some optimizers adapt their settings to each rank's partition.
+  if (ranks_ > 0 && all != settings_) unjoined_ = "param_groups";
+  settings_ = std::move(all);
 }
 
 bool Partitions::fits(const Flat& flat) const {
@@ -190,7 +202,7 @@ void Partitions::place_optimizer() {
   }
   if (!unjoined_.empty()) {
     return joiner_.note(fmt::format(
-        "the optimizer is left out, since its {} does not have one element for each weight",
+        "the optimizer is left out, since its {} cannot be put together from the ranks'",
         abbreviate(quote(unjoined_))));
   }
   const Key states = Key("optimizer").child("state");

@@ -60,10 +60,16 @@ class Step {
     refuse_model_parallelism(root);
     const Object& shapes = root.get("param_shapes");
     is_zero_ = !shapes.is_none();
-    if (shapes.pairs() != nullptr) {
-      groups_ = {parameters_in(shapes)};
-    } else {
-      for (const Object* group : shapes.items) groups_.push_back(parameters_in(*group));
+    if (!is_zero_ && files_.is_model_partitioned())
+      fail(ErrorCode::kUnsupported, "it has no param_shapes, as in the first versions of stage 3");
+    if (!is_zero_ && files_.has_optimizer())
+      joiner_.note(
+          "the optimizer's files are left out, since the model's does not say what they hold");
+    const std::vector<const Object*> groups(shapes.items.begin(), shapes.items.end());
+    std::int64_t count = 0;
+    for (const Object* group : shapes.pairs() != nullptr ? std::vector{&shapes} : groups) {
+      count += std::ssize(groups_.emplace_back(parameters_in(*group)));
+      check_limit("parameters", count, file.pickle().length());  // A pickle can repeat its parts.
     }
     if (is_zero_ && !files_.has_optimizer())
       ranks_ = std::max(ranks_, root.get("dp_world_size").number);
@@ -157,7 +163,9 @@ class Step {
         const std::vector<double> exact = sample(part, 0, count);
         const std::vector<double> rounded = sample(model->second, start, count);
         for (std::int64_t i = 0; i < count; ++i, ++compared)
-          different += std::abs(exact[i] - rounded[i]) > ulp * std::abs(exact[i]) ? 1 : 0;
+          different += std::abs(exact[i] - rounded[i]) > ulp * std::max(std::abs(exact[i]), 0x1p-14)
+                           ? 1
+                           : 0;  // F16 has subnormals.
       }
     }
     // A trainer may clamp a few weights after a step.
@@ -189,7 +197,8 @@ class Step {
         joiner_.place_whole(name, part);
       } else if (alias != aliases_.end() && joiner_.has(alias->second)) {
         joiner_.tie(name, alias->second);
-      } else {
+      } else if (alias == aliases_.end() || module_.contains(alias->second)) {
+        // Otherwise it is tied to a frozen weight, and those were left out.
         joiner_.set_unreadable(name, "DeepSpeed saved only a placeholder for it");
       }
     }

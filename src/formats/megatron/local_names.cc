@@ -21,7 +21,7 @@ constexpr auto kOlderNames = std::to_array<Respelling>({
     {"word_embeddings_for_head.", "output_layer."},
     {".attention.", ".self_attention."},
     {".query_key_value.", ".linear_qkv."},
-    {".dense.", ".linear_proj."},
+    {"attention.dense.", "attention.linear_proj."},
     {".dense_h_to_4h.", ".linear_fc1."},
     {".dense_4h_to_h.", ".linear_fc2."},
     {".input_norm.", ".input_layernorm."},
@@ -38,7 +38,8 @@ constexpr auto kFusedNorms = std::to_array<Respelling>({
 constexpr auto kCuts = std::to_array<std::pair<const char*, Cut>>({
     {"*@(norm|norm[12])[._]@(weight|bias)", Cut::kNone},
     {"*@(position_embeddings.weight|router.*|shared_experts.gate_weight)", Cut::kNone},
-    {"*@(word_embeddings.weight|output_layer.@(weight|bias))", Cut::kColumn},
+    {"*@(pooler.dense|lm_head.dense|binary_head|tokentype_embeddings).*", Cut::kNone},
+    {"*@(word_embeddings.weight|lm_head.bias|output_layer.@(weight|bias))", Cut::kColumn},
     {"*@(linear_@(qkv|q|kv|q_proj|q_up_proj|kv_up_proj)|eh_proj).@(weight|bias)", Cut::kColumn},
     {"*core_attention.softmax_offset", Cut::kColumn},
     {"*linear_fc1.@(weight|bias)", Cut::kGated},

@@ -27,7 +27,10 @@ RankGrid::RankGrid(const pytorch::Object& arguments)
                      size_in(arguments, "model_parallel_size", 1))),
       pipeline(size_in(arguments, "pipeline_model_parallel_size", 1)),
       expert(size_in(arguments, "expert_model_parallel_size", 1)),
-      expert_tensor(size_in(arguments, "expert_tensor_parallel_size", tensor)) {
+      expert_tensor(tensor) {
+  // Tools that reshard a dense model leave this as it was.
+  if (arguments.get("num_experts").number > 0)
+    expert_tensor = size_in(arguments, "expert_tensor_parallel_size", tensor);
   if (tensor % expert_tensor != 0 ||
       size_in(arguments, "tensor_parallel_num_weight_shards", tensor) != tensor) {
     fail(ErrorCode::kUnsupported,

@@ -106,7 +106,7 @@ class LegacyStep {
           chunk,
           {}};
       if (tensor.name.rest.ends_with("_extra_state")) {
-        if (tensor.name.block.empty()) return;
+        if (tensor.name.rest.starts_with("output_layer.")) return;  // As torch_dist does.
         tensor.extra_state = file.value(object);
       } else if (is_empty(object) || is_copy_of_embedding(tensor)) {
         return;

@@ -12,6 +12,8 @@ using pytorch::Object;
 using pytorch::Part;
 
 constexpr std::string_view kDecoder = "decoder.layers.";
+constexpr std::string_view kGrouped = "mlp.experts.linear_fc";
+constexpr const char* kMambasInput = "mixer.in_proj.weight";
 
 class Stacker {
  public:
@@ -26,9 +28,20 @@ class Stacker {
       blocks_[name.block].layers[name.layer][name.rest] = tensor.part.tensor.shape;
       local_experts_ = std::max(local_experts_, name.expert.value_or(-1) + 1);
     }
+    check_limit("experts", local_experts_, std::ssize(tensors_));
     check_counts();
     for (auto& [name, block] : blocks_) block.is_stacked = is_stacked(name, block);
-    for (const LocalTensor& tensor : tensors_) place(tensor);
+    for (const LocalTensor& tensor : tensors_) {
+      if (tensor.extra_state && !tensor.name.expert &&
+          tensor.name.rest.find(kGrouped) != std::string::npos) {
+        place_for_each_expert(tensor);
+      } else {
+        place(tensor);
+      }
+    }
+    if (std::ranges::any_of(tensors_,
+                            [](const auto& tensor) { return tensor.name.rest == kMambasInput; }))
+      joiner_.note("Mamba's tensors stay fused, so Megatron cannot load them as torch_dist");
   }
 
  private:
@@ -75,8 +88,8 @@ class Stacker {
       return !arguments_.get(argument).items.empty();
     };
     const Shapes& first = block.layers.begin()->second;
-    return name.ends_with(kDecoder) && !is_list("moe_layer_freq") &&
-           !is_list("linear_attention_freq") &&
+    return name.ends_with(kDecoder) && !first.contains(kMambasInput) &&
+           !is_list("moe_layer_freq") && !is_list("linear_attention_freq") &&
            block.layers.rbegin()->first + 1 == std::ssize(block.layers) &&
            std::ranges::all_of(block.layers,
                                [&](const auto& layer) { return layer.second == first; });
@@ -117,6 +130,16 @@ class Stacker {
     const Key shard =
         fmt::format("{}/shard_{}_{}", key.to_string(), spell(offset, "0"), spell(shape, "1"));
     if (!joiner_.has(shard)) joiner_.set(shard, Value::List{object.extra_state.value_or(Value())});
+  }
+
+  /// Grouped experts have one extra state, and torch_dist wants one for each. Theirs start afresh.
+  void place_for_each_expert(LocalTensor state) {
+    state.name.rest.insert(state.name.rest.rfind("linear_fc"), "experts.");
+    state.extra_state = Value();
+    for (std::int64_t expert = 0; expert < local_experts_; ++expert) {
+      state.name.expert = expert;
+      place(state);
+    }
   }
 
   void place(const LocalTensor& tensor) {
