@@ -1,3 +1,4 @@
+#include "base/errors.h"
 #include "formats/dcp/metadata.h"
 #include "formats/dcp/writer.h"
 #include "formats/pytorch/pickler.h"

@@ -173,7 +173,7 @@ def test_the_names_from_before_megatron_core_open_alike(by_rank, tmp_path):
         state, model = torch.load(file, weights_only=False), {}
         for name, tensor in state["model"].items():
             for newer, older in OLDER_NAMES.items():
-                name = name.replace(newer, older)  # noqa: PLW2901
+                name = name.replace(newer, older)
             part, _, rest = name.partition(".")
             model.setdefault(part, {})[rest] = tensor
         model["pooler"] = {"dense.weight": torch.ones(2, 2)}
