@@ -91,6 +91,12 @@ if(SHARDKEEP_TOOLS OR SHARDKEEP_PYTHON)
   add_library(shardkeep_convert STATIC ${sources})
   target_link_libraries(shardkeep_convert PUBLIC shardkeep shardkeep_internal
                         PRIVATE nlohmann_json::nlohmann_json)
+  include(convert/megatron/families.cmake)
+  target_include_directories(shardkeep_convert PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/families)
+  if(SHARDKEEP_FUZZ)
+    list(FILTER sources INCLUDE REGEX "/convert/megatron/")
+    set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+  endif()
   unify(shardkeep_convert)
 endif()
 

@@ -137,6 +137,7 @@ target_compile_definitions(fuzz_pytorch
 
 if(sanitized AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   add_test_program(fuzz fuzz/fuzz.cc fuzz/no_checksums.cc fuzz/targets.cc)
+  target_sources(fuzz PRIVATE fuzz/map_target.cc)
   target_include_directories(fuzz SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
   target_link_libraries(fuzz PRIVATE fuzz_pytorch shardkeep_cli -fsanitize=fuzzer)
   add_test(NAME fuzz_seeds COMMAND fuzz --seeds)

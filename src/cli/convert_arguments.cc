@@ -54,8 +54,8 @@ void check(const ConvertArguments& arguments, const ConvertOptions& options) {
   require(!options.parallelism || options.target == Target::kShardkeep ||
               options.target == Target::kDcp,
           "--tp, --pp and --ep are for a Shardkeep or DCP checkpoint");
-  require(!is_file || !arguments.config || !arguments.map.empty(),
-          "--config needs a folder to put it in");
+  require(!is_file || !arguments.config || arguments.map, "--config needs a folder to put it in");
+  require(!arguments.dequantize || arguments.map, "--dequantize needs --map");
   require(!options.compress || options.target == Target::kShardkeep,
           "--compress is for a Shardkeep checkpoint");
   require(options.ranks || options.rules.empty(), "--shard needs --ranks");
@@ -92,8 +92,11 @@ void ConvertArguments::declare(CLI::App& app) {
   app.add_option("--dtype", dtype, "Cast floating tensors to bf16, f16, f32 or f64")
       ->type_name("TYPE");
   app.add_option("--map", map,
-                 "Rename, fuse and stack the weights of Llama, Mistral, Mixtral or Qwen")
-      ->check(CLI::IsMember({"megatron-to-hf", "hf-to-megatron"}));
+                 "Rename, fuse and stack a model's weights: hf-to-megatron, megatron-to-hf, or a "
+                 "map file that describes its family")
+      ->type_name("MAP");
+  app.add_flag("--dequantize", dequantize,
+               "On the way to Megatron, apply the scales of block-scaled FP8 or MXFP4 weights");
   for (const auto& [name, size, kind] :
        {std::tuple("--tp", &tp, "tensor"), std::tuple("--pp", &pp, "pipeline"),
         std::tuple("--ep", &ep, "expert")}) {
@@ -126,9 +129,13 @@ ConvertOptions ConvertArguments::interpret() const {
                             .compress = compress,
                             .overwrite = overwrite,
                             .dry_run = dry_run};
-  if (!map.empty())
-    options.map = map == "megatron-to-hf" ? ConvertOptions::Map::kMegatronToHub
-                                          : ConvertOptions::Map::kHubToMegatron;
+  if (map) {
+    options.map = map == "megatron-to-hf"   ? ConvertOptions::Map::kMegatronToHub
+                  : map == "hf-to-megatron" ? ConvertOptions::Map::kHubToMegatron
+                                            : ConvertOptions::Map::kByFile;
+    options.map_file = *map;
+    options.dequantize = dequantize;
+  }
   if (tp || pp || ep) {
     options.parallelism = {tp.value_or(1), pp.value_or(1), ep.value_or(1)};
     options.ranks = megatron::count_ranks(*options.parallelism);

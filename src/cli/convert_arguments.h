@@ -26,7 +26,8 @@ struct ConvertArguments {
   std::optional<int> tp;
   std::optional<int> pp;
   std::optional<int> ep;
-  std::string map;
+  std::optional<std::string> map;
+  bool dequantize = false;
   std::vector<std::string> rules;
   std::vector<std::string> include;
   std::vector<std::string> exclude;

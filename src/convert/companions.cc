@@ -98,6 +98,13 @@ void Companions::add_given_config(const Path& name, Bytes text) {
   if (has_folder_) files_[std::string(hub::kAdapterConfigName)] = {{}, std::move(text)};
 }
 
+Bytes Companions::start_of(std::string_view name, std::int64_t max_bytes) const {
+  const auto found = files_.find(name);
+  if (found == files_.end()) return {};
+  const SharedFile file = open(found->second);
+  return read_bytes(*file, 0, std::min(file->size(), max_bytes));
+}
+
 void Companions::set_config(Bytes text) {
   config_ = std::move(text);
   if (has_folder_) files_[std::string(hub::kConfigName)] = {{}, config_};

@@ -23,7 +23,10 @@ class Companions {
   /// The model's configuration, or nothing. A single file has none beside it, but may need it.
   const Bytes& config() const { return config_; }
 
-  /// In place of any that was found.
+  /// The first bytes of one of them, or none if there is no such file.
+  Bytes start_of(std::string_view name, std::int64_t max_bytes) const;
+
+  /// In place of any configuration that was found.
   void set_config(Bytes text);
 
   /// Takes the configuration that is in `folder`, if there is none to replace it with.

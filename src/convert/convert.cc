@@ -5,7 +5,8 @@
 #include "convert/conversion_group.h"
 #include "convert/dcp_optimizers.h"
 #include "convert/fit_config.h"
-#include "convert/megatron/maps.h"
+#include "convert/megatron/mapping.h"
+#include "convert/megatron/names.h"
 #include "convert/target.h"
 #include "convert/verify.h"
 #include "convert/write_files.h"
@@ -119,7 +120,8 @@ class Converter final : private Transaction {
     if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
       companions_->supply_megatrons_mark();
     job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,
-                            group_.id(), notes_, indexes_});
+                            group_.id(), notes_, indexes_,
+                            mapping_ ? &mapping_->family() : nullptr});
     target_ = options_.target == Kind::kShardkeep ? shardkeep_target(*job_)
               : options_.target == Kind::kDcp     ? dcp_target(*job_)
                                                   : safetensors_target(*job_);
@@ -135,32 +137,13 @@ class Converter final : private Transaction {
     }
   }
 
-  /// The facts are read at once, since a filter may leave out the value that has them.
   std::function<void()> mapping(Monitor& monitor) {
     if (options_.map == ConvertOptions::Map::kNone) return {};
-    const megatron::Facts facts(checkpoint_, companions_->config());
-    megatron::check_whole(checkpoint_.entries, facts,
-                          options_.map == ConvertOptions::Map::kMegatronToHub);
-    add_all(notes_, facts.notes());
-    return [this, facts, &monitor] {
-      drop_rank_copies(checkpoint_.entries, false);
-      if (options_.map == ConvertOptions::Map::kHubToMegatron) return map_from_hub(facts, monitor);
-      megatron::map_to_hub(checkpoint_, facts, notes_);
-      if (!facts.has_whole_config() && options_.target != Kind::kSafetensorsFile)
-        companions_->set_config(megatron::config_for(checkpoint_.entries, facts));
+    mapping_.emplace(storage_, checkpoint_, *companions_, options_);
+    return [this, &monitor] {
+      mapping_->apply(notes_, monitor);
+      for_data_ -= listing_bytes(checkpoint_, options_);  // The source's list is kept too.
     };
-  }
-
-  void map_from_hub(const megatron::Facts& facts, Monitor& monitor) {
-    const bool says_tied = facts.ties_embeddings() == true;
-    const bool unties = says_tied && has_own_head(checkpoint_, {}, monitor);
-    if (unties) {
-      companions_->set_config(hub::with_own_head(companions_->config()));
-      notes_.emplace_back(
-          "lm_head differs from the embedding though the configuration ties them, so it is kept; "
-          "train with --untie-embeddings-and-output-weights");
-    }
-    megatron::map_from_hub(checkpoint_, facts, !says_tied || unties);
   }
 
   /// What a conversion to the same destination left when it was killed.
@@ -279,6 +262,7 @@ class Converter final : private Transaction {
   Checkpoint checkpoint_;
   Edited edited_;
   std::optional<Companions> companions_;
+  std::optional<megatron::Mapping> mapping_;
   std::vector<std::string> notes_;
   RunIndexes indexes_;
   std::optional<ConvertJob> job_;

@@ -41,7 +41,8 @@ struct ConvertPlan {
 struct ConvertOptions {
   enum class Target : std::uint8_t { kShardkeep, kSafetensorsFile, kSafetensorsFolder, kDcp };
 
-  enum class Map : std::uint8_t { kNone, kMegatronToHub, kHubToMegatron };
+  /// With kByFile, the source's names tell the direction.
+  enum class Map : std::uint8_t { kNone, kMegatronToHub, kHubToMegatron, kByFile };
 
   Target target = Target::kShardkeep;
   /// Not for kSafetensorsFile. Without it, a Shardkeep checkpoint whose bytes stay the same keeps
@@ -51,6 +52,8 @@ struct ConvertOptions {
   /// For kShardkeep and kDcp, with that many `ranks`. It comes before the `rules`.
   std::optional<megatron::Parallelism> parallelism = {};
   Map map = Map::kNone;  ///< It comes after the filters, and before the other edits.
+  Path map_file = {};
+  bool dequantize = false;  ///< On the way to Megatron.
   Edits edits = {};
   Path config = {};                             ///< To put beside the weights as config.json.
   std::int64_t max_file_bytes = 5'000'000'000;  ///< For kSafetensorsFolder without `ranks`.

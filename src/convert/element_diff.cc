@@ -5,16 +5,15 @@
 #include <cmath>
 #include <complex>
 #include <cstring>
-#include <limits>
 
 #include "base/errors.h"
+#include "convert/small_floats.h"
 #include "tensor/cast.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr std::size_t kGroup = 1024;
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 /// It holds any integer of 64 bits exactly.
 using Number = std::complex<long double>;
@@ -26,17 +25,8 @@ T load(const std::byte* bytes) {
   return item;
 }
 
-double small_float(int bits, int mantissa_bits, int bias) {
-  const int exponent = (bits & 0x7f) >> mantissa_bits;
-  const int mantissa =
-      (bits & ((1 << mantissa_bits) - 1)) + (exponent > 0 ? 1 << mantissa_bits : 0);
-  return std::ldexp(bits < 0x80 ? mantissa : -mantissa,
-                    std::max(exponent, 1) - bias - mantissa_bits);
-}
-
 /// For the dtypes of a byte or more that can_cast refuses.
 Number number_at(DType dtype, const std::byte* bytes) {
-  const int bits = std::to_integer<int>(*bytes);
   switch (dtype) {
     case DType::kI8:
       return load<std::int8_t>(bytes);
@@ -54,19 +44,8 @@ Number number_at(DType dtype, const std::byte* bytes) {
       return load<std::int64_t>(bytes);
     case DType::kC64:
       return {load<float>(bytes), load<float>(bytes + sizeof(float))};
-    case DType::kF8E4M3:
-      return (bits & 0x7f) == 0x7f ? kNaN : small_float(bits, 3, 7);
-    case DType::kF8E5M2:
-      if ((bits & 0x7f) < 0x7c) return small_float(bits, 2, 15);
-      return (bits & 3) != 0 ? kNaN : std::copysign(HUGE_VAL, 0x7f - bits);
-    case DType::kF8E4M3Fnuz:
-      return bits == 0x80 ? kNaN : small_float(bits, 3, 8);
-    case DType::kF8E5M2Fnuz:
-      return bits == 0x80 ? kNaN : small_float(bits, 2, 16);
-    case DType::kF8E8M0:
-      return bits == 0xff ? kNaN : std::ldexp(1.0, bits - 127);
     default:
-      return bits;
+      return small_float_value(dtype, std::to_integer<int>(*bytes));
   }
 }
 

@@ -11,8 +11,37 @@
 namespace shardkeep {
 namespace {
 
+/// A wider dtype than most weights have rounds none, and in a quantized model most floats may be
+/// scales. Either will do if some weight has it.
+bool suits(DType declared, DType main, const hub::ModelConfig& config, const Entries& entries) {
+  const auto has_it = [&](const auto& keyed) { return keyed.second.dtype == declared; };
+  return declared == main || ((config.is_quantized || bit_width(declared) > bit_width(main)) &&
+                              std::ranges::any_of(entries, has_it));
+}
+
+/// Whether it has an lm_head that equals none of the embeddings it could be tied to.
+bool has_own_head(const Checkpoint& checkpoint, const Edited& edited, Monitor& monitor) {
+  for (const auto& [key, head] : checkpoint.entries) {
+    if (head.kind != EntryKind::kTensor || !key.to_string().ends_with("lm_head.weight")) continue;
+    bool has_embedding = false;
+    bool is_tied = false;
+    for (const auto& [other_key, other] : checkpoint.entries) {
+      if (is_tied || other.kind != EntryKind::kTensor) continue;
+      const std::string name = other_key.to_string();
+      if (!glob_matches("*embed*.weight", name) && !name.ends_with("wte.weight")) continue;
+      has_embedding = true;
+      is_tied = have_same_numbers(checkpoint, edited, head, other, monitor);
+    }
+    if (has_embedding && !is_tied) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
 bool have_same_numbers(const Checkpoint& checkpoint, const Edited& edited, const Entry& first,
                        const Entry& second, Monitor& monitor) {
+  if (first.shape != second.shape) return false;
   if (first.tied_to.value_or(first.key) == second.tied_to.value_or(second.key)) return true;
   if (first.dtype != second.dtype && !(can_cast(first.dtype) && can_cast(second.dtype)))
     return false;
@@ -33,34 +62,6 @@ bool have_same_numbers(const Checkpoint& checkpoint, const Edited& edited, const
     if (read(0, grid.cell(slab)) != read(1, grid.cell(slab))) return false;
   }
   return true;
-}
-
-/// A wider dtype than most weights have rounds none, and in a quantized model most floats may be
-/// scales. Either will do if some weight has it.
-bool suits(DType declared, DType main, const hub::ModelConfig& config, const Entries& entries) {
-  const auto has_it = [&](const auto& keyed) { return keyed.second.dtype == declared; };
-  return declared == main || ((config.is_quantized || bit_width(declared) > bit_width(main)) &&
-                              std::ranges::any_of(entries, has_it));
-}
-
-}  // namespace
-
-bool has_own_head(const Checkpoint& checkpoint, const Edited& edited, Monitor& monitor) {
-  for (const auto& [key, head] : checkpoint.entries) {
-    if (head.kind != EntryKind::kTensor || !key.to_string().ends_with("lm_head.weight")) continue;
-    bool has_embedding = false;
-    bool is_tied = false;
-    for (const auto& [other_key, other] : checkpoint.entries) {
-      if (is_tied || other.kind != EntryKind::kTensor) continue;
-      const std::string name = other_key.to_string();
-      if (!glob_matches("*embed*.weight", name) && !name.ends_with("wte.weight")) continue;
-      has_embedding = true;
-      is_tied =
-          other.shape == head.shape && have_same_numbers(checkpoint, edited, head, other, monitor);
-    }
-    if (has_embedding && !is_tied) return true;
-  }
-  return false;
 }
 
 Bytes fit_config(ByteSpan config, const Checkpoint& checkpoint, const Edited& edited,

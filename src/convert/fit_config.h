@@ -7,9 +7,9 @@
 
 namespace shardkeep {
 
-/// Whether `checkpoint` has an lm_head that equals none of the embeddings it could be tied to. It
-/// reads them up to the first difference.
-bool has_own_head(const Checkpoint& checkpoint, const Edited& edited, Monitor& monitor);
+/// It reads the two tensors up to the first difference.
+bool have_same_numbers(const Checkpoint& checkpoint, const Edited& edited, const Entry& first,
+                       const Entry& second, Monitor& monitor);
 
 /// `config` with the dtype of the weights, and with no tie that they do not have. transformers
 /// casts and ties by what it says.

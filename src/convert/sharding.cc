@@ -131,9 +131,10 @@ Box chunk_of(const Entry& entry, std::size_t axis, int rank, int ranks) {
 
 std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<ShardRule>& rules,
                          std::vector<std::string>& notes,
-                         const std::optional<megatron::Parallelism>& parallelism) {
+                         const std::optional<megatron::Parallelism>& parallelism,
+                         const megatron::Family* family) {
   std::map<Key, std::vector<Run>> placed;
-  if (parallelism) placed = megatron::place(source, *parallelism);
+  if (parallelism) placed = megatron::place(source, *parallelism, family);
   std::vector<Entry> entries;
   entries.reserve(source.size());
   const std::map<Key, std::size_t> axes = choose_axes(source, rules, notes);

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "convert/megatron/placing.h"
 #include "plan/entry.h"
 #include "shardkeep/megatron.h"
 
@@ -31,7 +32,8 @@ Box chunk_of(const Entry& entry, std::size_t axis, int rank, int ranks);
 /// is one piece. A tensor that no rule cuts goes whole to the rank that has least so far.
 std::vector<Entry> shard(const Entries& source, int ranks, const std::vector<ShardRule>& rules,
                          std::vector<std::string>& notes,
-                         const std::optional<megatron::Parallelism>& parallelism = {});
+                         const std::optional<megatron::Parallelism>& parallelism = {},
+                         const megatron::Family* family = nullptr);
 
 using PieceOf = std::pair<const Entry*, const Piece*>;
 

@@ -16,7 +16,7 @@ namespace shardkeep {
 namespace {
 
 /// What the ordinal of a piece counts.
-enum FileId : std::uint8_t { kOrigins, kValues };
+enum FileId : std::uint8_t { kOrigins, kValues, kComputations };
 
 struct Origin {
   const Entry* entry;
@@ -27,10 +27,34 @@ Box box_of(const Splicer::Rows& rows, std::int64_t count) {
   Box box = Box::whole(rows.entry->shape);
   std::ranges::copy(rows.stack, box.offset.begin());
   std::fill_n(box.extent.begin(), rows.stack.size(), 1);
-  box.offset.at(rows.stack.size()) = rows.first;
-  box.extent.at(rows.stack.size()) = count;
+  box.offset.at(rows.axis()) = rows.first;
+  box.extent.at(rows.axis()) = count;
   return box;
 }
+
+/// Scratch space that a thread uses again and again. A read through one Splicer into another needs
+/// two at once.
+class SpliceScratch {
+ public:
+  SpliceScratch() {
+    if (idle().empty()) idle().push_back(std::make_unique_for_overwrite<Space>());
+    space_ = std::move(idle().back());
+    idle().pop_back();
+  }
+  ~SpliceScratch() { idle().push_back(std::move(space_)); }
+
+  std::span<std::byte> bytes() const { return *space_; }
+
+ private:
+  using Space = std::array<std::byte, CheckpointSource::kScratchBytes>;
+
+  static std::vector<std::unique_ptr<Space>>& idle() {
+    thread_local std::vector<std::unique_ptr<Space>> spaces;
+    return spaces;
+  }
+
+  std::unique_ptr<Space> space_;
+};
 
 /// `block` of `batch` has been filled in the row-major order of its origin.
 void transpose(const Batch& batch, const Block& block, const Origin& origin,
@@ -46,6 +70,7 @@ struct Contents {
   RunIndexes indexes;
   std::vector<Origin> origins;
   std::vector<Bytes> values;
+  std::vector<Splicer::Computation> computations;
 };
 
 class SplicedScan final : public Scan {
@@ -76,18 +101,23 @@ class SplicedScan final : public Scan {
                     batch.bytes_of(block).begin());
         continue;
       }
+      if (piece.file == kComputations) {
+        contents_.computations[piece.ordinal](batch.box_view_of(block));
+        continue;
+      }
       const Origin& origin = contents_.origins[piece.ordinal];
       source.add_tensor(*origin.entry, block.dtype);
       inner.blocks.push_back(
           {inner.blocks.size(), block.dtype, origin.map.apply(block.box), block.offset});
     }
-    thread_local Bytes scratch(CheckpointSource::kScratchBytes);
-    source.fill(inner, scratch);
+    if (inner.blocks.empty()) return {};
+    const SpliceScratch scratch;
+    source.fill(inner, scratch.bytes());
     for (const Block& block : batch.blocks) {
       const Piece& piece = fetches_[block.item].piece;
-      if (piece.file == kValues) continue;
+      if (piece.file != kOrigins) continue;
       const Origin& origin = contents_.origins[piece.ordinal];
-      if (!origin.map.keeps_order()) transpose(batch, block, origin, scratch);
+      if (!origin.map.keeps_order()) transpose(batch, block, origin, scratch.bytes());
     }
     return {};
   }
@@ -136,11 +166,13 @@ const Entry& Splicer::declare(const std::string& name, DType dtype, const Dims& 
   return entry;
 }
 
-void Splicer::copy(const Rows& to, const Rows& from, std::int64_t count) {
+BoxMap Splicer::map_rows(const Rows& to, const Rows& from, std::int64_t count) {
   BoxMap map = {box_of(from, count), box_of(to, count), Dims(to.stack.size(), BoxMap::kNoAxis)};
   for (auto axis = std::ssize(from.stack); axis < std::ssize(from.entry->shape); ++axis)
     map.axes.push_back(axis);
-  copy(*to.entry, *from.entry, map);
+  if (to.is_transposed != from.is_transposed)
+    std::reverse(map.axes.begin() + std::ssize(to.stack), map.axes.end());
+  return map;
 }
 
 void Splicer::copy(const Entry& to, const Entry& from, const BoxMap& map) {
@@ -153,6 +185,25 @@ void Splicer::copy(const Entry& to, const Entry& from, const BoxMap& map) {
   std::vector<Origin>& origins = reader_->contents.origins;
   checkpoint_.entries.at(to.key).runs.push_back({{map.to, kOrigins, origins.size()}});
   origins.push_back({&from, map.inverse()});
+}
+
+void Splicer::compute(const Entry& to, const Box& box, Computation computation) {
+  check_box(to.dtype, to.shape, box);
+  if (box.empty()) return;
+  std::vector<Computation>& computations = reader_->contents.computations;
+  checkpoint_.entries.at(to.key).runs.push_back({{box, kComputations, computations.size()}});
+  computations.push_back(std::move(computation));
+}
+
+Splicer::BoxReader Splicer::box_reader() const {
+  return [&contents = reader_->contents](const Entry& entry, const Box& box) {
+    CheckpointSource source(*contents.reader, contents.indexes);
+    source.add_tensor(entry, entry.dtype);
+    Bytes bytes(byte_size(entry.dtype, box.extent));
+    Batch batch = {{{0, entry.dtype, box}}, std::ssize(bytes), bytes};
+    source.fill(batch, SpliceScratch().bytes());
+    return bytes;
+  };
 }
 
 void Splicer::tie(const std::string& name, const std::string& twin) {

@@ -34,6 +34,7 @@ struct ConvertJob {
   const std::string& id;  ///< Random, and the same on all processes.
   std::vector<std::string>& notes;
   RunIndexes& indexes;
+  const megatron::Family* family;  ///< That of the map, if there is one.
 };
 
 /// A file that has been finished.

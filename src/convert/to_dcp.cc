@@ -17,7 +17,7 @@ class DcpTarget final : public Target {
       : job_(job),
         publisher_(job.storage, job.destination, job.ranks(), job.options.overwrite, job.id),
         entries_(shard(job.source.entries, job.ranks(), job.options.rules, job.notes,
-                       job.options.parallelism)) {
+                       job.options.parallelism, job.family)) {
     for (const Entry& entry : entries_) {
       if (!is_bookkeeping(entry)) about([&] { return quote(entry.key); }, [&] { add(entry); });
     }

@@ -102,8 +102,8 @@ class NativeTarget : public Target {
 class NewFiles final : public NativeTarget {
  public:
   explicit NewFiles(const ConvertJob& job) : NativeTarget(job, job.ranks()) {
-    entries_ =
-        shard(job.source.entries, ranks_, job.options.rules, job.notes, job.options.parallelism);
+    entries_ = shard(job.source.entries, ranks_, job.options.rules, job.notes,
+                     job.options.parallelism, job.family);
     by_rank_ = pieces_by_rank(entries_, ranks_);
   }
 

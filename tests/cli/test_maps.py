@@ -59,7 +59,7 @@ def test_layers_with_keys_of_their_own_give_the_same(to_hub, tmp_path):
         ("a.safetensors", FACTS | {"vocab_size": None}, "nothing says its vocab_size"),
         ("a.safetensors", FACTS | {"vocab_size": 129}, "128 rows, and vocab_size is 129"),
         ("a.safetensors", FACTS | {"head_dim": 8}, "64 rows"),
-        ("a.safetensors", FACTS | {"model_type": "gpt2"}, "only for llama"),
+        ("a.safetensors", FACTS | {"model_type": "gpt2"}, "only for deepseek_v3, gemma2"),
         ("a.safetensors", FACTS | {"tie_word_embeddings": True}, "an output layer of its own"),
         ("folder", FACTS, "rms_norm_eps, rope_theta"),
     ],
@@ -142,3 +142,34 @@ def test_a_quantized_model_is_not_mapped_with_or_without_its_scales(llama, tmp_p
     said = convert(tmp_path / "hub", out, "--map", "hf-to-megatron", *more, status=1).stderr
     assert f"'{name}.weight' is I8" in said
     assert "dequantize" in said
+
+
+def test_infinity_in_a_configuration_matters_only_in_a_fact_that_is_used(llama, tmp_path, out):
+    convert(llama, tmp_path / "plain", "--map", "hf-to-megatron")
+    config = json.loads((llama / "config.json").read_text())
+    more = {"limits": [float("-inf"), float("nan")], "note": 'a "NaN" \\', "best": float("inf")}
+    (llama / "config.json").write_text(json.dumps(more | config))
+    convert(llama, out, "--map", "hf-to-megatron")
+    assert inspect("diff", tmp_path / "plain", out).stdout == "identical\n"
+    assert (out / "config.json").read_text() == (llama / "config.json").read_text()
+    (llama / "config.json").write_text(json.dumps(config | {"rms_norm_eps": float("inf")}))
+    said = convert(llama, tmp_path / "other", "--map", "hf-to-megatron", status=1).stderr
+    assert "its rms_norm_eps is Infinity" in said
+
+
+def test_names_without_their_prefix_come_back_without_it(llama, tmp_path, out):
+    convert(llama, tmp_path / "bare", "--to", "safetensors", "--rename", r"^model\.=")
+    convert(tmp_path / "bare", out, "--map", "hf-to-megatron")
+    convert(out, tmp_path / "back.safetensors", "--map", "megatron-to-hf")
+    assert inspect("diff", tmp_path / "bare", tmp_path / "back.safetensors").stdout == "identical\n"
+
+
+def test_two_names_for_one_norm_must_agree(to_hub, tmp_path):
+    tensors = load_file(DENSE / "expected.safetensors")
+    twin = tensors["decoder.layers.mlp.linear_fc1.layer_norm_weight"].copy()
+    tensors["decoder.layers.pre_mlp_layernorm.weight"] = twin
+    save_file(tensors, tmp_path / "a.safetensors")
+    to_hub(tmp_path / "a.safetensors", "b.safetensors", FACTS)
+    twin[-1, -1] += 1
+    save_file(tensors, tmp_path / "a.safetensors")
+    assert "but they differ" in to_hub(tmp_path / "a.safetensors", "c.safetensors", FACTS, status=1)

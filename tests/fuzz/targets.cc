@@ -204,6 +204,7 @@ std::vector<FuzzTarget> fuzz_targets() {
        {text(encode_value(of_every_kind()))},
        [=](Input input) { return sample.with_value(input); }},
       compressed_chunk(),
+      map_target(),
       exported("safetensors", *disk, 1 << 20, "model.safetensors"),
       exported("weight-map", *disk, 100, "model.safetensors.index.json"),
       exported("rank-file", *disk, 0, "model-rank-1-part-0.safetensors")};

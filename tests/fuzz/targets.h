@@ -24,4 +24,7 @@ std::vector<FuzzTarget> fuzz_targets();
 /// Those among them for the files of PyTorch.
 std::vector<FuzzTarget> pytorch_targets();
 
+/// The one for the files of --map.
+FuzzTarget map_target();
+
 }  // namespace shardkeep::test

@@ -5,10 +5,11 @@ import json
 
 import numpy as np
 import pytest
-import torch
+import tokenizers
 import torch.distributed as dist
 import transformers
 from huggingface_hub import snapshot_download
+from logits import logits_of_megatron, logits_of_transformers
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron_on_cpu import MODEL, fill, make_trainer
 from ranks import on_ranks
@@ -16,7 +17,6 @@ from tools import DATA, convert, inspect
 
 import shardkeep.megatron
 
-WORDS = torch.tensor([[1, 50, 119, 3, 3, 77, 20, 9]])
 FAMILIES = {
     "llama": "",
     "qwen2": "--add-qkv-bias",
@@ -24,22 +24,6 @@ FAMILIES = {
     "mixtral": "--num-experts 4 --moe-ffn-hidden-size 16",
     "qwen3_moe": "--qk-layernorm --num-experts 4 --moe-ffn-hidden-size 16",
 }
-
-
-def logits_of_megatron(model):
-    mask = torch.ones(8, 8, dtype=torch.bool).triu(1)[None, None]
-    with torch.no_grad():
-        logits = model[0].eval()(WORDS, torch.arange(8)[None], mask, runtime_gather_output=True)
-    return logits.numpy()
-
-
-def logits_of_transformers(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    with torch.no_grad():
-        return model(WORDS).logits.numpy()
 
 
 def save(flags, run):
@@ -116,7 +100,9 @@ def test_a_real_model_goes_to_megatron_and_comes_back_bit_identical(tmp_path):
     ("saved", "given", "status", "words"),
     [
         ({"moe_router_topk_scaling_factor": 2.5}, {}, 1, "moe_router_topk_scaling_factor = 2.5"),
-        ({"window_size": (7, 0)}, {}, 1, "sliding window"),
+        ({"window_size": (7, 3)}, {}, 1, "window_size = [7,3]"),
+        ({"window_size": (7, 0)}, {"model_type": "llama"}, 1, "window_size = [7,0]"),
+        ({"rotary_interleaved": True}, {}, 1, "rotary_interleaved = true"),
         ({"untie_embeddings_and_output_weights": True}, {}, 1, "output_layer.weight"),
         ({"num_attention_heads": 4}, {}, 1, "trained with 4"),
         ({}, {"rope_parameters": {"rope_theta": 5}}, 0, "rope_theta is 5, and is used, but"),
@@ -138,3 +124,19 @@ def test_saved_arguments_are_not_ignored(tmp_path, saved, given, status, words):
     facts.write_text(json.dumps({"num_attention_heads": 8, "num_key_value_heads": 4} | given))
     flags = ["--to", "safetensors", "--map", "megatron-to-hf", "--config", facts]
     assert words in convert(tmp_path / "a", tmp_path / "b", *flags, status=status).stderr
+
+
+def test_the_tokenizer_and_its_stop_token_come_along(tmp_path):
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(118)}, unk_token="w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), bos_token="<start>", eos_token="<stop>"
+    )
+    tokenizer.save_pretrained(tmp_path / "words")
+    flags = MODEL.replace("--vocab-size 120", "--tokenizer-type HuggingFaceTokenizer")
+    on_ranks(1, save, f"{flags} --tokenizer-model {tmp_path}/words", tmp_path / "run")
+    convert(tmp_path / "run", tmp_path / "hub", "--to", "safetensors", "--map", "megatron-to-hf")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hub")
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id == 119
+    assert model.generation_config.bos_token_id == tokenizer.bos_token_id
+    found = transformers.AutoTokenizer.from_pretrained(tmp_path / "hub")
+    assert found.encode("w7<stop>") == [7, 119]

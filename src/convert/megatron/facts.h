@@ -2,47 +2,61 @@
 
 // What a map must know of a model, beyond the shapes of its tensors.
 
-#include <memory>
-
-#include "convert/megatron/names.h"
-#include "formats/checkpoint.h"
-#include "formats/hub/json.h"
+#include "convert/megatron/arguments.h"
+#include "convert/megatron/map_file.h"
 
 namespace shardkeep::megatron {
 
 /// They have the names that a Hugging Face configuration gives them.
 class Facts {
  public:
-  /// From the arguments that Megatron saved in `checkpoint`, if any, and from `config`, which wins
-  /// and may be empty. Throws if they describe a model that no family is, or disagree on its heads
-  /// or, if `config` is whole, on what it computes.
-  Facts(const Checkpoint& checkpoint, ByteSpan config);
+  /// `config` may be empty, or have just some facts, which then overrule those of any `training`.
+  /// With no `family`, it takes a built-in one, and throws if none fits.
+  Facts(SharedFamily family, std::optional<Training> training, ByteSpan config);
 
-  /// These throw kInvalidArgument, asking for the fact by name, if nothing says it.
-  const Family& family() const;
-  std::int64_t count(const char* name) const;
-
-  std::optional<std::int64_t> known_count(const char* name) const;
-  std::optional<bool> ties_embeddings() const;
-
-  /// By the saved arguments alone.
-  bool was_trained_untied() const { return was_trained_untied_; }
-
-  /// Where `config` overrules the saved arguments.
-  const std::vector<std::string>& notes() const { return notes_; }
+  const Family& family() const { return *family_; }
+  const std::optional<Training>& training() const { return training_; }
+  const Environment& environment() const { return environment_; }
+  Arguments arguments() const { return {*family_, environment_}; }
 
   /// Whether `config` was a whole configuration, and not just some facts.
   bool has_whole_config() const { return has_whole_config_; }
 
-  /// A whole one. Throws as `count` does, for all that is missing.
-  Bytes make_config(bool ties_embeddings, DType dtype) const;
+  /// Throws kInvalidArgument, asking for a fact by name, if nothing says it.
+  std::int64_t count(const Expression& expression, std::optional<std::int64_t> layer = {}) const;
+  std::optional<std::int64_t> known_count(const Expression& expression,
+                                          std::optional<std::int64_t> layer = {}) const;
+
+  const Expression& experts() const { return family_->arguments.at("num_experts").value; }
+  bool is(const char* name) const { return is_true(environment_.value_of(name)); }
+
+  /// What `config` or the arguments say, whatever `set_tied` was given.
+  std::optional<bool> says_tied() const { return says_tied_; }
+  void set_tied(bool is_tied);
+
+  /// Throws if the model would compute something else on one side than on the other.
+  void check_model() const;
+
+  /// Throws as `count` does, for all that a whole configuration must have.
+  void check_complete() const;
+
+  /// Where `config` overrules the arguments.
+  std::vector<std::string> notes() const;
+
+  /// A whole one. `tokens` has the ids of those that are known, by the names of their facts.
+  Bytes make_config(DType dtype, const Json& tokens) const;
 
  private:
-  std::shared_ptr<hub::Json> facts_;
-  std::vector<std::string> notes_;
+  void check_arguments() const;
+  void check_needs(const std::vector<std::string>& unknown) const;
+
+  SharedFamily family_;
+  std::optional<Training> training_;
+  Json given_;
   bool has_whole_config_ = false;
-  bool was_trained_untied_ = false;
-  bool had_tokenizer_ = false;
+  Environment trained_;  ///< By the arguments alone.
+  Environment environment_;
+  std::optional<bool> says_tied_;
 };
 
 }  // namespace shardkeep::megatron

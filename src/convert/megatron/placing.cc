@@ -3,18 +3,50 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "convert/megatron/map_file.h"
 #include "convert/megatron/names.h"
 
 namespace shardkeep::megatron {
 namespace {
 
+/// How a tensor of Megatron's is divided.
+struct Match {
+  // The layers and then the experts may each have a leading axis.
+  bool stacks_layers() const {
+    return !layer && (scope == Scope::kLayer || scope == Scope::kExpert);
+  }
+  int stacked_axes() const { return (stacks_layers() ? 1 : 0) + (scope == Scope::kExpert ? 1 : 0); }
+
+  Scope scope = Scope::kLayer;
+  Cut cut = Cut::kNone;
+  std::optional<std::int64_t> layer = {};
+};
+
+/// By the names that they have if the layers are stacked.
+using Matches = std::map<std::string, Match>;
+
+void add_matches(const Family& family, Matches& matches) {
+  for (const Tensor& tensor : family.tensors) {
+    if (tensor.forms.empty()) continue;
+    for (const Tensor::Name& name : tensor.names) {
+      const std::string weight = std::string(tensor.is_in_layer() ? kLayersPrefix : "") + name.text;
+      matches[weight] = {tensor.scope, tensor.cut};
+      matches[bias_of(weight)] = {tensor.scope, tensor.cut == Cut::kRow ? Cut::kNone : tensor.cut};
+    }
+  }
+}
+
 /// The state of a parameter is "optimizer.state.FIELD.PARAMETER".
-std::optional<Match> match_parameter(const Entry& entry) {
+std::optional<Match> match_parameter(const Entry& entry, const Matches& matches) {
   constexpr std::string_view kState = "optimizer.state.";
   if (entry.kind != EntryKind::kTensor || entry.tied_to) return {};
   std::string name = entry.key.to_string();
   if (name.starts_with(kState)) name.erase(0, name.find('.', kState.size()) + 1);
-  return match_megatron(name, nullptr);
+  name = without_wrapper(name);
+  const auto inner = split_layer(name);
+  const auto found = matches.find(inner ? std::string(kLayersPrefix) + inner->rest : name);
+  if (found == matches.end()) return {};
+  return Match{found->second.scope, found->second.cut, inner ? inner->layer : std::nullopt};
 }
 
 using Indexes = std::vector<std::optional<Index>>;
@@ -22,11 +54,10 @@ using Indexes = std::vector<std::optional<Index>>;
 /// Of the replicas, the first has it.
 std::vector<Box> boxes_on(const Layout& layout, const Entry& entry, const Match& match,
                           std::int64_t layer_count) {
-  const Scope scope = match.module->scope;
+  const Scope scope = match.scope;
   const int stacks = match.stacked_axes();
   if (std::ssize(entry.shape) <= stacks) fail(ErrorCode::kMismatch, "it has too few axes");
-  Parameter parameter = {match.module->cut, {entry.shape.begin() + stacks, entry.shape.end()}};
-  if (parameter.cut == Cut::kRow && match.suffix == "bias") parameter.cut = Cut::kNone;
+  Parameter parameter = {match.cut, {entry.shape.begin() + stacks, entry.shape.end()}};
   if (parameter.cut == Cut::kVocabulary)
     parameter.shape[0] = round_up(parameter.shape[0], layout.tensor().count);
 
@@ -61,16 +92,20 @@ std::vector<Box> boxes_on(const Layout& layout, const Entry& entry, const Match&
 
 }  // namespace
 
-std::map<Key, std::vector<Run>> place(const Entries& entries, const Parallelism& parallelism) {
+std::map<Key, std::vector<Run>> place(const Entries& entries, const Parallelism& parallelism,
+                                      const Family* family) {
+  Matches matches;
+  for (const SharedFamily& built_in : built_in_families()) add_matches(*built_in, matches);
+  if (family != nullptr) add_matches(*family, matches);
   std::vector<std::pair<const Entry*, Match>> known;
   std::int64_t layer_count = 0;
   bool has_experts = false;
   for (const auto& [key, entry] : entries) {
-    const auto match = match_parameter(entry);
+    const auto match = match_parameter(entry, matches);
     if (!match || volume(entry.shape) == 0) continue;
     known.emplace_back(&entry, *match);
     layer_count = std::max(layer_count, match->layer.value_or(0) + 1);
-    has_experts = has_experts || match->module->scope == Scope::kExpert;
+    has_experts = has_experts || match->scope == Scope::kExpert;
   }
   if (known.empty()) {
     fail(ErrorCode::kInvalidArgument,

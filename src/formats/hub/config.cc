@@ -1,5 +1,6 @@
 #include "formats/hub/config.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <regex>
 
@@ -51,12 +52,32 @@ ModelConfig read_config(ByteSpan config) {
   said.is_quantized = !setting("quantization_config").is_null();
   said.ties_head = setting("tie_word_embeddings") == true && setting("is_encoder_decoder") != true;
   said.is_adapter = json.contains("peft_type");
+  const Json block = field_of(setting("quantization_config"), "weight_block_size");
+  const auto is_size = [](const Json& size) {
+    return size.is_number_unsigned() && size > 0 && size < 1 << 30;
+  };
+  if (block.is_array() && block.size() == 2 && std::all_of(block.begin(), block.end(), is_size))
+    said.scaled_block = block.get<Dims>();
   return said;
 }
 
 Bytes with_own_head(ByteSpan config) {
   const std::regex field(R"(("tie_word_embeddings"\s{0,9}:\s{0,9})true)");
   const std::string text = std::regex_replace(std::string(text_of(config)), field, "$1false");
+  return {bytes_of(text).begin(), bytes_of(text).end()};
+}
+
+Bytes without_quantization(ByteSpan config) {
+  std::string text(text_of(config));
+  const std::size_t start = text.find(R"("quantization_config")");
+  if (start != text.npos) {
+    // It goes with the comma before it or, if it is the first field, with the one after it.
+    const std::size_t end = end_of_field(text, start);
+    const std::size_t before = text.find_last_of(",{", start);
+    const bool is_first = before == text.npos || text[before] == '{';
+    const std::size_t first = is_first ? start : before;
+    text.erase(first, end - first + (is_first && text[end] == ',' ? 1 : 0));
+  }
   return {bytes_of(text).begin(), bytes_of(text).end()};
 }
 

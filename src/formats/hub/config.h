@@ -22,6 +22,8 @@ struct ModelConfig {
   bool is_quantized = false;
   bool ties_head = false;  ///< To the embedding. Not for T5's kind, where a tie also scales.
   bool is_adapter = false;
+  /// The rows and columns of a quantized weight that share a scale, or nothing.
+  std::vector<std::int64_t> scaled_block = {};
 };
 
 /// A text that is no JSON object says nothing.
@@ -29,6 +31,9 @@ ModelConfig read_config(ByteSpan config);
 
 /// `config` without a tie between the head and the embedding.
 Bytes with_own_head(ByteSpan config);
+
+/// `config` for weights that are no longer quantized.
+Bytes without_quantization(ByteSpan config);
 
 /// `config` with `dtype` as that of the weights, which transformers casts them to when it loads.
 Bytes with_dtype(ByteSpan config, DType dtype);

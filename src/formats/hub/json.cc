@@ -1,9 +1,9 @@
 #include "formats/hub/json.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
-#include <regex>
 
 #include "formats/damage.h"
 
@@ -12,6 +12,23 @@ namespace {
 
 constexpr std::int64_t kMaxJsonDepth = 64;
 constexpr std::int64_t kMaxJsonItems = 1 << 22;  ///< A tensor in a header is about 9.
+
+constexpr std::array<std::string_view, 3> kNotFinite = {"NaN", "Infinity", "-Infinity"};
+
+std::string quote_not_finite(std::string_view text) {
+  std::string quoted;
+  for (bool in_string = false; !text.empty();) {
+    const auto* word = std::ranges::find_if(
+        kNotFinite, [&](std::string_view name) { return !in_string && text.starts_with(name); });
+    const bool is_word = word != kNotFinite.end();
+    const std::string_view next = is_word ? *word : text.substr(0, text[0] == '\\' ? 2 : 1);
+    if (next == "\"") in_string = !in_string;
+    const char* mark = is_word ? "\"" : "";
+    quoted.append(mark).append(next).append(mark);
+    text.remove_prefix(next.size());
+  }
+  return quoted;
+}
 
 }  // namespace
 
@@ -54,11 +71,19 @@ Json parse_object(ByteSpan bytes) {
   return json;
 }
 
+Json parse_python_object(ByteSpan bytes) {
+  return parse_object(bytes_of(quote_not_finite(text_of(bytes))));
+}
+
 Json parse_leniently(ByteSpan bytes) {
-  std::string text(text_of(bytes));
+  const std::string text = quote_not_finite(text_of(bytes));
   check_json_size(text);
-  if (!Json::accept(text)) text = std::regex_replace(text, std::regex("NaN|-?Infinity"), "null");
   return Json::accept(text) ? Json::parse(text) : Json();
+}
+
+bool is_not_finite(const Json& value) {
+  return value.is_string() &&
+         std::ranges::count(kNotFinite, value.get_ref<const std::string&>()) > 0;
 }
 
 const Json& member(const Json& object, const char* name) {

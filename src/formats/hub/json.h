@@ -28,9 +28,11 @@ const Json& member(const Json& object, const char* name);
 Dims counts_in(const Json& object, const char* name);
 TextMap text_map(const Json& object, std::string_view name);
 
-/// For the files that Python writes, in which NaN and Infinity may stand for numbers. Those become
-/// null, as does a text that is no JSON.
-Json parse_leniently(ByteSpan bytes);
+// For the files that Python writes, in which NaN and Infinity may stand for numbers. Those become
+// strings, for which is_not_finite holds.
+Json parse_python_object(ByteSpan bytes);  ///< Throws as parse_object does.
+Json parse_leniently(ByteSpan bytes);      ///< A text that is no JSON becomes null.
+bool is_not_finite(const Json& value);
 
 /// Throws kUnsupported unless all its text is UTF-8.
 std::string dump(const Json& json, int indent = -1);
