@@ -78,7 +78,7 @@ void add_fp8(Splicer& splicer, const Entry& weight, const Entry& scales, const D
     fail(ErrorCode::kUnsupported, "{} is FP8, and the configuration has no weight_block_size",
          quote(weight.key));
   }
-  if (weight.shape.size() < 2 || !(can_cast(scales.dtype) || scales.dtype == DType::kF8E8M0))
+  if (weight.shape.size() < 2 || (!can_cast(scales.dtype) && scales.dtype != DType::kF8E8M0))
     refuse_scales(weight, scales);
   const std::size_t down = weight.shape.size() - 2;
   const std::size_t across = down + 1;
@@ -159,7 +159,7 @@ void dequantize(Checkpoint& checkpoint, ByteSpan config, std::optional<DType> dt
   std::set<const Entry*> used;
   for (const auto& [name, entry] : tensors) {
     const bool is_fp8 = entry->dtype == DType::kF8E4M3;
-    if (!is_fp8 && !(entry->dtype == DType::kU8 && name.ends_with(kBlocks))) continue;
+    if (!is_fp8 && (entry->dtype != DType::kU8 || !name.ends_with(kBlocks))) continue;
     const std::string weight = is_fp8 ? name : name.substr(0, name.size() - kBlocks.size());
     const std::string wanted = weight + (is_fp8 ? "_scale_inv" : "_scales");
     const auto scales = tensors.find(wanted);

@@ -34,7 +34,7 @@ tensor first embedding.word_embeddings.weight
   cut vocabulary
 tensor layer a.weight
   hub q.weight k.weight when is_first
-  hub "q.weight" k.weight
+  hub "q.weight" k.weight when not is_first
   shares 2, 1
   groups half
   unit 1
