@@ -6,8 +6,9 @@
 #include "convert/conversion_group.h"
 #include "convert/dcp_optimizers.h"
 #include "convert/fit_config.h"
-#include "convert/megatron/maps.h"
-#include "convert/model_alone.h"
+#include "convert/input.h"
+#include "convert/megatron/mapping.h"
+#include "convert/megatron/names.h"
 #include "convert/target.h"
 #include "convert/verify.h"
 #include "convert/write_files.h"
@@ -19,23 +20,6 @@ namespace shardkeep {
 namespace {
 
 using Kind = ConvertOptions::Target;
-
-/// The source's files may be links, so both the folder that they are named in and the one that they
-/// are really in count. A new file in a source folder would change which model that folder holds.
-void protect_source(const Checkpoint& checkpoint, const Path& source, const Path& destination) {
-  bool clash = is_same_file(source, destination) || (destination.extension() == ".safetensors" &&
-                                                     is_same_file(source, parent_of(destination)));
-  for (const Path& file : checkpoint.data_files) {
-    std::error_code ignored;
-    const Path real_folder = std::filesystem::canonical(file, ignored).parent_path();
-    for (const Path& taken : {file, parent_of(file), real_folder})
-      clash = clash || is_same_file(taken, destination);
-  }
-  if (clash) {
-    fail(ErrorCode::kInvalidArgument, "{} is where the source is, and a source is never changed",
-         quote(destination));
-  }
-}
 
 /// What the lists of a checkpoint's tensors and pieces take, with `new_pieces` for each tensor.
 std::int64_t listing_bytes(const Checkpoint& checkpoint, std::int64_t new_pieces) {
@@ -97,7 +81,7 @@ class Converter final : private Transaction {
 
  private:
   void plan(Monitor& monitor) {
-    Input source = open_input(source_);
+    Input source = open_input(storage_, source_, destination_, options_);
     source_ = source.path;
     checkpoint_ = std::move(source.checkpoint);
     if (!options_.splices.empty()) apply_splices(checkpoint_, options_.splices);
@@ -115,7 +99,8 @@ class Converter final : private Transaction {
     if (options_.target == Kind::kDcp && checkpoint_.entries.contains(megatron::kCommonKey))
       companions_->supply_megatrons_mark();
     job_.emplace(ConvertJob{storage_, checkpoint_, edited_, *companions_, destination_, options_,
-                            group_.id(), notes_, indexes_});
+                            group_.id(), notes_, indexes_,
+                            mapping_ ? &mapping_->family() : nullptr});
     target_ = options_.target == Kind::kShardkeep ? shardkeep_target(*job_)
               : options_.target == Kind::kDcp     ? dcp_target(*job_)
                                                   : safetensors_target(*job_);
@@ -131,24 +116,11 @@ class Converter final : private Transaction {
     }
   }
 
-  Input open_input(const Path& given) const {
-    const std::int64_t cache_bytes =
-        std::max(kFooterCacheBytes, options_.memory / 8) / (1 + std::ssize(options_.average));
-    Path path = options_.find_source ? options_.find_source(given) : given;
-    Checkpoint checkpoint = open_checkpoint(storage_, path, cache_bytes);
-    if (!checkpoint.only_one_ranks.empty())
-      fail(ErrorCode::kUnsupported, "{}", checkpoint.only_one_ranks);
-    protect_source(checkpoint, given, destination_);
-    protect_source(checkpoint, path, destination_);
-    reduce_to_model(checkpoint, options_);
-    return {std::move(path), std::move(checkpoint)};
-  }
-
   /// The checkpoints to average the source with.
   std::vector<Input> open_others(Monitor& monitor) {
     std::vector<Input> others;
     for (const Path& given : options_.average) {
-      const Input& other = others.emplace_back(open_input(given));
+      const Input& other = others.emplace_back(open_input(storage_, given, destination_, options_));
       other_paths_.push_back(other.path.string());
       for (const std::string& note : other.checkpoint.notes) {
         if (std::ranges::count(notes_, note) == 0) notes_.push_back(note);
@@ -158,12 +130,14 @@ class Converter final : private Transaction {
     return others;
   }
 
+  std::int64_t new_pieces() const {
+    return options_.rules.empty() ? 1 : options_.ranks.value_or(1);
+  }
+
   void divide_memory(const std::vector<Input>& others) {
     constexpr std::int64_t kOnTop = 16 << 20;  // Of the budget.
     for_mean_ = others.empty() ? 0 : MeanReader::kLeastMemory;
-    std::int64_t taken =
-        for_mean_ +
-        listing_bytes(checkpoint_, options_.rules.empty() ? 1 : options_.ranks.value_or(1));
+    std::int64_t taken = for_mean_ + listing_bytes(checkpoint_, new_pieces());
     for (const Input& other : others) taken += listing_bytes(other.checkpoint, 0);
     for_data_ = options_.memory - std::max<std::int64_t>(taken - kOnTop, 0);
     if (others.empty() || for_data_ <= kLeastConvertMemory) return;
@@ -186,32 +160,13 @@ class Converter final : private Transaction {
     });
   }
 
-  /// The facts are read at once, since a filter may leave out the value that has them.
   std::function<void()> mapping(Monitor& monitor) {
     if (options_.map == ConvertOptions::Map::kNone) return {};
-    const megatron::Facts facts(checkpoint_, companions_->config());
-    megatron::check_whole(checkpoint_.entries, facts,
-                          options_.map == ConvertOptions::Map::kMegatronToHub);
-    add_all(notes_, facts.notes());
-    return [this, facts, &monitor] {
-      drop_rank_copies(checkpoint_.entries, false);
-      if (options_.map == ConvertOptions::Map::kHubToMegatron) return map_from_hub(facts, monitor);
-      megatron::map_to_hub(checkpoint_, facts, notes_);
-      if (!facts.has_whole_config() && options_.target != Kind::kSafetensorsFile)
-        companions_->set_config(megatron::config_for(checkpoint_.entries, facts));
+    mapping_.emplace(storage_, checkpoint_, *companions_, options_);
+    return [this, &monitor] {
+      mapping_->apply(notes_, monitor);
+      for_data_ -= listing_bytes(checkpoint_, new_pieces());  // The source's list is kept too.
     };
-  }
-
-  void map_from_hub(const megatron::Facts& facts, Monitor& monitor) {
-    const bool says_tied = facts.ties_embeddings() == true;
-    const bool unties = says_tied && has_own_head(checkpoint_, {}, monitor);
-    if (unties) {
-      companions_->set_config(hub::with_own_head(companions_->config()));
-      notes_.emplace_back(
-          "lm_head differs from the embedding though the configuration ties them, so it is kept; "
-          "train with --untie-embeddings-and-output-weights");
-    }
-    megatron::map_from_hub(checkpoint_, facts, !says_tied || unties);
   }
 
   /// What a conversion to the same destination left when it was killed.
@@ -331,6 +286,7 @@ class Converter final : private Transaction {
   Checkpoint checkpoint_;
   Edited edited_;
   std::optional<Companions> companions_;
+  std::optional<megatron::Mapping> mapping_;
   std::vector<std::string> notes_;
   RunIndexes indexes_;
   std::optional<ConvertJob> job_;

@@ -5,16 +5,11 @@
 #include <vector>
 
 #include "convert/buffer_pool.h"
+#include "convert/input.h"
 #include "formats/checkpoint.h"
 #include "formats/checkpoint_source.h"
 
 namespace shardkeep {
-
-/// One of the checkpoints of an average.
-struct Input {
-  Path path;
-  Checkpoint checkpoint;
-};
 
 /// Computes each box of a tensor from the same box of several checkpoints, as it is read. It reads
 /// them one after another, so their number does not change the memory that it works in. A mean is

@@ -33,7 +33,7 @@ bool is_fsdp(const Checkpoint& checkpoint) {
   return checkpoint.entries.contains("checkpoint_version") &&
          std::ranges::any_of(checkpoint.entries, [](const auto& keyed) {
            const auto weight = weight_at(keyed.second);
-           return weight && weight->name.block == "decoder.layers.";
+           return weight && weight->name.block == kLayersPrefix;
          });
 }
 

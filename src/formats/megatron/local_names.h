@@ -15,6 +15,8 @@ namespace shardkeep::megatron {
 /// The value in torch_dist that has the arguments, the iteration and all else that is not sharded.
 inline constexpr std::string_view kCommonKey = "common_state/shard_0_1";
 
+inline constexpr std::string_view kLayersPrefix = "decoder.layers.";
+
 struct LocalName {
   explicit LocalName(std::string_view name);
 

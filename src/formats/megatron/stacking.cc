@@ -11,7 +11,6 @@ namespace {
 using pytorch::Object;
 using pytorch::Part;
 
-constexpr std::string_view kDecoder = "decoder.layers.";
 constexpr std::string_view kGrouped = "mlp.experts.linear_fc";
 constexpr const char* kMambasInput = "mixer.in_proj.weight";
 
@@ -78,7 +77,7 @@ class Stacker {
       if (stated == 0 || found == 0 || stated == found) return;
       fail(ErrorCode::kCorrupt, "its {} is {}, but its files have {}", argument, stated, found);
     };
-    const auto decoder = blocks_.find(std::string(kDecoder));
+    const auto decoder = blocks_.find(std::string(kLayersPrefix));
     check("num_layers", decoder != blocks_.end() ? std::ssize(decoder->second.layers) : 0);
     check("num_experts", local_experts_ * grid_.expert);
   }
@@ -88,7 +87,7 @@ class Stacker {
       return !arguments_.get(argument).items.empty();
     };
     const Shapes& first = block.layers.begin()->second;
-    return name.ends_with(kDecoder) && !first.contains(kMambasInput) &&
+    return name.ends_with(kLayersPrefix) && !first.contains(kMambasInput) &&
            !is_list("moe_layer_freq") && !is_list("linear_attention_freq") &&
            block.layers.rbegin()->first + 1 == std::ssize(block.layers) &&
            std::ranges::all_of(block.layers,

@@ -1,11 +1,12 @@
-"""Checks a job's arguments against the configuration of a model that came from Hugging Face.
+"""Holds a job to the arguments of a model that came from Hugging Face.
 
-Such a checkpoint has no saved arguments, and its weights fit a model that computes something else.
+Megatron restores and compares only a few of them, and the weights fit a model that computes
+something else. ckpt-convert adds two attributes to those that it saves: `further_arguments` names
+the ones that --use-checkpoint-args leaves out, and `allowed_arguments` has the values of each.
 """
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -15,45 +16,17 @@ from shardkeep import ErrorCode
 from shardkeep.megatron._shared import MegatronError
 
 
-def _wanted_by(config: dict[str, Any]) -> dict[str, Any]:
-    """Megatron's arguments, with None for those that `config` leaves open."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type"))
-    normalizes = config.get("norm_topk_prob")
-    return {
-        "swiglu": True,
-        "normalization": "RMSNorm",
-        "rotary_interleaved": False,
-        "position_embedding_type": None if rope_type == "yarn" else "rope",
-        "rotary_base": rope.get("rope_theta", config.get("rope_theta")),
-        "use_rope_scaling": rope_type == "llama3",
-        "rope_scaling_factor": rope.get("factor") if rope_type == "llama3" else None,
-        "rotary_seq_len_interpolation_factor": rope.get("factor")
-        if rope_type == "linear"
-        else None,
-        "layernorm_epsilon": config.get("rms_norm_eps"),
-        "num_attention_heads": config.get("num_attention_heads"),
-        "untie_embeddings_and_output_weights": not config.get("tie_word_embeddings"),
-        "moe_router_topk": config.get("num_experts_per_tok"),
-        "moe_router_pre_softmax": None if normalizes is None else not normalizes,
-    }
-
-
-def _check(folder: Any, args: Any) -> None:
-    file = folder / "config.json"
-    config = json.loads(file.read_bytes()) if file.exists() else {}
-    if "model_type" not in config:
-        return
+def _check(file: Any, saved: Any, args: Any) -> None:
     faults = [
-        f"{name} is {getattr(args, name)!r} and not {wanted!r}"
-        for name, wanted in _wanted_by(config).items()
-        if wanted is not None and getattr(args, name) != wanted
+        f"{name} is {getattr(args, name, None)!r} and not {allowed[0]!r}"
+        for name, allowed in saved.allowed_arguments.items()
+        if getattr(args, name, None) not in allowed
     ]
     if faults:
         raise MegatronError(
             ErrorCode.MISMATCH,
             f"this job's model is not the one that '{file}' describes: {', '.join(faults)}; "
-            "correct the flags or, if you mean them, change or remove that file",
+            "correct the flags or, if you mean them, remove that file",
         )
 
 
@@ -63,8 +36,17 @@ def checking_arguments(load: Callable[..., Any]) -> Callable[..., Any]:
     def load_checked(load_dir: Any, args: Any, *more: Any, **options: Any) -> Any:
         loaded = load(load_dir, args, *more, **options)
         state, folder = loaded[:2]
-        if "args" not in state:
-            _check(maybe_msc.Path(folder), args)
+        saved = state.get("args")
+        if not hasattr(saved, "allowed_arguments"):
+            return loaded
+        file = maybe_msc.Path(folder) / "config.json"
+        if hasattr(args, "params_dtype"):  # The job's arguments are complete.
+            del state["args"]  # Megatron would look in them for what only a training run saves.
+            if file.exists():
+                _check(file, saved, args)
+        elif file.exists():
+            for name in saved.further_arguments:
+                setattr(args, name, getattr(saved, name))
         return loaded
 
     return load_checked
