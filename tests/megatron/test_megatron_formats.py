@@ -57,9 +57,8 @@ def save_by_rank(flags, folder):
     DotProductAttention.__init__ = lambda *words, k_channels=0, v_channels=0, **options: start(
         *words, **options
     )
-    saving = f" --ckpt-format torch --save {folder}/run --save-interval 1"
+    saving = f" --ckpt-format torch --save {folder}/run --save-interval 1 --no-save-optim"
     model, optimizer, scheduler = make_trainer(flags + saving)
-    optimizer.step()
     fill(model)
     checkpointing.save_checkpoint(7, model, optimizer, scheduler, 99)
     save_as_torch_dist(model, folder / "dist")
@@ -139,7 +138,7 @@ def save_with_fsdp(flags, folder):
 @pytest.fixture(scope="module")
 def by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("by-rank")
-    on_ranks(4, save_by_rank, DENSE + TP2 + PP2 + " --no-save-optim", folder)
+    on_ranks(4, save_by_rank, DENSE + TP2 + PP2, folder)
     return folder
 
 
