@@ -140,6 +140,19 @@ install_stores() {
   } 8>"$SHARDKEEP_CACHE/lock"
 }
 
+# Installs the release $1 of Megatron-Core into a folder of its own, for SHARDKEEP_TEST_MEGATRON.
+install_megatron() {
+  local folder=$SHARDKEEP_CACHE/megatron-$1
+  {
+    flock 8
+    [[ ! -f $folder/megatron/__init__.py ]] || return 0
+    echo "Installing Megatron-Core $1 into $folder"
+    rm -rf "$folder"
+    pip install -q --disable-pip-version-check --no-deps --target "$folder" "megatron-core==$1"
+    touch "$folder/megatron/__init__.py" # Or Python would add what it lacks from the newest.
+  } 8>"$SHARDKEEP_CACHE/lock"
+}
+
 llvm_tool() { type -P "$1-${2:-19}" || type -P "$1"; }
 
 # Configures and builds a preset of CMakePresets.json, into build/PRESET. Any other arguments are for

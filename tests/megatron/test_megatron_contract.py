@@ -4,8 +4,11 @@ import argparse
 import io
 import logging.handlers
 import os
+import pickle
 import shutil
 import signal
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -20,8 +23,10 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import (
 )
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
+from megatron_on_cpu import release
 from ranks import describe, on_ranks, refusal
 from tools import DATA, entries, read
+from torch.distributed.checkpoint import CheckpointException
 
 import shardkeep
 import shardkeep.megatron as ours
@@ -55,7 +60,8 @@ def test_every_kind_of_part_comes_back_in_its_place(path):
     )
     assert loaded["model"]["w"].data_ptr() == asked["model"]["w"].data.data_ptr()
     assert ours.load_content_metadata(path) == {"v": 2}
-    assert set(ours.load_sharded_metadata(path)) == {"weight", "a", "b", "rng/shard_0_1"}
+    common = {"common_state/shard_0_1"} if release() >= (0, 19) else set()
+    assert set(ours.load_sharded_metadata(path)) == {"weight", "a", "b", "rng/shard_0_1"} | common
     assert ours.load_tensors_metadata(path)["weight"].global_shape == (2, 3)
     assert ours.load_plain_tensors(path)["weight"].tolist() == [[1] * 3] * 2
     assert ours.check_is_distributed_checkpoint(path)
@@ -224,17 +230,22 @@ def test_one_format_never_hides_a_later_save_of_the_other(path):
 
 
 def test_install_reaches_names_that_were_imported_and_uninstall_undoes_it(monkeypatch, path):
-    from megatron.core.dist_checkpointing import layer_key_aliases, serialization
+    from megatron.core.dist_checkpointing import serialization
     from megatron.core.optimizer import DistributedOptimizer
 
-    owners = [stock, serialization, layer_key_aliases, DistributedOptimizer]
+    ours.install()  # What it imports stays.
+    ours.uninstall()
+    script = types.ModuleType("script")
+    script.load_tensors_metadata = serialization.load_tensors_metadata
+    monkeypatch.setitem(sys.modules, "script", script)
+    owners = [stock, serialization, script, DistributedOptimizer]
     before = [dict(vars(owner)) for owner in owners]
     monkeypatch.setattr("megatron.core.__version__", "0.99.0")
     with pytest.warns(UserWarning, match="this is 0.99.0"):
         ours.install()
     try:
         assert stock.save is ours.save
-        assert layer_key_aliases.load_tensors_metadata is ours.load_tensors_metadata
+        assert script.load_tensors_metadata is ours.load_tensors_metadata
         stock.save({"w": whole("w", torch.ones(2))}, path)
         assert "--exclude" in refusal("UNSUPPORTED", stock.remove_sharded_tensors, path, "w")
     finally:
@@ -320,3 +331,24 @@ def save_without_data(path):
 
 def test_an_error_of_one_rank_reaches_all_with_its_fields(path):
     assert on_ranks(2, save_without_data, path) == [(1, "w")] * 2
+
+
+def test_errors_have_the_classes_and_the_words_that_scripts_look_for(path):
+    state = {"w": whole("w", torch.ones(2))}
+    assert f"directory {path} does not exist" in refusal("NOT_FOUND", ours.load, state, path)
+    path.mkdir()
+    assert "is not a distributed checkpoint" in refusal("NOT_FOUND", ours.load, state, path)
+    ours.save({"v": whole("v", torch.ones(2))}, path)
+    with pytest.raises(CheckpointException, match="'w' is not stored") as raised:
+        ours.load(state, path)
+    assert (raised.value.key, len(raised.value.failures)) == ("w", 1)
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+    assert "Unexpected keys" in refusal("NOT_FOUND", ours.load, state, path, strict="raise_all")
+    assert "Missing keys" in refusal("MISMATCH", ours.load, {}, path, strict="raise_all")
+
+
+def test_all_that_is_listed_can_be_loaded(path):
+    ours.save({"w": whole("w", torch.ones(2)), "iteration": 3}, path)
+    loaded = ours.load(ours.load_sharded_metadata(path), path)
+    common = {"common_state/shard_0_1": {"iteration": 3}} if release() >= (0, 19) else {}
+    assert describe(loaded) == describe({"w": torch.ones(2), "iteration": 3} | common)

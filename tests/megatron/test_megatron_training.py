@@ -3,8 +3,17 @@
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
-from megatron_on_cpu import MODEL, check, fill, forbid_object_collectives, make_trainer
+from megatron_on_cpu import (
+    MODEL,
+    check,
+    fill,
+    forbid_object_collectives,
+    make_trainer,
+    resume,
+    set_checkpoint_flags,
+)
 from ranks import on_ranks, refusal
 from tools import convert, entries
 
@@ -51,11 +60,9 @@ def save(flags, run, hooked=True):
 
 
 def load(flags, run, hooked=True):
-    from megatron.training import checkpointing
-
-    model, optimizer, scheduler = start(flags, hooked)
-    options = {"load_dir": str(run), "restore_training_state": True}
-    assert checkpointing.load_checkpoint(model, optimizer, scheduler, **options) == (7, 99)
+    model, optimizer, scheduler = trainer = start(flags, hooked)
+    set_checkpoint_flags(load=str(run))
+    assert resume(trainer) == (7, 99)
     check(model, optimizer)
     assert scheduler.num_steps == 4
     for part in optimizer.chained_optimizers:
@@ -142,7 +149,6 @@ def test_a_run_in_a_bucket_loads_in_another_layout(folder, tmp_path, monkeypatch
 
 
 def start_with_tier(flags, base, nodes, changes=()):
-    from megatron.training.global_vars import get_run_config
     from nvidia_resiliency_ext.checkpointing.local.ckpt_managers import local_manager
 
     import shardkeep.megatron
@@ -151,8 +157,7 @@ def start_with_tier(flags, base, nodes, changes=()):
     local = base / f"node-{nodes[dist.get_rank()]}"
     flags += f" --save {base}/run --save-interval 100 --non-persistent-ckpt-type local"
     trainer = start(f"{flags} --non-persistent-local-ckpt-dir {local}", True)
-    for name, value in ({"load": str(base / "run")} | dict(changes)).items():
-        setattr(get_run_config().checkpoint, name, value)
+    set_checkpoint_flags(**{"load": str(base / "run")} | dict(changes))
     manager = local_manager.LocalCheckpointManager(
         str(local), repl_strategy=None
     )  # As pretrain does.
@@ -174,13 +179,9 @@ def save_locally(flags, base, nodes):
 
 
 def load_locally(flags, base, nodes, changes=()):
-    from megatron.training import checkpointing
-
-    (model, optimizer, scheduler), context = start_with_tier(flags, base, nodes, changes)
-    loaded = checkpointing.load_checkpoint(
-        model, optimizer, scheduler, restore_training_state=True, **context
-    )
-    check(model, optimizer)
+    trainer, context = start_with_tier(flags, base, nodes, changes)
+    loaded = resume(trainer, **context)
+    check(*trainer[:2])
     return loaded
 
 
@@ -191,7 +192,91 @@ def test_local_checkpoints_survive_a_node_and_load_in_another_layout(tmp_path):
     assert on_ranks(3, load_locally, DENSE, tmp_path, [3, 0, 2]) == [(7, 99)] * 3
     assert on_ranks(2, load_locally, DENSE + layout(tp=2), tmp_path, [0, 2]) == [(5, 99)] * 2
     assert on_ranks(2, load_locally, DENSE, tmp_path, [0, 1], {"ckpt_step": 6}) == [(6, 99)] * 2
+    assert (
+        "install(local=True)"
+        in on_ranks(1, refusal, "INVALID_ARGUMENT", load, DENSE, tmp_path / "run")[0]
+    )
     (tmp_path / "run/iter_0000005").rename(tmp_path / "iter_0000005")
     (tmp_path / f"run/{TRACKER}").rename(tmp_path / TRACKER)
     changes = {"save": str(tmp_path / "new"), "pretrained_checkpoint": str(tmp_path)}
     assert on_ranks(2, load_locally, DENSE, tmp_path, [0, 1], changes) == [(7, 99)] * 2
+
+
+def finetune(base):
+    """The weights that it asks for are in another run, and its own run has later steps."""
+    from megatron.training import checkpointing
+
+    changes = {"load": str(base / "base"), "finetune": True}
+    trainer, context = start_with_tier(DENSE, base, [0], changes)
+    assert resume(trainer, **context)[0] == 0
+    check(trainer[0])
+    checkpointing.save_checkpoint(1, *trainer, 5, non_persistent_ckpt=True, **context)
+    set_checkpoint_flags(load=str(base / "run"), finetune=False)
+    assert resume(trainer, **context) == (1, 5)
+
+
+def save_other_weights_locally(base):
+    from megatron.training import checkpointing
+
+    trainer, context = start_with_tier(DENSE, base, [0])
+    checkpointing.save_checkpoint(9, *trainer, 99, non_persistent_ckpt=True, **context)
+
+
+def test_finetuning_takes_the_run_that_it_names_and_not_a_local_step(dense, tmp_path):
+    (tmp_path / "base").symlink_to(dense)
+    on_ranks(1, save_other_weights_locally, tmp_path)
+    on_ranks(1, finetune, tmp_path)
+
+
+def with_parts_for_a_weight(are_views, work, *arguments):
+    """As fused layers do, each attention gives two parts in place of one weight."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+    from megatron.core.utils import make_tp_sharded_tensor_for_checkpoint
+
+    stock = ColumnParallelLinear.sharded_state_dict
+
+    def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
+        state = stock(self, prefix, sharded_offsets, metadata)
+        if prefix.endswith("linear_qkv."):
+            del state[f"{prefix}weight"]
+            for name, part in zip(
+                "ab", self.weight.tensor_split([len(self.weight) // 4]), strict=True
+            ):
+                if not are_views and dist.get_rank() == 0:
+                    part = part.view_as(part).as_subclass(OtherKind)
+                state[prefix + name] = make_tp_sharded_tensor_for_checkpoint(
+                    part, prefix + name, prepend_offsets=sharded_offsets
+                )
+        return state
+
+    def fuse(self, state, prefix, *more):
+        if f"{prefix}a" in state:
+            state[f"{prefix}weight"] = torch.cat([state.pop(prefix + name) for name in "ab"])
+        torch.nn.Module._load_from_state_dict(self, state, prefix, *more)
+
+    ColumnParallelLinear.sharded_state_dict = sharded_state_dict
+    ColumnParallelLinear._load_from_state_dict = fuse
+    work(*arguments)
+
+
+class OtherKind(torch.Tensor):
+    """Where its elements are is not for the hook to know."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def test_views_in_place_of_a_fused_weight_load_in_another_layout(path):
+    on_ranks(3, with_parts_for_a_weight, True, save, DENSE, path)
+    key = "optimizer.state.exp_avg.decoder.layers.self_attention.linear_qkv"
+    assert [entries(path / "iter_0000007")[f"{key}.{part}"]["shape"][1] for part in "ab"] == [
+        16,
+        48,
+    ]
+    on_ranks(2, with_parts_for_a_weight, True, load, DENSE + layout(tp=2), path)
+
+
+def test_a_weight_that_one_rank_cannot_place_keeps_megatrons_own_form_on_all(path):
+    on_ranks(2, with_parts_for_a_weight, False, save, DENSE + layout(pp=2), path)
+    names = entries(path / "iter_0000007")
+    assert not [name for name in names if name.startswith("optimizer.state.")]
+    on_ranks(2, with_parts_for_a_weight, False, load, DENSE + layout(pp=2), path)

@@ -43,7 +43,8 @@ def pretend_the_host_is_a_gpu():
     cuda.device_count = lambda: 1
     torch.compiler.set_stance("force_eager")
     cuda.current_stream = cuda.stream = cuda.Stream = cuda.Event = unittest.mock.MagicMock()
-    cuda.synchronize = cuda.set_device = cuda.manual_seed = lambda *_, **__: None
+    for name in ["synchronize", "set_device", "manual_seed"]:  # torch.compile tells them apart.
+        setattr(cuda, name, lambda *_, **__: None)
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
     cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
     cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
@@ -56,6 +57,17 @@ def pretend_the_host_is_a_gpu():
     cuda.is_current_stream_capturing = lambda: False
     rotary = importlib.import_module("megatron.core.models.common.embeddings.rotary_pos_embedding")
     rotary.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
+    if release() < (0, 17):
+        _hide_steps()
+
+
+def _hide_steps():
+    """Older releases count on a fused Adam, which has no "step" for each parameter."""
+    owner = importlib.import_module("megatron.core.optimizer").DistributedOptimizer
+    get = owner._get_main_param_and_optimizer_states
+    owner._get_main_param_and_optimizer_states = lambda *arguments: {
+        name: tensor for name, tensor in get(*arguments).items() if name != "step"
+    }
 
 
 def forbid_object_collectives():
@@ -68,17 +80,56 @@ def forbid_object_collectives():
             setattr(dist.distributed_c10d, name, refuse)
 
 
+def release():
+    import megatron.core
+
+    return tuple(map(int, megatron.core.__version__.split(".")[:2]))
+
+
+def make_gpt(config, words, positions=64, **options):
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(
+        config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"
+    )
+    return GPTModel(config, spec, words, positions, position_embedding_type="rope", **options)
+
+
+def _make_older_trainer():
+    """Before 0.20, a training script brings its own model."""
+    from megatron.core.enums import ModelType
+    from megatron.training import arguments, get_args, initialize, training
+
+    def provide(pre_process, post_process, **_):
+        config = arguments.core_transformer_config_from_args(get_args())
+        stage = {"pre_process": pre_process, "post_process": post_process}
+        return make_gpt(config, get_args().padded_vocab_size, **stage)
+
+    if release() >= (0, 18):
+        arguments.parse_and_validate_args()
+    initialize._compile_dependencies = lambda: None
+    initialize.initialize_megatron(allow_no_cuda=True)
+    return training.setup_model_and_optimizer(
+        model_provider_func=provide, model_type=ModelType.encoder_or_decoder
+    )
+
+
 def make_trainer(flags):
     """The model, optimizer and scheduler that `pretrain` would make."""
     pretend_the_host_is_a_gpu()
-    from megatron.core.enums import ModelType
-    from megatron.training import argument_utils, arguments, global_vars, initialize, training
-
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     sys.argv = ["pretrain", *_TRAINER.split(), *flags.split()]
+    if release() < (0, 16):
+        sys.argv.remove("--disable-jit-fuser")
+    if release() < (0, 20):
+        return _make_older_trainer()
+    from megatron.core.enums import ModelType
+    from megatron.training import argument_utils, arguments, global_vars, initialize, training
+
     args = arguments.parse_and_validate_args()
-    config = argument_utils.pretrain_cfg_container_from_args(args)
+    model = None if release() >= (0, 21) else argument_utils.gpt_config_from_args(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model)
     global_vars.set_run_config(config)
     groups = initialize.initialize_megatron(
         allow_no_cuda=True, training=True, skip_dependency_compilation=True
@@ -86,6 +137,23 @@ def make_trainer(flags):
     return training.setup_model_and_optimizer(
         ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups
     )
+
+
+def set_checkpoint_flags(**flags):
+    from megatron.training import global_vars
+
+    is_new = release() >= (0, 21)
+    vars(global_vars.get_run_config().checkpoint if is_new else global_vars.get_args()).update(
+        flags
+    )
+
+
+def resume(trainer, **options):
+    """As `pretrain` does, from --load."""
+    from megatron.training import checkpointing
+
+    options |= {"restore_training_state": True} if release() >= (0, 20) else {}
+    return checkpointing.load_checkpoint(*trainer, **options)
 
 
 def pattern_for(shard):
@@ -102,10 +170,18 @@ def pattern_for(shard):
     return whole[box].reshape(shard.local_shape).to(shard.dtype)
 
 
+def metadata(**more):
+    from megatron.core import parallel_state
+
+    return {
+        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)
+    } | more
+
+
 def tensors_of(model):
     from megatron.core.dist_checkpointing import ShardedTensor, dict_utils, mapping
 
-    state = [chunk.sharded_state_dict() for chunk in model]
+    state = [chunk.sharded_state_dict(metadata=metadata()) for chunk in model]
     mapping.apply_factories(state)
     return [item for item in dict_utils.nested_values(state) if isinstance(item, ShardedTensor)]
 

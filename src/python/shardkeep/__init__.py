@@ -28,13 +28,14 @@ from shardkeep._opaque import from_opaque, to_opaque
 from shardkeep._runtime._reports import LoadReport, Progress, Report, RestoreReport, SweepReport
 from shardkeep._runtime._saving import Saving
 from shardkeep._state._types import register_type
-from shardkeep._wrappers import FlatState, Opaque, PerRank, Shard, Shards
+from shardkeep._wrappers import Computed, FlatState, Opaque, PerRank, Shard, Shards
 
 __version__: str = _core.version
 
 __all__ = [
     "SINGLE_PROCESS",
     "Checkpointer",
+    "Computed",
     "Error",
     "ErrorCode",
     "FlatState",

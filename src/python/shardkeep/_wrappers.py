@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -23,7 +23,8 @@ class Shard:
     must not otherwise overlap. A load may ask for any boxes.
 
     Attributes:
-        tensor: The elements of the box: a tensor or a NumPy array, with any strides.
+        tensor: The elements of the box: a tensor or a NumPy array, with any strides. In a
+            save it may be `Computed`.
         global_shape: The shape of the whole tensor.
         offset: Where the box starts in the whole, on each axis.
         padded: Whether a load accepts a stored tensor with other lengths. What both cover is
@@ -58,6 +59,29 @@ class Shards:
     """
 
     parts: Sequence[Shard]
+
+
+@dataclass(eq=False)
+class Computed:
+    """The tensor of a `Shard`, which a save makes only while it copies it. A load refuses it.
+
+    So a model can be saved in another form than it has, with room for one such tensor at a time::
+
+        wide = shardkeep.Computed(weight.dequantize, weight.shape, torch.bfloat16, weight.device)
+        state = {"weight": shardkeep.Shard(wide, weight.shape, (0, 0))}
+
+    Attributes:
+        compute: Returns the PyTorch tensor. It is called on another thread, perhaps several times
+            or never, and not after the save's call has returned, even if that is lazy.
+        shape: That of the tensor.
+        dtype: Its `torch.dtype`.
+        device: Where it is computed. The save first waits for the work that is queued there.
+    """
+
+    compute: Callable[[], Any]
+    shape: Sequence[int]
+    dtype: Any
+    device: Any = "cpu"
 
 
 @dataclass(eq=False)

@@ -14,9 +14,10 @@ from shardkeep._errors import UnfitError, name_of
 from shardkeep._paths import Key
 from shardkeep._torch import _dtensor, _dtypes, _flat_range, _subclasses
 from shardkeep._torch._checks import check_array, check_dense
+from shardkeep._torch._computed import LatestComputed
 from shardkeep._torch._kinds import cached, is_dtensor, is_sharded_tensor, is_torch_tensor
 from shardkeep._torch._lazy import LateTensors
-from shardkeep._wrappers import FlatShard, LocalShard, Shard, Shards
+from shardkeep._wrappers import Computed, FlatShard, LocalShard, Shard, Shards
 
 
 @functools.cache
@@ -46,7 +47,7 @@ def _copy_rows(
     import torch
 
     staged = torch.frombuffer(host, dtype=torch.uint8).as_strided((rows, length), (host_step, 1))
-    own = memory.as_strided((rows, length), (step, 1), offset)
+    own = memory.as_strided((rows, length), (step, 1), memory.storage_offset() + offset)
     with torch.inference_mode():  # The caller's thread may have made `memory` in that mode.
         if to_host:
             staged.copy_(own)
@@ -109,6 +110,7 @@ class Views:
             late_tensors.state = self.state
         self._regions: dict[int, _core.Region] = {}
         self._waited_for: set[object] = set()
+        self._computed = LatestComputed()
         # These are slow to find out, and many tensors have the same.
         self._stream_of = functools.cache(stream_of)
         self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
@@ -191,6 +193,8 @@ class Views:
             self._add_array(key, item, placement)
         elif is_torch_tensor(item):
             self._add_tensor(key, item, placement)
+        elif isinstance(item, Computed):
+            self._add_computed(key, item, placement)
         else:
             raise UnfitError(f"a Shard holds a tensor or an array, not a {name_of(type(item))}")
 
@@ -228,15 +232,36 @@ class Views:
         capsule = torch.utils.dlpack.to_dlpack(tensor)
         self.state.add(key, capsule, self._stream_of(device), code, placement)
 
+    def _add_computed(self, key: Key, item: Computed, placement: _core.Placement) -> None:
+        import torch
+
+        if self._writable:
+            raise UnfitError("a Computed cannot be loaded", _core.ErrorCode.INVALID_ARGUMENT)
+        code, latest = _dtypes.code_of(item.dtype), self._computed
+        like = torch.empty(tuple(item.shape), dtype=item.dtype, device="meta")
+        self._wait_for(torch.device(item.device))
+
+        def copy(to_host: bool, host: memoryview, *rows: int) -> None:
+            _, offset, step, count, length = rows
+            is_last = offset + (count - 1) * step + length == like.nbytes
+            latest.use(key, item, lambda own: _copy_rows(own, to_host, host, *rows), is_last)
+
+        region = _core.Region(like.nbytes, copy)
+        self.state.add_lent(key, region, 0, like.shape, like.stride(), code, placement)
+
+    def _wait_for(self, device: Any) -> None:
+        """The engine's threads have other streams."""
+        import torch
+
+        if device not in self._waited_for:
+            self._waited_for.add(device)
+            backend = torch.get_device_module(device)
+            backend.synchronize(*([] if device.index is None or device.type == "mps" else [device]))
+
     def _region_of(self, tensor: Any) -> _core.Region:
         import torch
 
-        if tensor.device not in self._waited_for:  # The engine's threads have other streams.
-            self._waited_for.add(tensor.device)
-            backend = torch.get_device_module(tensor.device)
-            backend.synchronize(
-                *([] if tensor.device.index is None or tensor.is_mps else [tensor.device])
-            )
+        self._wait_for(tensor.device)
         storage = tensor.untyped_storage()
         if storage._cdata not in self._regions:
             memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)

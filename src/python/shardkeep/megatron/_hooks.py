@@ -9,27 +9,46 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import megatron.core
-import torch
-from megatron.core.msc_utils import MultiStorageClientFeature, maybe_msc
-
 from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
-from shardkeep.megatron import _local, _optimizer, _queries
+from shardkeep.megatron import _files, _forms, _local, _queries, _release
 from shardkeep.megatron._load import load
 from shardkeep.megatron._mapped import checking_arguments
 from shardkeep.megatron._queue import AsyncQueue
+from shardkeep.megatron._release import BACKGROUND, CALLS, CORE, SMALL_FILES
 from shardkeep.megatron._save import save
-from shardkeep.megatron._shared import MegatronError, Timeout, is_in_bucket, settings
-from shardkeep.megatron._stored import is_ours
+from shardkeep.megatron._shared import MegatronError, Timeout, settings
+from shardkeep.megatron._stored import SAFE_CLASSES, is_ours
 
-_TESTED = "0.21"
-_SERIALIZATION = "megatron.core.dist_checkpointing.serialization"
-_OPTIMIZERS = "megatron.core.optimizer"
-_TRAINING = "megatron.training"
+_SERIALIZATION = f"{CORE}.serialization"
+_OPTIMIZER = "megatron.core.optimizer:DistributedOptimizer"
 
-# Keys of the metadata that an optimizer's `sharded_state_dict` is given. The second is our own.
-_FORM = "distrib_optim_sharding_type"
-_MAIN_NAME = "shardkeep_main_name"
+# What a save or a load calls, with the parameters that it counts on.
+_CALLED = {
+    f"{CORE}.dict_utils:dict_list_map_outplace": ["f", "x"],
+    f"{CORE}.dict_utils:merge": ["x1", "x2"],
+    f"{CORE}.dict_utils:nested_values": ["x"],
+    f"{CORE}.core:maybe_load_config": ["checkpoint_dir"],
+    f"{CORE}.mapping:ShardedObject.empty_from_unique_key": ["unique_key"],
+    f"{CORE}.mapping:ShardedTensorFactory": ["key", "data", "build_fn", "merge_fn", "replica_id"],
+    f"{CORE}.mapping:is_main_replica": ["replica_id"],
+    f"{CORE}.state_dict_utils:load_preprocess": ["sharded_state_dict"],
+    f"{CORE}.state_dict_utils:save_preprocess": ["sharded_state_dict", "validate_access_integrity"],
+    f"{CORE}.strategies.fully_parallel:FullyParallelSaveStrategyWrapper": [],
+    f"{CORE}.strategies.torch:TorchDistLoadShardedStrategy": [],
+    f"{CORE}.utils:extract_sharded_base": ["sharded_state_dict"],
+    f"{CORE}.utils:extract_sharded_tensors_and_factories": ["sharded_state_dict"],
+    f"{CORE}.utils:force_all_tensors_to_non_fp8": ["sharded_state_dict"],
+    f"{CORE}.validation:adjust_non_strict_load": ["sharded_state_dict", "sharded_keys_to_remove"],
+    f"{CORE}.validation:parse_strict_flag": ["strict"],
+    "megatron.core.fp8_utils:dequantize_fp8_tensor": ["fp8_tensor"],
+    "megatron.core.fp8_utils:is_float8tensor": ["tensor"],
+    f"{_OPTIMIZER}._get_main_param_and_optimizer_states": ["self", "model_param"],
+    _files.FEATURE: [],
+    SAFE_CLASSES: [],
+}
+_TENSOR_FIELDS = ["key", "data", "dtype", "local_shape", "global_shape", "global_offset"]
+_TENSOR_FIELDS += ["axis_fragmentations", "replica_id", "prepend_axis_num", "allow_shape_mismatch"]
+_TENSOR_FIELDS += ["flattened_range"]
 
 
 class _Patch(NamedTuple):
@@ -42,29 +61,16 @@ class _Patch(NamedTuple):
 _installed: list[_Patch] = []
 
 
-def _patch(path: str, make: Callable[[Any], Any]) -> _Patch:
-    """`path` is "MODULE:NAME" or "MODULE:CLASS.NAME", and `make` is given what is there now."""
-    module, _, dotted = path.partition(":")
-    *classes, name = dotted.split(".")
-    try:
-        owner = importlib.import_module(module)
-        owner = getattr(owner, classes[0]) if classes else owner
-        original = getattr(owner, name)
-    except (ImportError, AttributeError) as cause:
-        raise Error(
-            ErrorCode.UNSUPPORTED,
-            f"Megatron-Core {megatron.core.__version__} has no {module}.{dotted} to hook into, so "
-            f"nothing was changed; Shardkeep is tested with {_TESTED}",
-        ) from cause
-    return _Patch(owner, name, original, make(original))
+def _around(path: str, wrap: Callable[[Any], Any], *first: str) -> _Patch:
+    """`wrap` is given what is there now, whose parameters must start with `first`."""
+    _release.require(path, first)
+    original = _release.find(path)
+    return _Patch(*_release.locate(path), original, wrap(original))
 
 
 def _instead(path: str, ours: Any) -> _Patch:
-    return _patch(path, lambda _: ours)
-
-
-def _find(path: str) -> Any:
-    return _patch(path, lambda original: original).original
+    _release.require_stand_in(path, ours)
+    return _around(path, lambda _: ours)
 
 
 def _refusing_ours(remove: Any) -> Any:
@@ -80,182 +86,127 @@ def _refusing_ours(remove: Any) -> Any:
     return remove_sharded_tensors
 
 
-def _in_model_space(
-    optimizer: Any, model_state: Any, is_loading: bool = False, metadata: Any = None
-) -> Any:
-    main_name = (metadata or {}).get(_MAIN_NAME, "fp32_param")
-    return _optimizer.sharded_state(optimizer, model_state, main_name)
+def _without_config(default_strategy: Any) -> Any:
+    """Older releases look for the back end in a file that our checkpoints do not have."""
 
+    def get_default_load_sharded_strategy(checkpoint_dir: Any = None) -> Any:
+        if checkpoint_dir is None or not is_ours(checkpoint_dir):
+            return default_strategy(checkpoint_dir)
+        return _release.find(f"{CORE}.strategies.torch:TorchDistLoadShardedStrategy")()
 
-def _without_gather(stock: Any) -> Any:
-    """Megatron's way to the reshardable form gathers, and then collects garbage for a long time."""
-
-    def sharded_state_dict(
-        self: Any,
-        model_sharded_state_dict: Any = None,
-        is_loading: bool = False,
-        sharding_type: str | None = None,
-        metadata: Any = None,
-    ) -> Any:
-        model_state = model_sharded_state_dict or {}
-        if (sharding_type or (metadata or {}).get(_FORM)) != "fully_reshardable":
-            return stock(self, model_state, is_loading, sharding_type, metadata)
-        metadata = (metadata or {}) | {_FORM: "fully_sharded_model_space", _MAIN_NAME: "param"}
-        state = stock(self, model_state, is_loading, None, metadata)
-        return state | {"param_state_sharding_type": "fully_reshardable"}
-
-    return sharded_state_dict
-
-
-def _regrouping(load_state_dict: Any) -> Any:
-    return lambda self, state_dict: load_state_dict(
-        self, _optimizer.regroup(state_dict, self.chained_optimizers)
-    )
+    return get_default_load_sharded_strategy
 
 
 def _core_patches() -> list[_Patch]:
+    for path, first in (_CALLED | {f"{CORE}.mapping:ShardedTensor": _TENSOR_FIELDS}).items():
+        _release.require(path, first)
     queries = ["load_common_state_dict", "load_plain_tensors"]
     queries += ["load_sharded_metadata", "load_tensors_metadata"]
-    optimizer = f"{_OPTIMIZERS}:DistributedOptimizer"
-    load_ranges = _find(f"{optimizer}.load_parameter_state_from_fs_model_space")
-    return [
+    load_ranges = _release.find(f"{_OPTIMIZER}.load_parameter_state_from_fs_model_space")
+    state_of = f"{_OPTIMIZER}.sharded_state_dict"
+    ours = _forms.without_gather(_release.find(state_of))
+    _release.require(state_of, _release.parameters_of(ours))
+    patches = [
         _instead(f"{_SERIALIZATION}:save", save),
         _instead(f"{_SERIALIZATION}:load", load),
         *(_instead(f"{_SERIALIZATION}:{name}", getattr(_queries, name)) for name in queries),
-        _patch(f"{_SERIALIZATION}:remove_sharded_tensors", _refusing_ours),
+        _around(f"{_SERIALIZATION}:remove_sharded_tensors", _refusing_ours, "checkpoint_dir"),
         _instead(
-            "megatron.core.dist_checkpointing.core:check_is_distributed_checkpoint",
-            _queries.check_is_distributed_checkpoint,
+            f"{CORE}.core:check_is_distributed_checkpoint", _queries.check_is_distributed_checkpoint
         ),
-        _patch(f"{optimizer}.sharded_state_dict", _without_gather),
-        _instead(f"{optimizer}.sharded_param_state_fs_model_space", _in_model_space),
-        _instead(f"{optimizer}.load_parameter_state_from_fully_reshardable", load_ranges),
-        _patch(f"{_OPTIMIZERS}:ChainedOptimizer.load_state_dict", _regrouping),
+        _instead(state_of, ours),
+        _instead(f"{_OPTIMIZER}.sharded_param_state_fs_model_space", _forms.in_model_space),
+        _instead(f"{_OPTIMIZER}.load_parameter_state_from_fully_reshardable", load_ranges),
+        _around(
+            "megatron.core.optimizer:ChainedOptimizer.load_state_dict",
+            _forms.regrouping,
+            "self",
+            "state_dict",
+        ),
+        _around(
+            f"{_OPTIMIZER}._set_main_param_and_optimizer_states",
+            _release.keeping_step,
+            "self",
+            "model_param",
+            "tensors",
+        ),
     ]
+    if _release.reads_back_end_from_checkpoint():
+        patches += [_around(f"{_SERIALIZATION}:get_default_load_sharded_strategy", _without_config)]
+    return patches
 
 
-def _may_reshard(config: Any, has_tier: bool) -> bool:
-    """Megatron's own local checkpoints refuse it, and these models hide their parameters."""
-    model = getattr(config.model, "transformer", None)
-    sizes = [getattr(model, f"{kind}gtp_weight_remat_size", 1) for kind in ("", "expert_")]
-    return not (
-        (config.checkpoint.non_persistent_ckpt_type == "local" and not has_tier)
-        or getattr(model, "moe_single_grouped_weight", False)
-        or any(size not in (None, 1) for size in sizes)
-    )
+def _use_our_queue(*_: Any, **__: Any) -> None:
+    module: Any = sys.modules[BACKGROUND]
+    if not isinstance(module._async_calls_queue, AsyncQueue):
+        _replace_queue(module, AsyncQueue())
 
 
-def _reshardable(build: Any, is_wanted: bool, has_tier: bool) -> Any:
-    def build_metadata(*arguments: Any, **options: Any) -> Any:
-        metadata = build(*arguments, **options)
-        config = sys.modules[f"{_TRAINING}.global_vars"].get_run_config()
-        if is_wanted and metadata.get(_FORM) == "dp_reshardable" and _may_reshard(config, has_tier):
-            metadata[_FORM] = "fully_reshardable"
-        # Here this is the same but for a name, and Megatron allows it in a local checkpoint.
-        if _local.is_local.get() and metadata.get(_FORM) == "fully_reshardable":
-            metadata[_FORM] = "fully_sharded_model_space"
-        return metadata
-
-    return build_metadata
+def _replace_queue(module: Any, queue: Any) -> None:
+    if module._async_calls_queue is not None:
+        module._async_calls_queue.close()
+    module._async_calls_queue = queue
 
 
-def _needing_msc(name_of: Any) -> Any:
-    """Without it, Megatron would keep the number of the last step in a local folder named "s3:"."""
+def _in_our_queue(schedule: Any) -> Any:
+    def schedule_async_save(*arguments: Any, **options: Any) -> Any:
+        _use_our_queue()
+        return schedule(*arguments, **options)
 
-    def checked(folder: Any, *more: Any, **options: Any) -> Any:
-        if is_in_bucket(folder) and not MultiStorageClientFeature.is_enabled():
-            raise MegatronError(
-                ErrorCode.UNSUPPORTED,
-                f"Megatron cannot keep its own small files in {folder!r}; install "
-                "multi-storage-client and boto3, and pass --enable-msc",
-            )
-        return name_of(folder, *more, **options)
-
-    return checked
+    return schedule_async_save
 
 
-def _deleting_in_buckets(stock: Any) -> Any:
-    """Megatron's own deletes only from a file system. The manifest goes first."""
-
-    def delete(save_path: str, iteration: int, log_progress: bool = False) -> None:
-        if not is_in_bucket(save_path):
-            stock(save_path, iteration, log_progress)
-            return
-        name_of = sys.modules[f"{_TRAINING}.checkpointing"].get_checkpoint_name
-        folder = name_of(save_path, iteration=iteration, return_base_dir=True)
-        if is_ours(folder):
-            maybe_msc.delete(f"{folder}/manifest")
-        maybe_msc.delete(f"{folder}/", recursive=True)
-
-    return delete
-
-
-# Megatron reads these two small files on rank 0, and broadcasts them as objects.
-def _read_train_state(train_state_filename: str) -> Any:
-    state = importlib.import_module(f"{_TRAINING}.state").TrainState()
-    with maybe_msc.open(train_state_filename, "rb") as file:
-        state.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
-    return state
-
-
-def _run_config_reader(prepare: Any) -> Any:
-    def read_run_config(run_config_filename: str) -> Any:
-        yaml = importlib.import_module("yaml")
-        with maybe_msc.open(run_config_filename, "rb") as file:
-            return prepare(yaml.load(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-
-    return read_run_config
+def _has_training() -> bool:
+    try:
+        importlib.import_module(CALLS)
+    except ImportError as cause:
+        if cause.name != "megatron.training":  # The wheels before 0.17 come without it.
+            message = f"only megatron.core is hooked, since megatron.training: {cause}"
+            warnings.warn(message, stacklevel=3)
+        return False
+    return True
 
 
 def _training_patches(reshardable_optimizer: bool, has_tier: bool) -> list[_Patch]:
-    try:
-        importlib.import_module(f"{_TRAINING}.checkpointing")
-    except ImportError as cause:
-        warnings.warn(f"only megatron.core is hooked, since {_TRAINING}: {cause}", stacklevel=3)
-        return []
-    files, background = f"{_TRAINING}.utils.checkpoint_utils", f"{_TRAINING}.async_utils"
-    prepare = _find(f"{files}:_prepare_run_config")
-
-    def get_queue() -> AsyncQueue:
-        module: Any = sys.modules[background]
-        if not isinstance(module._async_calls_queue, AsyncQueue):
-            _close_queue()
-            module._async_calls_queue = AsyncQueue()
-        return module._async_calls_queue
-
-    metadata = f"{_TRAINING}.checkpointing:_build_sharded_state_dict_metadata"
-    return [
-        _patch(metadata, lambda build: _reshardable(build, reshardable_optimizer, has_tier)),
-        _patch(f"{_TRAINING}.checkpointing:_load_global_dist_base_checkpoint", checking_arguments),
-        _patch(f"{_TRAINING}.checkpointing:get_checkpoint_name", _needing_msc),
-        _patch(f"{_TRAINING}.checkpointing:get_checkpoint_tracker_filename", _needing_msc),
-        _patch(f"{_TRAINING}.checkpointing:_async_delete_checkpoint_impl", _deleting_in_buckets),
-        _instead(f"{files}:read_train_state", _read_train_state),
-        _instead(f"{files}:read_run_config", _run_config_reader(prepare)),
-        _instead(f"{background}:_get_async_calls_queue", get_queue),
-        _instead(f"{background}:init_persistent_async_worker", lambda *_, **__: None),
+    choose = functools.partial(
+        _forms.reshardable, is_wanted=reshardable_optimizer, has_tier=has_tier
+    )
+    _release.require(f"{BACKGROUND}:_async_calls_queue")
+    _release.require(f"{CALLS}:generate_state_dict", named=["optim_sd_kwargs"])
+    patches = [
+        _around(f"{CALLS}:_build_sharded_state_dict_metadata", choose),
+        _around(f"{CALLS}:generate_state_dict", _forms.falling_back),
+        _around(f"{CALLS}:load_checkpoint", lambda call: _local.marking_loads(call, has_tier)),
+        _around(
+            f"{CALLS}:_load_global_dist_base_checkpoint", checking_arguments, "load_dir", "args"
+        ),
+        _around(f"{CALLS}:get_checkpoint_name", _files.needing_msc, "checkpoints_path"),
+        _around(f"{CALLS}:get_checkpoint_tracker_filename", _files.needing_msc, "checkpoints_path"),
+        _around(f"{BACKGROUND}:schedule_async_save", _in_our_queue),
+        _around(f"{BACKGROUND}:init_persistent_async_worker", lambda _: _use_our_queue),
     ]
+    _release.require_flags()
+    if _release.has(path := f"{CALLS}:_async_delete_checkpoint_impl"):
+        patches += [_around(path, _files.deleting_in_buckets, "save_path", "iteration_to_delete")]
+    if _release.has(path := f"{SMALL_FILES}:read_train_state"):
+        _release.require(f"{SMALL_FILES}:TrainState")
+        patches += [_instead(path, _files.read_train_state)]
+    if _release.has(path := f"{SMALL_FILES}:read_run_config"):
+        patches += [_instead(path, _files.run_config_reader(_release.run_config_steps()))]
+    return patches
 
 
 def _tier_patches(copies: int, upload_every: int) -> list[_Patch]:
     manager = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager"
-    state = "megatron.core.dist_checkpointing.tensor_aware_state_dict:MCoreTensorAwareStateDict"
+    state = f"{CORE}.tensor_aware_state_dict:MCoreTensorAwareStateDict"
     ours = functools.partial(_local.LocalCheckpoints, copies=copies, upload_every=upload_every)
-    calls = f"{_TRAINING}.checkpointing"
+    _release.require(f"{CALLS}:save_checkpoint", named=["non_persistent_ckpt"])
     return [
-        _instead(f"{manager}:LocalCheckpointManager", ours),
-        _instead(f"{state}.from_state_dict", _local.as_it_is),
-        _patch(f"{calls}:resolve_checkpoint_load_dir", _local.resuming_first),
-        _patch(f"{calls}:save_checkpoint", lambda call: _local.marking_local(call, False)),
-        _patch(f"{calls}:load_checkpoint", lambda call: _local.marking_local(call, True)),
+        _around(f"{manager}:LocalCheckpointManager", lambda _: ours),
+        _around(f"{state}.from_state_dict", lambda _: _local.as_it_is),
+        _around(f"{CALLS}:checkpoint_exists", _local.counting_local_steps, "checkpoints_path"),
+        _around(f"{CALLS}:save_checkpoint", _local.marking_saves),
     ]
-
-
-def _close_queue() -> None:
-    module: Any = sys.modules.get(f"{_TRAINING}.async_utils")
-    if module is not None and module._async_calls_queue is not None:
-        module._async_calls_queue.close()
-        module._async_calls_queue = None
 
 
 def _swap(patch: _Patch, old: Any, new: Any) -> None:
@@ -288,14 +239,14 @@ def install(
             and its root is the folder "tiered" in `--save`, which keeps two steps.
         copies: As for that Manager. It takes the place of `--replication`.
         upload_every: As for that Manager, in iterations.
+
+    Raises:
+        Error: If the hook does not fit this release of Megatron. Nothing is changed then.
     """
     if _installed:
         return
     Checkpointer(SINGLE_PROCESS, timeout=timeout)  # It refuses a bad timeout now, not at a save.
-    version = megatron.core.__version__
-    if version.split(".")[:2] != _TESTED.split("."):
-        message = f"Shardkeep is tested with Megatron-Core {_TESTED}, and this is {version}"
-        warnings.warn(message, stacklevel=2)
+    _release.check_version()
     if not isinstance(local, bool):
         reason = "local is True or False; give the folder with --non-persistent-local-ckpt-dir"
         raise Error(ErrorCode.INVALID_ARGUMENT, reason)
@@ -303,7 +254,8 @@ def install(
         raise Error(
             ErrorCode.INVALID_ARGUMENT, "copies and upload_every mean nothing without local"
         )
-    patches = [*_core_patches(), *_training_patches(reshardable_optimizer, local)]
+    patches = _core_patches()
+    patches += _training_patches(reshardable_optimizer, local) if _has_training() else []
     _installed.extend([*patches, *(_tier_patches(copies, upload_every) if local else [])])
     settings.timeout, settings.compress = timeout, compress
     for patch in _installed:
@@ -312,8 +264,9 @@ def install(
 
 def uninstall() -> None:
     """Undoes `install`, once the saves that `megatron.training` has under way are finalized."""
-    if _installed:
-        _close_queue()
+    module = sys.modules.get(BACKGROUND)
+    if isinstance(getattr(module, "_async_calls_queue", None), AsyncQueue):
+        _replace_queue(module, _release.idle_queue())
     settings.timeout, settings.compress = None, False
     while _installed:
         patch = _installed.pop()

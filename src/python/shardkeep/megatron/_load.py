@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 import functools
+import os
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from megatron.core.dist_checkpointing import (
 
 import shardkeep
 from shardkeep import Error, ErrorCode
+from shardkeep.megatron import _flattened, _quantized, _release, _scratch
 from shardkeep.megatron._shared import (
     COMMON_KEY,
     PathLike,
@@ -26,23 +27,27 @@ from shardkeep.megatron._shared import (
     check_path,
     describe,
     flat_state,
+    is_in_bucket,
     logger,
-    rank_in,
     reworded,
     settings,
+    with_data,
 )
 from shardkeep.megatron._stored import Rebuilder, Stored, base_key, is_ours, refuse_if_replaced
 
 _EXTRA_STATE = "_extra_state"
 
 
+def _memory_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def _are_all_of(whole: Any, parts: Any) -> bool:
     views = list(dict_utils.nested_values(parts)) if isinstance(parts, dict | list) else [parts]
     if not all(isinstance(tensor, torch.Tensor) for tensor in [whole, *views]):
         return False
-    storage = whole.untyped_storage()._cdata
     return sum(view.numel() for view in views) == whole.numel() and all(
-        view.untyped_storage()._cdata == storage for view in views
+        _memory_of(view) == _memory_of(whole) for view in views
     )
 
 
@@ -70,12 +75,19 @@ def _merge_factories(loaded: Any, factories: Any) -> Any:
 class _Plan:
     """One rank's load. `unexpected` is Megatron's word for what is asked for but not stored.
 
-    Without `stored`, it takes all that is asked for to be there.
+    Without `stored`, it takes all that is asked for to be there, as it is asked for. Quantized
+    weights come back on the host, unless it `streams`: then they are quantized in place.
     """
 
-    def __init__(self, state: Any, mode: str, stored: Stored | None) -> None:
-        utils.force_all_tensors_to_non_fp8(state)
-        state = dict_utils.dict_list_map_outplace(_merging_in_place, state)
+    def __init__(self, state: Any, mode: str, stored: Stored | None, streams: bool) -> None:
+        self._tensors = stored.tensors if stored else {}
+        self.waiting: collections.deque[_scratch.Scratch] = collections.deque()
+        # Both are by the memory that stands in for a weight.
+        self._scratches: dict[int, _scratch.Scratch] = {}
+        self._weights: dict[int, Any] = {}
+        state = dict_utils.dict_list_map_outplace(
+            _merging_in_place, self._off_device(state, streams)
+        )
         sharded, self._local, self._factories = state_dict_utils.load_preprocess(state)
         sharded = utils.extract_sharded_base(sharded)[0]
         self._is_imported = stored is not None and not any(
@@ -88,12 +100,13 @@ class _Plan:
             sharded = validation.adjust_non_strict_load(sharded, self.unexpected)
         if self.unexpected and mode.startswith("raise"):
             raise Error(
-                ErrorCode.NOT_FOUND, f"unexpected keys, not stored: {_listed(self.unexpected)}"
+                ErrorCode.NOT_FOUND, f"Unexpected keys, not stored: {_listed(self.unexpected)}"
             )
         self._old_common = stored.old_common if stored else None
         self._objects: dict[str, None] = {COMMON_KEY: None} if self._old_common is None else {}
         self.boxes: dict[str, list[shardkeep.Shard]] = collections.defaultdict(list)
         self._items = dict_utils.dict_list_map_outplace(self._ask, sharded)
+        self._put_off_scratches()
         self.state = flat_state(self.boxes, self._objects)
 
     def finish(self) -> Any:
@@ -110,7 +123,42 @@ class _Plan:
             return item.data.detach()
 
         dict_utils.merge(state, dict_utils.dict_list_map_outplace(loaded, self._items))
-        return _merge_factories(state, self._factories)
+        state = _merge_factories(state, self._factories)
+        return dict_utils.dict_list_map_outplace(self._in_place, state) if self._weights else state
+
+    def _off_device(self, state: Any, streams: bool) -> Any:
+        items = filter(_quantized.is_quantized, dict_utils.nested_values(state))
+        streamed = _quantized.fit_for_streaming(item.data for item in items if streams)
+
+        def replaced(item: Any) -> Any:
+            if not _quantized.is_quantized(item):
+                return item
+            weight, host = item.data, _scratch.on_host(item.data)
+            if id(weight) in streamed:
+                deliver = functools.partial(_quantized.assign, weight)
+                self._scratches[_memory_of(host)] = _scratch.Scratch(host, deliver)
+                self._weights[_memory_of(host)] = weight
+            return with_data(item, host)
+
+        return dict_utils.dict_list_map_outplace(replaced, state)
+
+    def _put_off_scratches(self) -> None:
+        """They are loaded in later rounds, so the first asks for one element of each tensor."""
+        for memory, scratch in self._scratches.items():
+            if scratch.is_covered():
+                self.waiting.append(scratch)
+                continue
+            del self._weights[memory]  # Its factory makes copies, which are merged on the host.
+            for key, boxes in scratch.boxes.items():
+                self.boxes[key] += boxes
+        for key, boxes in _scratch.boxes_of(self.waiting).items():
+            if not self.boxes[key] and (boxes := [box for box in boxes if box.tensor.numel()]):
+                self.boxes[key].append(_scratch.probe_of(min(boxes, key=lambda b: tuple(b.offset))))
+
+    def _in_place(self, item: Any) -> Any:
+        """Transformer Engine cannot copy a weight onto itself, so this gives a view of it."""
+        weight = self._weights.get(_memory_of(item)) if type(item) is torch.Tensor else None
+        return item if weight is None else weight.view(weight.shape)
 
     def _is_kept(self, item: Any) -> bool:
         """Weights that came from another framework have no extra state of any layer."""
@@ -124,12 +172,29 @@ class _Plan:
             self._objects[item.unique_key] = None
             return item
         if item.data is None:
-            item = copy.copy(item)
-            item.data = torch.empty(item.local_shape, dtype=item.dtype, device="cpu")
-        is_padded = bool(item.allow_shape_mismatch)
-        shard = shardkeep.Shard(item.data, item.global_shape, item.global_offset, padded=is_padded)
-        self.boxes[item.key].append(shard)
+            part = item.flattened_range
+            shape = item.local_shape if part is None else [part.stop - part.start]
+            item = with_data(item, torch.empty(shape, dtype=item.dtype, device="cpu"))
+        for box in _flattened.as_boxes(item):
+            self._ask_for_box(box)
         return item
+
+    def _ask_for_box(self, box: Any) -> None:
+        stored = self._tensors.get(box.key)
+        scratch = self._scratches.get(_memory_of(box.data)) if self._scratches else None
+        if stored and _scratch.needs_cast(box.key, stored.dtype, box.data.dtype):
+            deliver = functools.partial(_scratch.cast, box.key, destination=box.data)
+            scratch = _scratch.Scratch(_scratch.on_host(box.data, stored.dtype), deliver)
+            self.waiting.append(scratch)
+            box = with_data(box, scratch.tensor)
+        boxes = (scratch.boxes if scratch else self.boxes)[box.key]
+        if stored and (cell := _flattened.cell_of_grid(box, stored.shape)):
+            boxes += _flattened.in_grid(box, stored.shape, cell)
+            return
+        is_padded = bool(box.allow_shape_mismatch)
+        boxes.append(
+            shardkeep.Shard(box.data, box.global_shape, box.global_offset, padded=is_padded)
+        )
 
 
 class Load:
@@ -139,9 +204,12 @@ class Load:
     differ from what the ranks ask for.
     """
 
-    def __init__(self, folder: PathLike, checkpointer: shardkeep.Checkpointer) -> None:
+    def __init__(
+        self, folder: PathLike, checkpointer: shardkeep.Checkpointer, streams: bool = False
+    ) -> None:
         self._folder, self._action = folder, describe("load", folder)
-        self._checkpointer = checkpointer
+        self._checkpointer, self._streams = checkpointer, streams
+        self._committed: float | None = None
 
     @functools.cached_property
     def _stored(self) -> Stored:
@@ -154,10 +222,13 @@ class Load:
         try:
             attempt = self._attempt(state, mode, None)
         except Error as error:  # A key that is not stored fails a load before it changes anything.
+            if error.code is ErrorCode.NOT_FOUND:
+                raise _in_megatrons_words(error, self._folder) from None
             if error.code is not ErrorCode.MISMATCH:
                 raise
         plan, report = attempt or self._attempt(state, mode, self._stored)
         try:
+            self._fill_scratches(plan.waiting)
             loaded = self._checkpointer.agree(self._action, plan.finish)
         except Error as error:
             raise reworded(error, f"{error}; destinations were modified") from error.__cause__
@@ -173,11 +244,34 @@ class Load:
         self, state: Any, mode: str, stored: Stored | None
     ) -> tuple[_Plan, shardkeep.LoadReport]:
         def make_plan() -> _Plan:
-            refuse_if_replaced(self._folder)
-            return _Plan(state, mode, stored)
+            self._committed = shardkeep.commit_time(self._folder)
+            refuse_if_replaced(self._folder, self._committed)
+            return _Plan(state, mode, stored, self._streams)
 
         plan = self._checkpointer.agree(self._action, make_plan)
         return plan, self._checkpointer.load(plan.state, self._folder, per_rank="first")
+
+    def _fill_scratches(self, waiting: collections.deque[_scratch.Scratch]) -> None:
+        """In rounds, so that only a few take up memory at a time."""
+        while self._checkpointer.sum(len(waiting)):
+            scratches = _scratch.take_round(waiting)
+            self._checkpointer.load(flat_state(_scratch.boxes_of(scratches), {}), self._folder)
+            self._checkpointer.agree(self._action, functools.partial(self._deliver, scratches))
+
+    def _deliver(self, scratches: list[_scratch.Scratch]) -> None:
+        if shardkeep.commit_time(self._folder) != self._committed:
+            raise Error(ErrorCode.MISMATCH, "it was replaced during the load")
+        for scratch in scratches:
+            scratch.deliver()
+
+
+def _in_megatrons_words(error: Error, folder: PathLike) -> Error:
+    """Scripts tell by them that there is nothing to resume from."""
+    if is_in_bucket(folder) or is_ours(folder) or os.path.exists(os.path.join(folder, ".metadata")):
+        return error
+    if not os.path.exists(folder):
+        return reworded(error, f"cannot load: the checkpoint directory {folder} does not exist")
+    return reworded(error, f"{error}, so it is not a distributed checkpoint")
 
 
 def _warn_of_padding(plan: _Plan, keys: list[str], stored: Stored) -> None:
@@ -198,6 +292,7 @@ def _listed(keys: set[str]) -> str:
     )
 
 
+@_release.called_as_in_megatron
 def load(
     sharded_state_dict: Any,
     checkpoint_dir: PathLike,
@@ -209,25 +304,30 @@ def load(
 ) -> Any:
     """Loads a Shardkeep or torch_dist checkpoint in place, and returns the state.
 
-    Every rank of `process_group` calls it. The strategy is not used, and checksums are always
-    checked. With a `strict` of "return_unexpected" or "return_all", it returns the state, the keys
-    that no rank asked for, and those that this rank asked for in vain.
+    Every rank of `process_group` calls it. Checksums are always checked. Quantized weights are
+    returned in their nominal dtype on the host, for `load_state_dict`, unless the strategy has
+    `stream_ckpt_dequant`: then they are quantized in place, one at a time. Nothing else of the
+    strategy counts.
+
+    With a `strict` of "return_unexpected" or "return_all", it returns the state, the keys that no
+    rank asked for, and those that this rank asked for in vain.
     """
     mode = validation.parse_strict_flag(strict).value
     if verify_integrity and not is_ours(checkpoint_dir):
-        validation.verify_integrity_manifest(checkpoint_dir)
+        _release.find(f"{_release.CORE}.validation:verify_integrity_manifest")(checkpoint_dir)
     with as_megatron_errors():
         check_path(checkpoint_dir)
         checkpointer = shardkeep.default_checkpointer(process_group, timeout=settings.timeout)
-        state, missing, unexpected = Load(checkpoint_dir, checkpointer).run(
+        streams = bool(getattr(sharded_strategy, "stream_ckpt_dequant", False))
+        state, missing, unexpected = Load(checkpoint_dir, checkpointer, streams).run(
             sharded_state_dict, mode
         )
         if missing and mode == "raise_all":
             raise Error(
-                ErrorCode.MISMATCH, f"missing keys, that no rank loaded: {_listed(missing)}"
+                ErrorCode.MISMATCH, f"Missing keys, that no rank loaded: {_listed(missing)}"
             )
-    if missing and mode == "log_all" and rank_in(process_group) == 0:
-        logger.warning("missing keys, that no rank loaded: %s", _listed(missing))
+    if missing and mode == "log_all":
+        logger.warning("Missing keys, that no rank loaded: %s", _listed(missing))
     if unexpected and mode.startswith("log"):
-        logger.warning("unexpected keys, not stored: %s", _listed(unexpected))
+        logger.warning("Unexpected keys, not stored: %s", _listed(unexpected))
     return (state, missing, unexpected) if mode.startswith("return") else state

@@ -9,9 +9,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.msc_utils import maybe_msc
-
 from shardkeep import ErrorCode
+from shardkeep.megatron import _files
 from shardkeep.megatron._shared import MegatronError
 
 
@@ -64,7 +63,7 @@ def checking_arguments(load: Callable[..., Any]) -> Callable[..., Any]:
         loaded = load(load_dir, args, *more, **options)
         state, folder = loaded[:2]
         if "args" not in state:
-            _check(maybe_msc.Path(folder), args)
+            _check(_files.path_of(folder), args)
         return loaded
 
     return load_checked

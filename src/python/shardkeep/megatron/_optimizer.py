@@ -6,82 +6,95 @@ whole buffers. Here each rank saves and loads just the state that it has.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import dict_utils, mapping, utils
 
 from shardkeep import ErrorCode
-from shardkeep.megatron._shared import MegatronError
+from shardkeep.megatron import _flattened
+from shardkeep.megatron._shared import MegatronError, parts_of
 
-_WAY_OUT = "use the sharding type dp_reshardable, with install(reshardable_optimizer=False)"
-
-_Box = tuple[tuple[int, ...], tuple[int, ...]]  # The offset and the extent.
-
-
-def _boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[_Box]:
-    """The elements `start` to `stop` of `shape`, in row-major order."""
-    if start >= stop:
-        return
-    if not shape:
-        yield (), ()
-        return
-    row = math.prod(shape[1:])
-    while start < stop:
-        index, inner = divmod(start, row)
-        if inner == 0 and (rows := (stop - start) // row) > 0:
-            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
-            start += rows * row
-            continue
-        end = min(row, stop - index * row)
-        for offset, extent in _boxes_of(shape[1:], inner, end):
-            yield (index, *offset), (1, *extent)
-        start = index * row + end
+_Runs = list[tuple[int, Any]]  # Each has where it starts among the elements of a parameter.
 
 
-def _runs_of(sharded: Any) -> list[tuple[int, Any]]:
-    """The ShardedTensors of one parameter, each with where it starts among the elements."""
+class UnplacedError(Exception):
+    """It is not known where a parameter's elements are in the model's sharded state."""
+
+    def for_user(self) -> MegatronError:
+        return MegatronError(
+            ErrorCode.UNSUPPORTED,
+            f"{self}, so its optimizer state cannot be placed; use the sharding type "
+            "dp_reshardable",
+        )
+
+
+def _address_of(tensor: Any) -> tuple[str, int] | None:
+    """None unless its memory is simply its elements, in order."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_contiguous()
+    return (str(tensor.device), tensor.data_ptr()) if is_plain and tensor.numel() else None
+
+
+class _ModelState:
+    """Finds the ShardedTensors and factories that stand for a parameter."""
+
+    def __init__(self, state: Any) -> None:
+        identify = getattr(mapping, "get_checkpoint_parameter_id", id)
+        tensors = utils.extract_sharded_tensors_and_factories(state)[0]
+        items = list(dict_utils.nested_values(tensors))
+        self._by_parameter = {identify(item.data): item for item in items}
+        self._by_address = {at: item for item in items if (at := _address_of(item.data))}
+
+    def items_of(self, parameter: Any) -> _Runs:
+        """A fused parameter is not there itself, but as views that lie end to end."""
+        if (item := self._by_parameter.get(id(parameter))) is not None:
+            return [(0, item)]
+        views: _Runs = []
+        start, address = 0, _address_of(parameter)
+        while address and start < parameter.numel():
+            view = self._by_address.get((address[0], address[1] + start * parameter.itemsize))
+            if view is None or view.data.dtype != parameter.dtype:
+                break
+            views.append((start, view))
+            start += view.data.numel()
+        if not views or start != parameter.numel():
+            raise UnplacedError(
+                f"a parameter of shape {list(parameter.shape)} is not in the model's sharded state"
+            )
+        return views
+
+
+def _runs_of(sharded: Any) -> _Runs:
+    """Its ShardedTensors."""
     if isinstance(sharded, mapping.ShardedTensor):
         return [(0, sharded)]
     probe = torch.empty(sharded.data.shape, dtype=sharded.data.dtype, device="meta")
-    parts = list(dict_utils.nested_values([dataclasses.replace(sharded, data=probe).build()]))
-    for view in (part.data for part in parts):
-        if not (view is probe or view._base is probe) or not view.is_contiguous():
-            raise MegatronError(
-                ErrorCode.UNSUPPORTED,
-                f"the factory of {sharded.key!r} does not cut it into runs of its elements, so its "
-                f"optimizer state cannot be placed; {_WAY_OUT}",
-            )
+    parts = parts_of(sharded, probe)
+    views: list[Any] = [getattr(part, "data", None) for part in parts]
+    runs = [
+        v for v in views if (v is probe or getattr(v, "_base", None) is probe) and v.is_contiguous()
+    ]
+    if len(runs) < len(parts) or sum(run.numel() for run in runs) != probe.numel():
+        raise UnplacedError(
+            f"the factory of {sharded.key!r} does not cut it into runs of its elements"
+        )
     return [(part.data.storage_offset(), part) for part in parts]
 
 
 def _cut(
-    runs: list[tuple[int, Any]], first: int, name: str, key: str, flat: Any, replica: Any, _: Any
+    runs: _Runs, first: int, name: str, key: str, flat: Any, replica: Any, _: Any
 ) -> list[Any]:
     """A factory's `build_fn`. `flat` starts at the element `first` of the parameter `name`."""
-    shards = []
-    for begin, part in runs:
-        start = max(first - begin, 0)
-        stop = min(first + len(flat) - begin, math.prod(part.local_shape))
-        for offset, extent in _boxes_of(part.local_shape, start, stop):
-            corner = [0] * part.prepend_axis_num + list(offset)
-            shard = dataclasses.replace(
-                part,
-                key=key.removesuffix(name) + part.key,
-                data=flat.narrow(0, begin + start - first, math.prod(extent)).view(extent),
-                dtype=flat.dtype,
-                local_shape=extent,
-                global_offset=tuple(a + b for a, b in zip(part.global_offset, corner, strict=True)),
-                axis_fragmentations=None,
-                replica_id=replica,
-            )
-            shards.append(shard)
-            start += math.prod(extent)
-    return shards
+    prefix = key.removesuffix(name)
+    return [
+        box
+        for begin, part in runs
+        for box in _flattened.cut(
+            part, flat, first - begin, key=prefix + part.key, replica_id=replica
+        )
+    ]
 
 
 def _join(parts: list[Any]) -> Any:
@@ -99,18 +112,12 @@ def _local_ranges(optimizer: Any) -> Iterator[tuple[Any, int]]:
 
 def sharded_state(optimizer: Any, model_state: Any, main_name: str) -> dict[int, Any]:
     """`main_name` is what the keys call the full-precision copy of a parameter."""
-    identify = getattr(mapping, "get_checkpoint_parameter_id", id)
-    tensors = utils.extract_sharded_tensors_and_factories(model_state)[0]
-    by_parameter = {identify(item.data): item for item in dict_utils.nested_values(tensors)}
-    states = {}
+    model, states = _ModelState(model_state), {}
     for position, (parameter, first) in enumerate(_local_ranges(optimizer)):
-        if (sharded := by_parameter.get(id(parameter))) is None:
-            raise MegatronError(
-                ErrorCode.INVALID_ARGUMENT,
-                f"a parameter of shape {list(parameter.shape)} is not in the model's sharded "
-                f"state; {_WAY_OUT}",
-            )
-        build = functools.partial(_cut, _runs_of(sharded), first, sharded.key)
+        items = model.items_of(parameter)
+        runs = [(start + at, part) for start, item in items for at, part in _runs_of(item)]
+        sharded = items[0][1]
+        build = functools.partial(_cut, runs, first, sharded.key)
         replica = (*sharded.replica_id[:2], optimizer.distributed_optimizer_instance_id)
         states[position] = {
             field: mapping.ShardedTensorFactory(

@@ -6,15 +6,22 @@ from typing import Any
 
 from megatron.core.dist_checkpointing import core, mapping
 
-from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode
+from shardkeep import SINGLE_PROCESS, Checkpointer, Error, ErrorCode, commit_time
+from shardkeep.megatron import _release
 from shardkeep.megatron._load import Load, load
-from shardkeep.megatron._shared import CONTENT_KEY, PathLike, as_megatron_errors, check_path
+from shardkeep.megatron._shared import (
+    COMMON_KEY,
+    CONTENT_KEY,
+    PathLike,
+    as_megatron_errors,
+    check_path,
+)
 from shardkeep.megatron._stored import Stored, is_ours, refuse_if_replaced
 
 
 def _list(folder: PathLike) -> Stored:
     check_path(folder)
-    refuse_if_replaced(folder)
+    refuse_if_replaced(folder, commit_time(folder))
     return Stored(folder, Checkpointer(SINGLE_PROCESS).inspect(folder))
 
 
@@ -55,11 +62,14 @@ def load_content_metadata(
     return load_common_state_dict(checkpoint_dir).get(CONTENT_KEY)
 
 
+@_release.called_as_in_megatron
 def load_sharded_metadata(checkpoint_dir: PathLike, sharded_strategy: Any = None) -> dict[str, Any]:
     """By key, each whole tensor and each shard of an object, with no data."""
     with as_megatron_errors():
         stored = _list(checkpoint_dir)
         names = [name for name in stored.names if name in stored.tensors or "/shard_" in name]
+        if stored.has_common and _release.lists_common_state():
+            names.append(COMMON_KEY)
         return {name: _without_data(name, stored) for name in names}
 
 

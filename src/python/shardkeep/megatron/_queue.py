@@ -6,14 +6,8 @@ import collections
 from typing import Any
 
 from shardkeep import Saving
+from shardkeep.megatron import _release
 from shardkeep.megatron._shared import as_megatron_errors
-
-
-def request_class() -> Any:
-    """Megatron itself needs this package for any asynchronous save."""
-    from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncRequest
-
-    return AsyncRequest
 
 
 def _wait(saving: Saving) -> None:
@@ -23,7 +17,7 @@ def _wait(saving: Saving) -> None:
 
 def request_for(saving: Saving) -> Any:
     """It has no work for another process, and is right in any queue, though others block on it."""
-    return request_class()(None, (saving,), [lambda: _wait(saving)])
+    return _release.request_class()(None, (saving,), [lambda: _wait(saving)])
 
 
 def _saving_of(request: Any) -> Saving | None:

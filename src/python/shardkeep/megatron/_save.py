@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing.strategies import fully_parallel
 
 import shardkeep
 from shardkeep import Error, ErrorCode
-from shardkeep.megatron import _queue
+from shardkeep.megatron import _flattened, _quantized, _queue, _release
 from shardkeep.megatron._shared import (
     COMMON_KEY,
     CONTENT_KEY,
@@ -23,7 +23,7 @@ from shardkeep.megatron._shared import (
     describe,
     flat_state,
     logger,
-    rank_in,
+    own_rank,
     settings,
 )
 
@@ -56,7 +56,7 @@ def _warn_if_not_common(checkpointer: shardkeep.Checkpointer, common: dict[str, 
     if names := checkpointer.compare(common):
         logger.warning(
             "rank %d's common state differs from rank 0's, which is the one that is stored, in %s",
-            rank_in(),
+            own_rank(),
             ", ".join(map(repr, names)),
         )
 
@@ -65,12 +65,14 @@ class _Contents:
     """What one rank has to save."""
 
     def __init__(self, state: Any, content_metadata: Any, has_common: bool) -> None:
-        state = dict_utils.dict_list_map_outplace(lambda item: item, state)
-        utils.force_all_tensors_to_non_fp8(state)
+        state = dict_utils.dict_list_map_outplace(_quantized.for_save, state)
+        utils.force_all_tensors_to_non_fp8(state)  # Those that are in objects.
         sharded, common = state_dict_utils.save_preprocess(state, validate_access_integrity=False)
         self.common = dict(common)
         if content_metadata is not None:
-            common[CONTENT_KEY] = utils._clean_metadata_for_serialization(content_metadata)
+            common[CONTENT_KEY] = {
+                name: item for name, item in content_metadata.items() if name != "dp_cp_group"
+            }
         self.objects = {COMMON_KEY: common} if has_common else {}
         self.main: list[Any] = []
         self.copies: list[Any] = []
@@ -80,7 +82,7 @@ class _Contents:
                 if is_main:
                     self.objects[item.unique_key] = item.data
             elif is_main or _is_data_parallel_copy(item):
-                (self.main if is_main else self.copies).append(item)
+                (self.main if is_main else self.copies).extend(_flattened.as_boxes(item))
 
     def as_state(self, with_copies: bool) -> shardkeep.FlatState:
         boxes = collections.defaultdict(list)
@@ -96,6 +98,7 @@ class _Contents:
         )
 
 
+@_release.called_as_in_megatron
 def save(
     sharded_state_dict: Any,
     checkpoint_dir: PathLike,
@@ -147,8 +150,8 @@ def save_with(
     def collect() -> _Contents:
         check_path(folder)
         if is_async:
-            _queue.request_class()
-        return _Contents(sharded_state_dict, content_metadata, rank_in() == 0)
+            _release.request_class()
+        return _Contents(sharded_state_dict, content_metadata, own_rank() == 0)
 
     def common_values() -> dict[str, Any]:
         common = (compared or dict)(contents.common)

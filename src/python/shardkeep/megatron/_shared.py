@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import datetime
 import logging
 import os
 from collections.abc import Iterator
+from traceback import StackSummary
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core.dist_checkpointing import dict_utils
 from megatron.core.dist_checkpointing.core import CheckpointingException
+from torch.distributed.checkpoint import CheckpointException
 
 import shardkeep
 from shardkeep import Error, ErrorCode
@@ -39,8 +43,19 @@ class MegatronError(Error, CheckpointingException):  # type: ignore[misc]
     """Whoever catches either of the two catches it."""
 
 
+class MismatchError(MegatronError, CheckpointException):  # type: ignore[misc]
+    """In Megatron it is PyTorch that finds a key that is not stored, and raises its own."""
+
+    def __init__(self, code: ErrorCode, message: str, *place: Any) -> None:
+        plain = Error(code, message, *place)
+        CheckpointException.__init__(self, message, {plain.rank or 0: (plain, StackSummary())})
+        self.args = plain.args
+        vars(self).update(vars(plain))
+
+
 def reworded(error: Error, message: str) -> MegatronError:
-    return MegatronError(error.code, message, error.rank, error.key, error.file)
+    kind = MismatchError if error.code is ErrorCode.MISMATCH else MegatronError
+    return kind(error.code, message, error.rank, error.key, error.file)
 
 
 @contextlib.contextmanager
@@ -51,9 +66,8 @@ def as_megatron_errors() -> Iterator[None]:
         raise reworded(error, str(error)).with_traceback(error.__traceback__) from None
 
 
-def rank_in(group: Any = None) -> int:
-    is_alone = group is shardkeep.SINGLE_PROCESS or not dist.is_initialized()
-    return 0 if is_alone else dist.get_rank(group)
+def own_rank() -> int:
+    return int(dist.get_rank()) if dist.is_initialized() else 0
 
 
 def is_in_bucket(path: PathLike) -> bool:
@@ -70,6 +84,18 @@ def check_path(path: PathLike) -> None:
     if os.fspath(path).startswith("~"):
         reason = f"Megatron would take {path!r} for a folder named '~'; give the full path"
         raise Error(ErrorCode.INVALID_ARGUMENT, reason)
+
+
+def with_data(item: Any, data: Any) -> Any:
+    """A copy of a ShardedTensor or a factory."""
+    item = copy.copy(item)
+    item.data = data
+    return item
+
+
+def parts_of(factory: Any, data: Any) -> list[Any]:
+    """What the factory would make of `data`."""
+    return list(dict_utils.nested_values([with_data(factory, data).build()]))
 
 
 def flat_state(

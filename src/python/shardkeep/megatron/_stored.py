@@ -7,12 +7,13 @@ import os
 from typing import Any
 
 import torch
-from megatron.core import safe_globals
-from megatron.core.msc_utils import maybe_msc
 
 import shardkeep
 from shardkeep import Error, ErrorCode
+from shardkeep.megatron import _files, _release
 from shardkeep.megatron._shared import COMMON_KEY, PathLike, check_path, logger
+
+SAFE_CLASSES = "megatron.core.safe_globals:SAFE_GLOBALS"
 
 _THEIR_MARK = "metadata.json"
 _OLD_COMMON_FILE = "common.pt"  # Older versions of Megatron keep the common state there.
@@ -27,9 +28,9 @@ def is_ours(folder: PathLike) -> bool:
     return shardkeep.commit_time(folder) is not None
 
 
-def refuse_if_replaced(folder: PathLike) -> None:
-    """Megatron's own save leaves our files where they are."""
-    committed, files = shardkeep.commit_time(folder), maybe_msc.Path(folder)
+def refuse_if_replaced(folder: PathLike, committed: float | None) -> None:
+    """Megatron's own save leaves our files where they are. `committed` is our `commit_time`."""
+    files = _files.path_of(folder)
     with contextlib.suppress(FileNotFoundError):
         is_newer = committed is not None and (files / _THEIR_MARK).stat().st_mtime > committed
         if is_newer and (files / ".metadata").exists():
@@ -50,7 +51,7 @@ class Rebuilder:
     Opaque, with one warning for each class."""
 
     def __init__(self) -> None:
-        self._allowed = [*safe_globals.SAFE_GLOBALS, *torch.serialization.get_safe_globals()]
+        self._allowed = [*_release.find(SAFE_CLASSES), *torch.serialization.get_safe_globals()]
         self._refused: set[str] = set()
 
     def __call__(self, item: Any) -> Any:
@@ -75,9 +76,10 @@ class Stored:
 
     def __init__(self, folder: PathLike, listing: shardkeep.Listing) -> None:
         self.tensors = listing.tensors
+        self.has_common = COMMON_KEY in listing.keys
         self.old_common = None
         try:
-            if COMMON_KEY not in listing.keys:
+            if not self.has_common:
                 self.old_common = shardkeep.read(os.path.join(folder, _OLD_COMMON_FILE))
         except Error as error:
             if error.code is not ErrorCode.NOT_FOUND:
