@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.msc_utils import maybe_msc
-
 from shardkeep import ErrorCode
+from shardkeep.megatron import _files
 from shardkeep.megatron._shared import MegatronError
 
 
@@ -39,7 +38,7 @@ def checking_arguments(load: Callable[..., Any]) -> Callable[..., Any]:
         saved = state.get("args")
         if not hasattr(saved, "allowed_arguments"):
             return loaded
-        file = maybe_msc.Path(folder) / "config.json"
+        file = _files.path_of(folder) / "config.json"
         if hasattr(args, "params_dtype"):  # The job's arguments are complete.
             del state["args"]  # Megatron would look in them for what only a training run saves.
             if file.exists():
