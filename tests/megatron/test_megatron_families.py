@@ -114,11 +114,15 @@ def test_megatron_computes_the_same_by_the_saved_arguments_and_they_lead_back(tm
 
 def run_with_custom_layers(family, folder):
     from megatron.core.utils import unwrap_model
+    from megatron.training import checkpointing
 
-    [model] = unwrap_model(make_trainer(FLAGS[family])[0])
+    shardkeep.megatron.install()
+    chunks = make_trainer(f"{FLAGS[family]} --save {folder}-trained --save-interval 1")[0]
+    [model] = unwrap_model(chunks)
     customize(model, family)
     state = shardkeep.megatron.load(model.sharded_state_dict(), folder, strict="raise_all")
     model.load_state_dict(state, strict=False)
+    checkpointing.save_checkpoint(1, chunks, None, None, 0)
     return logits_of_megatron([model])
 
 
@@ -130,6 +134,8 @@ def test_a_model_that_needs_custom_layers_computes_the_same_with_them(tmp_path, 
     [found] = on_ranks(1, run_with_custom_layers, family, run)
     np.testing.assert_allclose(found[..., :120], logits_of_transformers(hub), atol=2e-4)
     assert_comes_back(hub, run, tmp_path)
+    convert(f"{run}-trained", tmp_path / "trained", *TO_HUB, "--config", hub / "config.json")
+    assert inspect("diff", hub, tmp_path / "trained").stdout == "identical\n"
 
 
 def refusal_of_stock_layers(flags):
@@ -249,19 +255,29 @@ def test_mxfp4_is_dequantized_on_request_as_transformers_does_it(tmp_path):
     assert_comes_back(tmp_path / "hub", tmp_path / "run", tmp_path)
 
 
-def start_with_the_hook(run):
+def start_with_the_hook(run, flags=""):
+    from megatron.training import checkpointing
+
     shardkeep.megatron.install()
     allow_latent_attention()
-    return logits_of_megatron(
-        make_trainer(f"--vocab-size 120 --use-checkpoint-args --load {run}")[0]
-    )
+    flags += f" --vocab-size 120 --load {run} --save {run} --save-interval 1"
+    model = make_trainer(f"{flags} --no-load-optim --no-save-optim")[0]
+    checkpointing.save_checkpoint(1, model, None, None, 0)
+    return logits_of_megatron(model)
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gpt_oss"])
-def test_with_the_hook_a_job_needs_no_further_flags(tmp_path, family):
+def test_with_the_hook_a_job_needs_no_further_flags_nor_does_its_restart(tmp_path, family):
     make_hub_model(tmp_path / "hub", family, **MODELS[family])
     to_megatron(tmp_path / "hub", tmp_path / "run")
-    [found] = on_ranks(1, start_with_the_hook, tmp_path / "run")
-    np.testing.assert_allclose(
-        found[..., :120], logits_of_transformers(tmp_path / "hub"), atol=2e-4
-    )
+    expected = logits_of_transformers(tmp_path / "hub")
+    for _ in ["from the map", "from its own step"]:
+        [found] = on_ranks(1, start_with_the_hook, tmp_path / "run", "--use-checkpoint-args")
+        np.testing.assert_allclose(found[..., :120], expected, atol=2e-4)
+
+
+def test_stacked_layers_allow_no_list_for_their_experts(tmp_path):
+    make_hub_model(tmp_path / "hub", "mixtral", **MODELS["mixtral"])
+    convert(tmp_path / "hub", tmp_path / "run", *TO_MEGATRON)
+    [common] = shardkeep.read(tmp_path / "run")["common_state/shard_0_1"]
+    assert common["args"].state["allowed_arguments"]["moe_layer_freq"] == [1, None]

@@ -239,7 +239,9 @@ Value Arguments::common_state(bool had_prefix) const {
   Value::Map allowed;
   for (const auto& [name, value] : binding_.items()) {
     Value::List values = {to_value(name, shortest(name, value, layers_))};
-    if (is_pattern(name)) values.push_back(to_value(name, value));
+    // With any list for its experts, Megatron looks for layers that are not stacked.
+    if (is_pattern(name) && !(name == "moe_layer_freq" && stacks_layers()))
+      values.push_back(to_value(name, value));
     // A job with no --group-query-attention leaves the number of groups as it is.
     const bool is_ignored =
         name == "num_query_groups" && value == stated_.value("num_attention_heads", Json());

@@ -157,6 +157,8 @@ void Facts::check_arguments() const {
   std::vector<std::string> faults;
   for (const auto& [name, trained, needed] : arguments().differences(*training_)) {
     if (!has_whole_config_ && name != "num_attention_heads" && name != "num_query_groups") continue;
+    // A job that brings its own layers may have turned Megatron's on or off.
+    if (!family_->custom.empty() && needed.is_boolean()) continue;
     faults.push_back(fmt::format("{} {}, but the model was trained with {}", name, shown(needed),
                                  shown(trained)));
   }

@@ -58,6 +58,7 @@ class Splitter {
       const std::size_t end = rest.find('"', 1);
       if (end == rest.npos) refuse(line_, "a quote is never closed");
       const std::string_view text = rest.substr(1, end - 1);
+      if (text.size() > 1024) refuse(line_, "text in quotes may have at most 1024 bytes");
       if (printable(text) != text) refuse(line_, "text in quotes must be printable UTF-8");
       tokens_.push_back({Kind::kText, std::string(text)});
       return end + 1;

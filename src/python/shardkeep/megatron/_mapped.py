@@ -12,14 +12,25 @@ from typing import Any
 
 from shardkeep import ErrorCode
 from shardkeep.megatron import _files
-from shardkeep.megatron._shared import MegatronError
+from shardkeep.megatron._shared import MegatronError, logger
+
+# Megatron 0.15 has these arguments under their older names.
+_OLDER_NAMES = {
+    "layernorm_epsilon": "norm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+}
+
+
+def _name_in(args: Any, name: str) -> str:
+    older = _OLDER_NAMES.get(name, name)
+    return older if hasattr(args, older) else name
 
 
 def _check(file: Any, saved: Any, args: Any) -> None:
     faults = [
-        f"{name} is {getattr(args, name, None)!r} and not {allowed[0]!r}"
+        f"{name} is {value!r} and not {allowed[0]!r}"
         for name, allowed in saved.allowed_arguments.items()
-        if getattr(args, name, None) not in allowed
+        if (value := getattr(args, _name_in(args, name), None)) not in allowed
     ]
     if faults:
         raise MegatronError(
@@ -35,17 +46,22 @@ def checking_arguments(load: Callable[..., Any]) -> Callable[..., Any]:
     def load_checked(load_dir: Any, args: Any, *more: Any, **options: Any) -> Any:
         loaded = load(load_dir, args, *more, **options)
         state, folder = loaded[:2]
-        saved = state.get("args")
-        if not hasattr(saved, "allowed_arguments"):
+        saved, file = state.get("args"), _files.path_of(folder) / "config.json"
+        if saved is None and file.exists():
+            logger.warning("'%s' has no arguments to check this job's by; map it again", folder)
+        if not hasattr(saved, "further_arguments"):
             return loaded
-        file = _files.path_of(folder) / "config.json"
-        if hasattr(args, "params_dtype"):  # The job's arguments are complete.
+        # The job's own steps then have it too, so that a restart restores the same.
+        args.further_arguments = saved.further_arguments
+        is_trained = not hasattr(saved, "allowed_arguments")
+        if not hasattr(args, "params_dtype"):  # --use-checkpoint-args is completing them.
+            for name in saved.further_arguments if is_trained or file.exists() else ():
+                if hasattr(saved, _name_in(saved, name)):
+                    setattr(args, _name_in(args, name), getattr(saved, _name_in(saved, name)))
+        elif not is_trained:
             del state["args"]  # Megatron would look in them for what only a training run saves.
             if file.exists():
                 _check(file, saved, args)
-        elif file.exists():
-            for name in saved.further_arguments:
-                setattr(args, name, getattr(saved, name))
         return loaded
 
     return load_checked
