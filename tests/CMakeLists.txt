@@ -28,7 +28,8 @@ endfunction()
 
 add_test_program(unit_tests
   tensor/box_test.cc tensor/cast_test.cc tensor/copy_test.cc tensor/merge_test.cc
-  tensor/sample_test.cc codec/chunk_codec_test.cc codec/value_test.cc plan/megatron_test.cc plan/plan_test.cc
+  tensor/sample_test.cc codec/cascade_test.cc codec/chunk_codec_test.cc codec/value_test.cc
+  plan/megatron_test.cc plan/plan_test.cc
   plan/run_test.cc formats/limits_test.cc engine/compression_test.cc
   formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
   engine/observer_test.cc engine/opening_test.cc engine/pipeline_test.cc

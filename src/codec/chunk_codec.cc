@@ -11,6 +11,8 @@
 #include <optional>
 
 #include "base/errors.h"
+#include "codec/cascade.h"
+#include "codec/cascade_plan.h"
 #include "codec/planes.h"
 
 namespace shardkeep {
@@ -22,10 +24,26 @@ using PlaneLength = std::uint32_t;
 /// Below this, a frame and its code table cost more than they save.
 constexpr std::size_t kLeastChunkBytes = 256;
 
+/// Where one value has this share of a plane, a search for repeats beats any code for single bytes.
+constexpr double kRepetitiveShare = 0.75;
+
 Codec codec_for(DType dtype) {
   if (dtype == DType::kBF16 || dtype == DType::kF16) return Codec::kFloat16;
   if (dtype == DType::kF32 || dtype == DType::kC64) return Codec::kFloat32;
   return dtype == DType::kF64 ? Codec::kFloat64 : Codec::kZstd;
+}
+
+/// The bytes in a word, for a codec of planes.
+int word_width(Codec codec) {
+  if (codec == Codec::kFloat16 || codec == Codec::kCascade16) return 2;
+  return codec == Codec::kFloat32 || codec == Codec::kCascade32 ? 4 : 8;
+}
+
+bool is_cascade(Codec codec) { return codec == Codec::kCascade16 || codec == Codec::kCascade32; }
+
+/// Whether plane 0 is the exponents and nothing else. A cascade has too few codes for more.
+bool has_byte_exponent(DType dtype) {
+  return dtype == DType::kBF16 || dtype == DType::kF32 || dtype == DType::kC64;
 }
 
 class Compressor {
@@ -100,30 +118,47 @@ double commonest_share(ByteSpan bytes) {
 // A mantissa is noise, unless its tensor is largely zero or was widened from a shorter float.
 std::optional<std::size_t> compress_plane(ByteSpan plane, bool has_exponent, Space to) {
   const double share = commonest_share(plane);
-  if (share >= 0.75) return compress_by<Compressor::Method::kRepeats>(plane, to);
+  if (share >= kRepetitiveShare) return compress_by<Compressor::Method::kRepeats>(plane, to);
   if (!has_exponent && share < 0.125) return std::nullopt;
   return compress_by<Compressor::Method::kEntropy>(plane, to);
 }
 
-/// Returns the length, or nothing if they do not fit.
-std::optional<std::size_t> compress_planes(int width, ByteSpan planes, Space to) {
+/// The length of the cascade, or nothing if zstd should have the plane.
+std::optional<std::size_t> try_cascade(ByteSpan exponents, Space to) {
+  if (commonest_share(exponents) >= kRepetitiveShare) return std::nullopt;
+  const std::optional<CascadePlan> plan = plan_cascade(exponents);
+  if (!plan) return std::nullopt;
+  return encode_cascade(plan->levels, exponents, to.first(std::min(to.size(), plan->max_length)));
+}
+
+/// Returns nothing if they do not fit.
+std::optional<Encoding> compress_planes(DType dtype, ByteSpan planes, Space to) {
+  Codec codec = codec_for(dtype);
+  const int width = word_width(codec);
   const std::size_t count = planes.size() / width;
   std::size_t used = width * sizeof(PlaneLength);
   for (int number = 0; number < width; ++number) {
     const ByteSpan plane = planes.subspan(number * count, count);
     const Space room = to.subspan(used);
-    const auto frame =
-        compress_plane(plane, number == 0, room.first(std::min(room.size(), count - 1)));
-    const auto length = static_cast<PlaneLength>(frame.value_or(count));
+    const Space shorter = room.first(std::min(room.size(), count - 1));
+    std::optional<std::size_t> compressed;
+    if (number == 0 && has_byte_exponent(dtype)) compressed = try_cascade(plane, shorter);
+    if (compressed) {
+      codec = width == 2 ? Codec::kCascade16 : Codec::kCascade32;
+    } else {
+      compressed = compress_plane(plane, number == 0, shorter);
+    }
+    const auto length = static_cast<PlaneLength>(compressed.value_or(count));
     if (length > room.size()) return std::nullopt;
-    if (!frame) std::memcpy(room.data(), plane.data(), count);
+    if (!compressed) std::memcpy(room.data(), plane.data(), count);
     std::memcpy(&to[number * sizeof length], &length, sizeof length);
     used += length;
   }
-  return used;
+  return Encoding{codec, static_cast<std::int32_t>(used)};
 }
 
-void expand_planes(int width, ByteSpan stored, Space planes) {
+void expand_planes(Codec codec, ByteSpan stored, Space planes) {
+  const int width = word_width(codec);
   const auto require = [](bool holds) {
     if (!holds) fail(ErrorCode::kCorrupt, "the lengths of its planes do not add up");
   };
@@ -135,7 +170,9 @@ void expand_planes(int width, ByteSpan stored, Space planes) {
     std::memcpy(&length, &stored[number * sizeof length], sizeof length);
     require(length <= rest.size());
     const Space plane = planes.subspan(number * count, count);
-    if (length == count) {
+    if (number == 0 && is_cascade(codec)) {
+      decode_cascade(rest.first(length), plane);
+    } else if (length == count) {
       std::memcpy(plane.data(), rest.data(), count);
     } else {
       expand_frame(rest.first(length), plane);
@@ -151,18 +188,18 @@ Encoding compress_chunk(DType dtype, Space chunk, std::byte* to, Space scratch) 
   const Encoding raw = {Codec::kRaw, static_cast<std::int32_t>(chunk.size())};
   if (chunk.size() < kLeastChunkBytes) return raw;
   const Codec codec = codec_for(dtype);
-  std::optional<std::size_t> length;
   if (codec == Codec::kZstd) {
-    length = compress_by<Compressor::Method::kRepeats>(chunk, scratch.first(chunk.size() - 1));
-    if (length) std::memcpy(to, scratch.data(), *length);
-  } else {
-    const int width = static_cast<int>(codec);
-    const Space planes = scratch.first(chunk.size());
-    split_planes(width, chunk, planes.data());
-    length = compress_planes(width, planes, {to, chunk.size() - 1});
-    if (!length) join_planes(width, planes, chunk.data());
+    const auto length =
+        compress_by<Compressor::Method::kRepeats>(chunk, scratch.first(chunk.size() - 1));
+    if (!length) return raw;
+    std::memcpy(to, scratch.data(), *length);
+    return {codec, static_cast<std::int32_t>(*length)};
   }
-  return length ? Encoding{codec, static_cast<std::int32_t>(*length)} : raw;
+  const Space planes = scratch.first(chunk.size());
+  split_planes(word_width(codec), chunk, planes.data());
+  const std::optional<Encoding> encoding = compress_planes(dtype, planes, {to, chunk.size() - 1});
+  if (!encoding) join_planes(word_width(codec), planes, chunk.data());
+  return encoding.value_or(raw);
 }
 
 void expand_chunk(Codec codec, ByteSpan stored, Space chunk, Space scratch) {
@@ -176,8 +213,8 @@ void expand_chunk(Codec codec, ByteSpan stored, Space chunk, Space scratch) {
     expand_frame(stored, expanded);
     std::memcpy(chunk.data(), expanded.data(), chunk.size());
   } else {
-    expand_planes(static_cast<int>(codec), stored, expanded);
-    join_planes(static_cast<int>(codec), expanded, chunk.data());
+    expand_planes(codec, stored, expanded);
+    join_planes(word_width(codec), expanded, chunk.data());
   }
 }
 

@@ -11,8 +11,16 @@
 
 namespace shardkeep {
 
-/// The numbers are part of the file format. That of a codec for floats is their width in bytes.
-enum class Codec : std::uint8_t { kRaw = 0, kZstd = 1, kFloat16 = 2, kFloat32 = 4, kFloat64 = 8 };
+/// The numbers are part of the file format.
+enum class Codec : std::uint8_t {
+  kRaw = 0,
+  kZstd = 1,
+  kFloat16 = 2,
+  kFloat32 = 4,
+  kFloat64 = 8,
+  kCascade16 = 18,
+  kCascade32 = 20,
+};
 
 /// How a chunk is stored.
 struct Encoding {

@@ -1,5 +1,6 @@
 #include "codec/chunk_codec.h"
 
+#include <bit>
 #include <cstring>
 #include <random>
 
@@ -52,6 +53,21 @@ double round_trip(DType dtype, const Bytes& chunk, std::size_t lead = 0) {
   return encoding.length / static_cast<double>(chunk.size());
 }
 
+Codec chosen_codec(DType dtype, Bytes chunk) {
+  Bytes scratch(chunk.size());
+  return compress_chunk(dtype, chunk, chunk.data(), scratch).codec;
+}
+
+/// BF16 numbers whose signs and mantissas are noise.
+template <typename Exponent>
+Bytes with_exponents(std::size_t count, const Exponent& exponent_at) {
+  Bytes planes = noise(2 * count);
+  for (std::size_t i = 0; i < count; ++i) planes[i] = static_cast<std::byte>(exponent_at(i));
+  Bytes floats(planes.size());
+  join_planes(2, planes, floats.data());
+  return floats;
+}
+
 TEST(Planes, EachHasOneByteOfEveryRotatedFloatWithAnyInstructionSet) {
   for_each_instruction_set([] {
     for (const int width : {2, 4, 8}) {
@@ -89,6 +105,35 @@ TEST(ChunkCodec, WeightsShrinkByTheirExponents) {
   EXPECT_LT(round_trip(DType::kF16, weights(DType::kF16, DType::kF32)), 0.86);
 }
 
+TEST(ChunkCodec, WeightsWithAByteOfExponentGetACascade) {
+  EXPECT_EQ(chosen_codec(DType::kBF16, weights(DType::kBF16, DType::kF32)), Codec::kCascade16);
+  EXPECT_EQ(chosen_codec(DType::kF32, weights(DType::kF32, DType::kF32)), Codec::kCascade32);
+  EXPECT_EQ(chosen_codec(DType::kF16, weights(DType::kF16, DType::kF32)), Codec::kFloat16);
+}
+
+TEST(ChunkCodec, ExponentsThatZstdMakesClearlyShorterGetNoCascade) {
+  constexpr std::size_t kCount = 1 << 18;
+  std::mt19937 random(1);
+  const auto codec = [](const auto& exponent_at) {
+    const Bytes chunk = with_exponents(kCount, exponent_at);
+    EXPECT_LT(round_trip(DType::kBF16, chunk), 1);
+    return chosen_codec(DType::kBF16, chunk);
+  };
+  const auto narrow = [&](std::size_t) { return 120 - std::countr_zero(random() | 256); };
+  const auto sparse = [&](std::size_t i) { return random() % 16 == 0 ? narrow(i) : 0; };
+  const auto wide = [&](std::size_t) { return 100 + random() % 64; };
+  const auto two_scales = [&](std::size_t i) { return narrow(i) + (i < kCount / 2 ? 0 : 10); };
+  // Only what the plan samples is narrow.
+  const auto misleading = [&](std::size_t i) {
+    return i % (kCount / 2) % 513 < 8 ? narrow(i) : wide(i);
+  };
+  EXPECT_EQ(codec(narrow), Codec::kCascade16);
+  EXPECT_EQ(codec(sparse), Codec::kFloat16);
+  EXPECT_EQ(codec(wide), Codec::kFloat16);
+  EXPECT_EQ(codec(two_scales), Codec::kFloat16);
+  EXPECT_EQ(codec(misleading), Codec::kFloat16);
+}
+
 TEST(ChunkCodec, MantissasShrinkTooWhereTheyAreZero) {
   // Half of what BF16 takes, and a 32nd for the sign, which has a plane to itself.
   EXPECT_LT(round_trip(DType::kF32, weights(DType::kF32, DType::kBF16)), 0.665 / 2 + 1.0 / 32);
@@ -104,7 +149,7 @@ TEST(ChunkCodec, NoiseStaysRaw) {
 }
 
 TEST(ChunkCodec, AStoredFormOfAnotherLengthIsRefused) {
-  for (const DType dtype : {DType::kU8, DType::kBF16, DType::kF64}) {
+  for (const DType dtype : {DType::kU8, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
     Bytes stored = noise(4096, 0x83);
     Bytes scratch(8192);
     const Encoding encoding = compress_chunk(dtype, stored, stored.data(), scratch);

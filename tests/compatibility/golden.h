@@ -43,6 +43,11 @@ inline std::vector<Tensor> compressed_tensors() {
           {"zeros", DType::kF32, {512, 1024}, 6, 0}};
 }
 
+inline std::vector<Tensor> cascade_tensors() {
+  return {{"half", DType::kBF16, {165, 101}, 1, 0x83ff},
+          {"single", DType::kF32, {1001}, 2, 0x81ff'ff00}};
+}
+
 /// The first was saved element by element.
 inline std::vector<Tensor> large_index_tensors() {
   std::vector<Tensor> tensors = {{"zoned", DType::kU8, {50, 50}, 1}};

@@ -37,6 +37,7 @@ bool loads_exactly(const Path& path, const std::vector<Tensor>& tensors) {
 TEST(Golden, TensorsOfEveryKindLoadExactly) {
   EXPECT_TRUE(loads_exactly(kFolder / "run/step-7", plain_tensors()));
   EXPECT_TRUE(loads_exactly(kFolder / "compressed", compressed_tensors()));
+  EXPECT_TRUE(loads_exactly(kFolder / "cascade", cascade_tensors()));
   EXPECT_TRUE(loads_exactly(kFolder / "large-index", large_index_tensors()));
 }
 
@@ -69,7 +70,7 @@ TEST(Golden, TheyHaveTheFeaturesThatTheyAreKeptFor) {
   std::set<Codec> codecs;
   std::size_t most_pages = 0;
   bool has_zones = false;
-  for (const Path& path : {kFolder / "compressed", kFolder / "large-index"}) {
+  for (const Path& path : {kFolder / "compressed", kFolder / "cascade", kFolder / "large-index"}) {
     const native::Manifest manifest = native::read_manifest(*storage, path);
     const native::Index index = native::read_bucket(*storage, path, manifest, Owners(1, 0), 0);
     has_zones = has_zones || std::ranges::any_of(index.records, &Record::is_divided);
@@ -85,7 +86,7 @@ TEST(Golden, TheyHaveTheFeaturesThatTheyAreKeptFor) {
       }
     }
   }
-  EXPECT_EQ(codecs.size(), 5);
+  EXPECT_EQ(codecs.size(), 7);
   EXPECT_GT(most_pages, 1);
   EXPECT_TRUE(has_zones);
   EXPECT_GT(files_in(kFolder / "large-index", "index").size(), 1);

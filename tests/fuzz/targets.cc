@@ -1,5 +1,7 @@
 #include "fuzz/targets.h"
 
+#include <stdexcept>
+
 #include "codec/value_codec.h"
 #include "convert/convert.h"
 #include "formats/native/catalog.h"
@@ -154,13 +156,19 @@ FuzzTarget compressed_chunk() {
   const Sample sample(*disk);
   FuzzTarget target = {
       "chunk", {}, [=](const std::string& input) { return sample.with_chunk(input); }};
-  for (const DType dtype : {DType::kU8, DType::kBF16, DType::kF32, DType::kF64}) {
-    Bytes chunk = bytes(sample.data().substr(0, 2048));
+  const auto add_seed = [&](Codec codec, DType dtype, std::size_t zeros = 0) {
+    Bytes chunk = bytes(sample.data().substr(0, 2048 - zeros) + std::string(zeros, '\0'));
     Bytes scratch(chunk.size());
     const Encoding encoding = compress_chunk(dtype, chunk, chunk.data(), scratch);
-    target.seeds.push_back(static_cast<char>(encoding.codec) +
-                           text(chunk).substr(0, encoding.length));
-  }
+    if (encoding.codec != codec) throw std::logic_error("a seed has lost its codec");
+    target.seeds.push_back(static_cast<char>(codec) + text(chunk).substr(0, encoding.length));
+  };
+  add_seed(Codec::kZstd, DType::kU8);
+  add_seed(Codec::kFloat16, DType::kF16);
+  add_seed(Codec::kFloat32, DType::kF32, 1800);
+  add_seed(Codec::kFloat64, DType::kF64);
+  add_seed(Codec::kCascade16, DType::kBF16);
+  add_seed(Codec::kCascade32, DType::kF32);
   return target;
 }
 
