@@ -101,9 +101,10 @@ template <int kWidth, int kBit = 0, int kLow = 0>
 HWY_INLINE Vector look_up(const std::array<Word, kWidth>& group, std::size_t lane,
                           const Values& values, Vector escaped) {
   if constexpr (kBit < kWidth) {
-    return hn::IfThenElse(mask_of(group[kBit] >> lane), look_up < kWidth, kBit + 1,
-                          kLow | 1 << kBit > (group, lane, values, escaped),
-                          look_up<kWidth, kBit + 1, kLow>(group, lane, values, escaped));
+    constexpr int kWithOne = kLow + (1 << kBit);
+    const Vector if_one = look_up<kWidth, kBit + 1, kWithOne>(group, lane, values, escaped);
+    const Vector if_zero = look_up<kWidth, kBit + 1, kLow>(group, lane, values, escaped);
+    return hn::IfThenElse(mask_of(group[kBit] >> lane), if_one, if_zero);
   } else if constexpr (kLow == (1 << kWidth) - 1) {
     return escaped;
   } else {
