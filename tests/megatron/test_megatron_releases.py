@@ -4,7 +4,9 @@ import functools
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -79,7 +81,8 @@ def start(tp, make):
 
 
 def state_of(model, adam, form, is_loading):
-    options = {"metadata": metadata(**{FORM: form, "chained_optim_avoid_prefix": True})}
+    facts = {FORM: form, "chained_optim_avoid_prefix": True, "checkpoint_version": 3.0}
+    options = {"metadata": metadata(**facts)}
     weights = model[0].module.sharded_state_dict(**options)
     moments = adam.sharded_state_dict(weights, is_loading=is_loading, **options)
     return {"model": weights, "optimizer": moments}
@@ -88,6 +91,10 @@ def state_of(model, adam, form, is_loading):
 def save(path, tp, forms, hooked=True, is_async=False, make=gated_gpt):
     if hooked:
         ours.install()
+    else:  # Or each rank would start a server for it, which outlives a rank that fails.
+        import_module(
+            f"{stock.__name__}.strategies.filesystem_async"
+        )._results_queue = SimpleQueue()
     model, adam = start(tp, make)
     fill(model, adam)
     for form in forms:
@@ -111,7 +118,7 @@ def load(paths, tp, make=gated_gpt):
         for moments in adam.chained_optimizers[0].optimizer.state.values():
             moments["exp_avg"].fill_(1)
         loaded = stock.load(state, path, serialization.get_default_load_sharded_strategy(path))
-        model[0].load_state_dict(loaded["model"])
+        model[0].load_state_dict(loaded["model"], strict=False)  # Fused layers add extra state.
         adam.load_state_dict(loaded["optimizer"])
         assert loaded["iteration"] == 7
         check(model, adam)

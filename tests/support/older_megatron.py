@@ -9,10 +9,12 @@ def _no_compiler(*_, **__):
 
 
 if folder := os.environ.get("SHARDKEEP_TEST_MEGATRON"):
+    import numpy
     import torch
     import torch.utils.cpp_extension
 
     sys.path.insert(0, folder)
     torch.utils.cpp_extension.load_inline = _no_compiler  # 0.15 builds a CUDA allocator on import.
-    if not hasattr(torch.jit, "script"):  # Older releases use a name that PyTorch has withdrawn.
-        torch.jit.script = torch.jit._script.script
+    # Older releases use names that these have withdrawn.
+    torch.jit.script = torch.jit._script.script
+    vars(numpy)["product"] = numpy.prod

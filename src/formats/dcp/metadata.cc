@@ -251,7 +251,9 @@ bool is_rank_metadata_name(std::string_view name) {
 }
 
 void decode_metadata(const Object& root, Metadata& metadata) {
-  if (!root.name().ends_with(".Metadata")) fail(ErrorCode::kCorrupt, "it holds no DCP Metadata");
+  // Up to 0.15, Megatron-Core writes a subclass of its own.
+  if (!root.name().ends_with(".Metadata") && !root.name().ends_with(".MCoreMetadata"))
+    fail(ErrorCode::kCorrupt, "it holds no DCP Metadata");
   const Decoder decoder(root);
   std::set<std::string_view> seen;
   for_each_pair(&root.at("state_dict_metadata"), [&](const Object& key, const Object& stored) {

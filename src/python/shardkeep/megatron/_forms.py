@@ -12,7 +12,8 @@ from shardkeep.megatron._shared import as_megatron_errors, logger, own_rank, set
 # Keys of the metadata that an optimizer's `sharded_state_dict` is given. All but one are our own.
 _FORM = "distrib_optim_sharding_type"
 _MAIN_NAME = "shardkeep_main_name"
-_UNPLACED = "shardkeep_unplaced"  # A list to note them in, if Megatron's own form would do too.
+_IS_OUR_CHOICE = "shardkeep_chose_form"  # And not the user's, so Megatron's own form would do too.
+_UNPLACED = "shardkeep_unplaced"  # The list of parameters that `falling_back` is collecting.
 
 
 def in_model_space(
@@ -75,7 +76,7 @@ def reshardable(build: Any, is_wanted: bool, has_tier: bool) -> Any:
         if is_default and _may_reshard(
             *_release.flags_of_metadata(*arguments, **options), has_tier
         ):
-            metadata |= {_FORM: "fully_reshardable", _UNPLACED: []}
+            metadata |= {_FORM: "fully_reshardable", _IS_OUR_CHOICE: True}
         # Here this is the same but for a name, and Megatron allows it in a local checkpoint.
         if _local.is_local.get() and metadata.get(_FORM) == "fully_reshardable":
             metadata[_FORM] = "fully_sharded_model_space"
@@ -91,9 +92,13 @@ def falling_back(generate: Any) -> Any:
     @functools.wraps(generate)
     def generate_state_dict(*arguments: Any, **options: Any) -> Any:
         metadata = (options.get("optim_sd_kwargs") or {}).get("metadata") or {}
-        state = generate(*arguments, **options)
-        if (unplaced := metadata.pop(_UNPLACED, None)) is None:
-            return state
+        if not metadata.pop(_IS_OUR_CHOICE, False):
+            return generate(*arguments, **options)
+        metadata[_UNPLACED] = []
+        try:
+            state = generate(*arguments, **options)
+        finally:
+            unplaced = metadata.pop(_UNPLACED)
         with as_megatron_errors():
             if not shardkeep.default_checkpointer(timeout=settings.timeout).sum(len(unplaced)):
                 return state

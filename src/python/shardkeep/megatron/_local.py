@@ -15,7 +15,7 @@ import shardkeep
 from shardkeep import Error, ErrorCode
 from shardkeep.megatron import _files, _release
 from shardkeep.megatron._load import load
-from shardkeep.megatron._release import checkpoint_flags as _flags
+from shardkeep.megatron._release import checkpoint_flags
 from shardkeep.megatron._save import save_with
 from shardkeep.megatron._shared import (
     MegatronError,
@@ -37,7 +37,7 @@ _other_run: contextvars.ContextVar[Any] = contextvars.ContextVar("other_run", de
 
 
 def _uses_local() -> bool:
-    return getattr(_flags(), "non_persistent_ckpt_type", None) == "local"
+    return getattr(checkpoint_flags(), "non_persistent_ckpt_type", None) == "local"
 
 
 def _call_with(variable: contextvars.ContextVar[Any], value: Any, call: Callable[[], Any]) -> Any:
@@ -68,10 +68,10 @@ def marking_loads(load_checkpoint: Callable[..., Any], has_tier: bool) -> Callab
     @functools.wraps(load_checkpoint)
     def marked(*arguments: Any, **options: Any) -> Any:
         given = _by_name(load_checkpoint, arguments, options)
-        run, flags = _release.folder_of_load(given), _flags()
-        is_finetune = flags.finetune if given.get("finetune") is None else given["finetune"]
+        run, flags = _release.folder_of_load(given), checkpoint_flags()
         call = functools.partial(load_checkpoint, *arguments, **options)
         if has_tier and _uses_local():
+            is_finetune = flags.finetune if given.get("finetune") is None else given["finetune"]
             other = (run or "") if is_finetune or run != flags.load else None
             return _call_with(_other_run, other, lambda: _call_with(is_local, True, call))
         if run and given.get("ckpt_step", getattr(flags, "ckpt_step", None)) is None:
@@ -99,7 +99,7 @@ def counting_local_steps(stock: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
     @functools.wraps(stock)
     def checkpoint_exists(checkpoints_path: Any) -> bool:
-        is_run = checkpoints_path is not None and checkpoints_path == _flags().load
+        is_run = checkpoints_path is not None and checkpoints_path == checkpoint_flags().load
         return (is_run and _uses_local() and _has_steps.get()) or stock(checkpoints_path)
 
     return checkpoint_exists
@@ -118,7 +118,7 @@ class _Step:
         """With None, it loads only the common state."""
         if sharded_state_dict is None:
             return load({}, self.folder)
-        return load(sharded_state_dict, self.folder, strict=_flags().dist_ckpt_strictness)
+        return load(sharded_state_dict, self.folder, strict=checkpoint_flags().dist_ckpt_strictness)
 
 
 class LocalCheckpoints:
@@ -131,7 +131,9 @@ class LocalCheckpoints:
         self._found: Path | None = None
         options: dict[str, Any] = {"local": folder, "copies": copies, "upload_every": upload_every}
         with as_megatron_errors():
-            runs = list(dict.fromkeys(filter(None, [_flags().save, _flags().load])))
+            runs = list(
+                dict.fromkeys(filter(None, [checkpoint_flags().save, checkpoint_flags().load]))
+            )
             if not runs:
                 raise Error(ErrorCode.INVALID_ARGUMENT, "local checkpoints need --save or --load")
             for run in runs:
@@ -156,25 +158,25 @@ class LocalCheckpoints:
         return -1
 
     def _find_in(self, run: str) -> int:
-        """For a load of only the weights of `run`. A job that starts from them starts at 0."""
+        """For a load of only the weights of `run`. With --finetune, the job starts at 0."""
         manager = self._managers.get(run)
         step = None if manager is None else self._choose(manager)
         if manager is not None and step is not None:
             self._found = manager.path_of(step)
-        if run == (_flags().load or ""):
+        if checkpoint_flags().finetune and run == (checkpoint_flags().load or ""):
             self._manager.abandon_after(-1)
         return -1 if step is None else step
 
     @staticmethod
     def _choose(manager: shardkeep.Manager) -> int | None:
-        if (wanted := _flags().ckpt_step) is not None:
+        if (wanted := checkpoint_flags().ckpt_step) is not None:
             manager.abandon_after(wanted)
             return int(wanted) if wanted in manager.steps() else None
         try:
             return manager.restore(None)
         except Error as error:
             has_own = inspect.unwrap(_release.find(f"{_release.CALLS}:checkpoint_exists"))
-            if error.code is not ErrorCode.CORRUPT or not has_own(_flags().load):
+            if error.code is not ErrorCode.CORRUPT or not has_own(checkpoint_flags().load):
                 raise
             logger.warning("Megatron's own last step is loaded, since: %s", error)
             manager.abandon_after(-1)
@@ -189,6 +191,6 @@ class LocalCheckpoints:
             functools.partial(start, iteration),
             state_dict,
             self._manager.path_of(iteration),
-            may_share=_flags().non_persistent_local_ckpt_algo == "fully_parallel",
+            may_share=checkpoint_flags().non_persistent_local_ckpt_algo == "fully_parallel",
             is_async=is_async,
         )

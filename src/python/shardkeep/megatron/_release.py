@@ -39,6 +39,8 @@ _ADDED_IN = {
 # Parameters of the save and the load that only choose among Megatron's own back ends.
 _UNUSED = {"common_strategy", "async_strategy"}
 
+_LOAD_PARAMETERS = list(inspect.signature(serialization.load).parameters)  # Before any patch.
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -131,9 +133,6 @@ def lists_common_state() -> bool:
     return "common_strategy" not in _LOAD_PARAMETERS
 
 
-_LOAD_PARAMETERS = parameters_of(serialization.load)
-
-
 def reads_back_end_from_checkpoint() -> bool:
     """Before 0.17, `get_default_load_sharded_strategy` does."""
     return hasattr(serialization, "get_default_strategy")
@@ -177,7 +176,7 @@ def run_config_steps() -> list[Callable[[Any], Any]]:
 
 
 def how_to_enable_msc() -> str:
-    return "pass --enable-msc" if _version() >= (0, 19) else "do not pass --disable-msc"
+    return "pass --enable-msc" if _version() >= (0, 18) else "do not pass --disable-msc"
 
 
 def _has_flags_in_config() -> bool:

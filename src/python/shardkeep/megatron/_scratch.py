@@ -34,12 +34,17 @@ def needs_cast(key: str, stored: Any, wanted: Any) -> bool:
     return len(kinds) > 1 and not kinds <= _CAST_BY_ENGINE
 
 
+def _holds(result: Any, stored: Any) -> bool:
+    """A float may be rounded to another, and nothing else may change."""
+    if result.is_complex() or (result.is_floating_point() and not stored.is_complex()):
+        return True
+    keeps_sign = stored.is_complex() or torch.equal(result.float() < 0, stored.float() < 0)
+    return bool(keeps_sign and torch.equal(result.to(stored.dtype), stored))
+
+
 def cast(key: str, stored: Any, destination: Any) -> None:
-    """A float may be rounded to another. Any other change of a number is an error."""
     result = stored.to(destination.dtype)
-    may_round = destination.is_complex() or (result.is_floating_point() and not stored.is_complex())
-    keeps_sign = stored.is_complex() or torch.equal(result.double() < 0, stored.double() < 0)
-    if not may_round and not (keeps_sign and torch.equal(result.to(stored.dtype), stored)):
+    if not _holds(result, stored):
         reason = f"{key!r} is stored as {stored.dtype}, with numbers that no {result.dtype} holds"
         raise Error(ErrorCode.MISMATCH, reason, key=key)
     destination.detach().copy_(result)
