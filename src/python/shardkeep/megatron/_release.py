@@ -139,15 +139,15 @@ def reads_back_end_from_checkpoint() -> bool:
 
 
 def keeping_step(stock: Any) -> Any:
-    """With PyTorch's own Adam, older releases want a "step" of each parameter's that none stores.
+    """With PyTorch's own Adam, older releases want a "step" for each parameter, which is not stored.
 
-    They have set it from the parameter's group by then.
+    They fail, or put back the one from before the load. The right one is in place by then.
     """
 
     def set_states(self: Any, model_param: Any, tensors: Any) -> Any:
         group, order = self.model_param_group_index_map[model_param]
         own = self.optimizer.state[self.optimizer.param_groups[group]["params"][order]]
-        return stock(self, model_param, ({"step": own["step"]} if "step" in own else {}) | tensors)
+        return stock(self, model_param, tensors | ({"step": own["step"]} if "step" in own else {}))
 
     return set_states
 

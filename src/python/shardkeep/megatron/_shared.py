@@ -50,7 +50,7 @@ class MismatchError(MegatronError, CheckpointException):  # type: ignore[misc]
         plain = Error(code, message, *place)
         CheckpointException.__init__(self, message, {plain.rank or 0: (plain, StackSummary())})
         self.args = plain.args
-        vars(self).update(vars(plain))
+        self.__dict__.update(plain.__dict__)
 
 
 def reworded(error: Error, message: str) -> MegatronError:
