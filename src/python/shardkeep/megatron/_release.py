@@ -39,6 +39,8 @@ _ADDED_IN = {
 # Parameters of the save and the load that only choose among Megatron's own back ends.
 _UNUSED = {"common_strategy", "async_strategy"}
 
+_LOAD_PARAMETERS = list(inspect.signature(serialization.load).parameters)  # Before any patch.
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -131,24 +133,21 @@ def lists_common_state() -> bool:
     return "common_strategy" not in _LOAD_PARAMETERS
 
 
-_LOAD_PARAMETERS = parameters_of(serialization.load)
-
-
 def reads_back_end_from_checkpoint() -> bool:
     """Before 0.17, `get_default_load_sharded_strategy` does."""
     return hasattr(serialization, "get_default_strategy")
 
 
 def keeping_step(stock: Any) -> Any:
-    """With PyTorch's own Adam, older releases want a "step" of each parameter's that none stores.
+    """With PyTorch's own Adam, older releases want a "step" for each parameter, which is not stored.
 
-    They have set it from the parameter's group by then.
+    They fail, or put back the one from before the load. The right one is in place by then.
     """
 
     def set_states(self: Any, model_param: Any, tensors: Any) -> Any:
         group, order = self.model_param_group_index_map[model_param]
         own = self.optimizer.state[self.optimizer.param_groups[group]["params"][order]]
-        return stock(self, model_param, ({"step": own["step"]} if "step" in own else {}) | tensors)
+        return stock(self, model_param, tensors | ({"step": own["step"]} if "step" in own else {}))
 
     return set_states
 
@@ -177,7 +176,7 @@ def run_config_steps() -> list[Callable[[Any], Any]]:
 
 
 def how_to_enable_msc() -> str:
-    return "pass --enable-msc" if _version() >= (0, 19) else "do not pass --disable-msc"
+    return "pass --enable-msc" if _version() >= (0, 18) else "do not pass --disable-msc"
 
 
 def _has_flags_in_config() -> bool:
