@@ -287,6 +287,7 @@ def save_another_common_state(path):
     log, rank = logging.handlers.BufferingHandler(10), dist.get_rank()
     logging.getLogger("shardkeep").addHandler(log)
     state = {"w": whole("w", torch.ones(2), replica_id=rank), "rank": rank, "seen": rank // 2}
+    state |= {"new": 1, "kind": 1} if rank == 2 else {"lost": 1, "kind": "1"}
     ours.save(
         state, path, preprocess_common_before_consistancy_check=lambda common: common | {"rank": 0}
     )
@@ -296,8 +297,11 @@ def save_another_common_state(path):
 def test_a_rank_whose_common_state_is_not_rank_0s_warns_as_in_megatron(path):
     first, second, third = on_ranks(3, save_another_common_state, path)
     assert first == second == []
-    assert third[0].startswith("rank 2's common state differs")
-    assert third[0].endswith("in 'seen'")
+    assert third[0].startswith("Rank 2 common state dict differs")
+    assert "only on rank 0: [('lost',)], Keys only on 2: [('new',)]" in third[0]
+    assert third[0].endswith(
+        "[(('kind',), <class 'str'>, <class 'int'>), (('seen',), <class 'int'>, <class 'int'>)]"
+    )
 
 
 def save_poll_and_load(path):

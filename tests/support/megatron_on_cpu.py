@@ -125,15 +125,20 @@ def make_trainer(flags):
     if release() < (0, 20):
         return _make_older_trainer()
     from megatron.core.enums import ModelType
+    from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.training import argument_utils, arguments, global_vars, initialize, training
 
     args = arguments.parse_and_validate_args()
     model = None if release() >= (0, 21) else argument_utils.gpt_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model)
     global_vars.set_run_config(config)
+    if release() < (0, 21):
+        global_vars.initialize_runtime_services(args, training=True)
+        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     groups = initialize.initialize_megatron(
         allow_no_cuda=True, training=True, skip_dependency_compilation=True
     )
+    groups = groups or ProcessGroupCollection.use_mpu_process_groups()
     return training.setup_model_and_optimizer(
         ModelType.encoder_or_decoder, cfg_container=config, pg_collection=groups
     )

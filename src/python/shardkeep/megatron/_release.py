@@ -139,7 +139,7 @@ def reads_back_end_from_checkpoint() -> bool:
 
 
 def keeping_step(stock: Any) -> Any:
-    """With PyTorch's own Adam, older releases want a "step" for each parameter, which is not stored.
+    """With PyTorch's own Adam, older releases want each parameter's "step", which is not stored.
 
     They fail, or put back the one from before the load. The right one is in place by then.
     """

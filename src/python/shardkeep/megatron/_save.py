@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing.strategies import fully_parallel
 
 import shardkeep
 from shardkeep import Error, ErrorCode
-from shardkeep.megatron import _flattened, _quantized, _queue, _release
+from shardkeep.megatron import _common, _flattened, _quantized, _queue, _release
 from shardkeep.megatron._shared import (
     COMMON_KEY,
     CONTENT_KEY,
@@ -22,7 +22,6 @@ from shardkeep.megatron._shared import (
     check_path,
     describe,
     flat_state,
-    logger,
     own_rank,
     settings,
 )
@@ -49,16 +48,6 @@ def _as_value(key: str, item: Any) -> Any:
         return shardkeep.to_opaque(item)
     except Error as error:
         raise Error(error.code, f"{key!r}: {error}", key=key) from error.__cause__
-
-
-def _warn_if_not_common(checkpointer: shardkeep.Checkpointer, common: dict[str, Any]) -> None:
-    """Megatron defines the common state as rank 0's, and warns of a rank that has another."""
-    if names := checkpointer.compare(common):
-        logger.warning(
-            "rank %d's common state differs from rank 0's, which is the one that is stored, in %s",
-            own_rank(),
-            ", ".join(map(repr, names)),
-        )
 
 
 class _Contents:
@@ -154,15 +143,14 @@ def save_with(
         return _Contents(sharded_state_dict, content_metadata, own_rank() == 0)
 
     def common_values() -> dict[str, Any]:
-        common = (compared or dict)(contents.common)
-        return {str(name): _as_value(str(name), item) for name, item in common.items()}
+        return _common.to_compare((compared or dict)(contents.common), _as_value)
 
     with as_megatron_errors():
         checkpointer = shardkeep.default_checkpointer(timeout=settings.timeout)
         action = describe("save", folder)
         contents = checkpointer.agree(action, collect)
         if compared is not None:
-            _warn_if_not_common(checkpointer, checkpointer.agree(action, common_values))
+            _common.warn_of_differences(checkpointer, checkpointer.agree(action, common_values))
         # Copies would hide a gap among the main replicas. Without them the engine names it, and
         # compares what two ranks both claim.
         shares = may_share and checkpointer.sum(_imbalance(contents.main)) == 0
