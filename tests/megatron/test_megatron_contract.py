@@ -37,6 +37,11 @@ def whole(key, data, **options):
     return ShardedTensor.from_rank_offsets(key, data, **options)
 
 
+def sharing_strategy():
+    base = stock.serialization.get_default_save_sharded_strategy()
+    return FullyParallelSaveStrategyWrapper(base, dist.group.WORLD)
+
+
 def test_every_kind_of_part_comes_back_in_its_place(path):
     def state(fill, local):
         return {
@@ -83,6 +88,8 @@ class Settings:
 
 def test_only_allowed_classes_are_made_again(path, caplog):
     args = argparse.Namespace(backend=AttnBackend.auto, signal=signal.SIGTERM, dtype=torch.bfloat16)
+    if release() < (0, 16):  # It neither has nor allows one.
+        del args.signal
     trap = Trap(path.parent / "sprung")
     ours.save({"args": args, "bytes": io.BytesIO(b"ab"), "trap": trap, "own": Settings()}, path)
     common = ours.load_common_state_dict(path)
@@ -144,9 +151,7 @@ def save_experts(path, fault):
     expert = ShardedTensor.from_rank_offsets(
         "experts", torch.full([3], rank), offset, replica_id=replica, prepend_axis_num=1
     )
-    strategy = (
-        FullyParallelSaveStrategyWrapper(None, dist.group.WORLD) if fault == "replica" else None
-    )
+    strategy = sharing_strategy() if fault == "replica" else None
     return refusal("INVALID_ARGUMENT", ours.save, {"e": expert}, path, strategy)
 
 
@@ -165,7 +170,7 @@ def save_replicas(path, fully_parallel):
         setattr(dist, name, None)
     data = torch.full([1 << 18], 0.0 if fully_parallel else float(rank))
     state = {name: whole(name, data.clone(), replica_id=(0, 0, rank)) for name in "abcd"}
-    strategy = FullyParallelSaveStrategyWrapper(None, dist.group.WORLD) if fully_parallel else None
+    strategy = sharing_strategy() if fully_parallel else None
     ours.save(state, path, strategy)
     assert not any(tensor.any() for tensor in ours.load(state, path).values())
 
@@ -310,7 +315,7 @@ def save_poll_and_load(path):
     shardkeep.Checkpointer.inspect = None
     half = ShardedTensor.from_rank_offsets("w", torch.full([2], rank), (0, rank, 2))
     state = {"w": half, "o": ShardedObject("o", [torch.ones(1)], (2,), (rank,)), "step": 3}
-    strategy, queue = FullyParallelSaveStrategyWrapper(None, dist.group.WORLD), ours.AsyncQueue()
+    strategy, queue = sharing_strategy(), ours.AsyncQueue()
     queue.schedule_async_request(ours.save(state, path, strategy, async_sharded_save=True))
     while not queue.maybe_finalize_async_calls():
         pass
