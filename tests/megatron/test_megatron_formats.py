@@ -8,6 +8,7 @@ import unittest.mock
 
 import pytest
 import torch
+from custom_layers import allow_latent_attention
 from megatron_on_cpu import MODEL, check, make_trainer, pattern_for, tensors_of
 from ranks import describe, on_ranks
 from tools import convert, inspect
@@ -49,14 +50,9 @@ def save_as_torch_dist(model, folder):
 
 
 def save_by_rank(flags, folder):
-    from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.training import checkpointing
 
-    # Latent attention gives it options that only Transformer Engine's has.
-    start = DotProductAttention.__init__
-    DotProductAttention.__init__ = lambda *words, k_channels=0, v_channels=0, **options: start(
-        *words, **options
-    )
+    allow_latent_attention()
     saving = f" --ckpt-format torch --save {folder}/run --save-interval 1 --no-save-optim"
     model, optimizer, scheduler = make_trainer(flags + saving)
     fill(model)

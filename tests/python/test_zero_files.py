@@ -155,6 +155,9 @@ def test_a_file_that_is_missing_or_from_another_step_is_named(saved, setup, tmp_
         assert file.name in message
         (tmp_path / "aside").replace(file)
     assert "every checksum holds" in inspect("verify", run).stdout
+    for file in step.glob(f"*zero_pp_rank_{RANKS - 1}_*"):
+        file.unlink()
+    assert f"zero_pp_rank_{RANKS - 1}_" in refusal("CORRUPT", shardkeep.read, step)
 
 
 def edit_files(run, pattern, change):

@@ -84,7 +84,8 @@ class Step {
       const std::string name(key.string());
       std::optional<Part> part;
       if (is_tensor(item)) pytorch::why_unreadable(name, [&] { part = file.part(item); });
-      part ? void(module_[name] = *part) : file.add(name, item);
+      if (!part) return file.add(name, item);
+      module_[name] = *part;
     });
     for_each_pair(root, [&](const Object& key, const Object& item) {
       if (item.is_none() || std::ranges::count(kStructure, key.string()) > 0) return;
@@ -105,15 +106,17 @@ class Step {
       const auto found = fragments.find(parameter.name);
       FlatParts& share = fragments_[parameter.name].emplace_back();
       if (found != fragments.end()) share.append(file.part(*found->second));
-      if (found == fragments.end() || share.size() != share_of(parameter, ranks_)) {
-        fail(ErrorCode::kCorrupt, "it lacks its share of the frozen {}", quote(parameter.name));
-      }
     }
   }
 
   void add_partitions() {
-    about([&] { return std::string("the float32 weights are in the optimizer's files"); },
-          [&] { files_.require_optimizers(ranks_); });
+    if (const auto error = error_from([&] { files_.require_optimizers(ranks_); })) {
+      fail(error->code(), "{}; {}", *error,
+           files_.is_model_partitioned()
+               ? "the weights are in those"
+               : fmt::format("without them, give {} for the weights as they were in training",
+                             quote(files_.model(0))));
+    }
     Partitions partitions(joiner_, std::move(groups_));
     std::int64_t stated = 0;
     for (std::int64_t rank = 0; rank < ranks_; ++rank) {
@@ -178,8 +181,13 @@ class Step {
   /// Frozen weights, buffers, and the further names of tied weights.
   void place_untrained() {
     for (const Parameter& parameter : frozen_) {
-      joiner_.place_flat(parameter.name, parameter.shape,
-                         join_shares(parameter, fragments_.at(parameter.name), 0));
+      const std::vector<FlatParts>& shares = fragments_.at(parameter.name);
+      for (std::int64_t rank = 0; rank < std::ssize(shares); ++rank) {
+        if (shares[rank].size() == share_of(parameter, std::ssize(shares))) continue;
+        fail(ErrorCode::kCorrupt, "{} lacks its share of the frozen {}", quote(files_.model(rank)),
+             quote(parameter.name));
+      }
+      joiner_.place_flat(parameter.name, parameter.shape, join_shares(parameter, shares, 0));
     }
     // Older versions list no aliases, but a whole model shows them.
     std::map<Part, std::string> trained;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 
 #include "codec/value_codec.h"
 #include "formats/damage.h"
@@ -209,8 +210,10 @@ void Joiner::refuse_mixture(std::uint64_t first, std::uint64_t second,
 }
 
 Checkpoint Joiner::finish(int ranks) && {
-  checkpoint_.data_files = reader_->files.paths();
-  parsing(folder_, [&] { check_tiling(checkpoint_.entries, checkpoint_.data_files); });
+  const std::vector<Path> paths = reader_->files.paths();
+  parsing(folder_, [&] { check_tiling(checkpoint_.entries, paths); });
+  const std::set distinct(paths.begin(), paths.end());  // A file may have been read twice.
+  checkpoint_.data_files.assign(distinct.begin(), distinct.end());
   tie_twins(checkpoint_.entries);
   checkpoint_.ranks = ranks;
   checkpoint_.index_memory += reader_->records * kBytesPerRecord;
