@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from tools import BIN, DATA, convert, entries, inspect, mpirun, peak_mebibytes, snapshot
 
-import shardkeep
-
 
 def save_each(folder, *states):
     paths = [folder / f"{number}.safetensors" for number in range(len(states))]
@@ -115,30 +113,6 @@ def test_complex_numbers_have_a_mean(tmp_path, out):
     terms = [torch.tensor([1 + 2j, 3e38j]), torch.tensor([2 - 4j, 3e38j])]
     average(save_each(tmp_path, *[{"w": term} for term in terms]), out)
     assert_same(tensors_in(out), {"w": torch.tensor([1.5 - 1j, 3e38j])})
-
-
-def test_a_training_state_loads_with_the_counters_and_values_of_the_source(tmp_path, out):
-    def make_state():
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
-        optimizer = torch.optim.Adam(model.parameters())
-        return {"model": model, "optimizer": optimizer, "rng": torch.get_rng_state(), "epoch": 0}
-
-    state, weights = make_state(), []
-    for step in [1, 2, 3]:
-        state["model"](torch.randn(8, 4)).sin().sum().backward()
-        state["optimizer"].step()
-        state |= {"rng": torch.get_rng_state(), "epoch": step}
-        shardkeep.save(state, tmp_path / f"run/step-{step}")
-        weights.insert(0, {name: w.clone() for name, w in state["model"].state_dict().items()})
-    done = average([tmp_path / "run", tmp_path / "run/step-2", tmp_path / "run/step-1"], out)
-    assert "are not averaged" in done.stderr
-    loaded = make_state()
-    shardkeep.load(loaded, out)
-    wanted = {name: mean_of([each[name] for each in weights]).float() for name in weights[0]}
-    assert_same(loaded["model"].state_dict(), wanted | {"1.num_batches_tracked": torch.tensor(3)})
-    assert {float(each["step"]) for each in loaded["optimizer"].state.values()} == {3}
-    assert loaded["epoch"] == 3
-    assert torch.equal(loaded["rng"], state["rng"])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from ranks import on_ranks
+from ranks import describe, on_ranks
 from safetensors.torch import load_file, save_file
 from tools import DATA, convert, inspect
 
@@ -201,3 +201,31 @@ def test_an_average_gives_all_ranks_the_mean_of_a_buffer_that_differed(tmp_path,
         assert f"'head' differed between the ranks that saved '{path}'" in said
     convert(path, mean, "--average", other, "--exclude", "head")
     assert on_ranks(2, load_running_mean, mean) == [0.5, 0.5]
+
+
+def test_an_average_loads_with_the_counters_and_values_of_the_source(tmp_path):
+    def make_state():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        optimizer = torch.optim.Adam(model.parameters())
+        return {"model": model, "optimizer": optimizer, "rng": torch.get_rng_state(), "epoch": 0}
+
+    state, weights = make_state(), []
+    for step in [1, 2, 3]:
+        state["model"](torch.randn(8, 4)).sin().sum().backward()
+        state["optimizer"].step()
+        state |= {"rng": torch.get_rng_state(), "epoch": step}
+        shardkeep.save(state, tmp_path / f"run/step-{step}")
+        weights.insert(0, {name: w.clone() for name, w in state["model"].state_dict().items()})
+    run, out = tmp_path / "run", tmp_path / "out"
+    done = convert(run, out, "--average", run / "step-2", run / "step-1")
+    assert "are not averaged" in done.stderr
+    loaded = make_state()
+    shardkeep.load(loaded, out)
+    wanted = {
+        name: (sum(each[name].double() for each in weights) / 3).float() for name in weights[0]
+    }
+    wanted["1.num_batches_tracked"] = torch.tensor(3)
+    assert describe(dict(loaded["model"].state_dict())) == describe(wanted)
+    assert {float(each["step"]) for each in loaded["optimizer"].state.values()} == {3}
+    assert loaded["epoch"] == 3
+    assert torch.equal(loaded["rng"], state["rng"])

@@ -1,7 +1,5 @@
 #include "formats/dcp/metadata.h"
 
-#include <fnmatch.h>
-
 #include <set>
 
 #include "base/errors.h"
@@ -236,10 +234,6 @@ class Encoder {
 };
 
 }  // namespace
-
-bool is_rank_metadata_name(std::string_view name) {
-  return ::fnmatch("__[0-9]*.metadata", std::string(name).c_str(), 0) == 0;
-}
 
 void decode_metadata(const Object& root, Metadata& metadata) {
   // Up to 0.15, Megatron-Core writes a subclass of its own.

@@ -2,7 +2,6 @@
 
 // The `.metadata` of a PyTorch distributed checkpoint: a pickle that says where each item is.
 
-#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -11,25 +10,13 @@
 #include <vector>
 
 #include "codec/decompress.h"
+#include "formats/dcp_names.h"
 #include "formats/pytorch/pickle.h"
 #include "shardkeep/key.h"
 #include "shardkeep/value.h"
 #include "tensor/box.h"
 
 namespace shardkeep::dcp {
-
-inline constexpr std::string_view kMetadataName = ".metadata";
-inline constexpr std::string_view kDataSuffix = ".distcp";
-
-/// Where older versions of Megatron, and Lightning, keep the state that is not sharded.
-inline constexpr std::array<std::string_view, 2> kCommonNames = {"common.pt", "meta.pt"};
-
-/// Without collectives, each rank writes a `__<rank>.metadata` of its own.
-bool is_rank_metadata_name(std::string_view name);
-
-inline bool is_metadata_name(std::string_view name) {
-  return name == kMetadataName || is_rank_metadata_name(name);
-}
 
 /// One whole torch.save archive inside a data file: a box of a tensor, or a value.
 struct Item {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/errors.h"
-#include "formats/dcp/metadata.h"
+#include "formats/dcp_names.h"
 #include "formats/hub/folder.h"
 #include "formats/native/filenames.h"
 #include "storage/files.h"

@@ -148,6 +148,12 @@ def use_pieces_for_hooks(rank, path):
     state = shardkeep.FlatState({"a.w": torch.zeros(4, dtype=torch.int64), "half": None})
     checkpointer.load(state, path)
     assert state["a.w"].tolist() == [0, 1, 2, 3]
+
+    ones = shardkeep.Computed(
+        compute=lambda: torch.ones(1), shape=(1,), dtype=torch.float32, device="cpu"
+    )
+    checkpointer.save({"c": shardkeep.Shard(ones, (2,), (rank,))}, f"{path}-computed")
+    assert shardkeep.read(f"{path}-computed")["c"].tolist() == [1, 1]
     half = shardkeep.from_opaque(item=state["half"], allowed=[fractions.Fraction], on_refused=None)
     assert half == 0.5
 

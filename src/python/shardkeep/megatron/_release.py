@@ -39,7 +39,7 @@ _ADDED_IN = {
 # Parameters of the save and the load that only choose among Megatron's own back ends.
 _UNUSED = {"common_strategy", "async_strategy"}
 
-_LOAD_PARAMETERS = list(inspect.signature(serialization.load).parameters)  # Before any patch.
+_STOCK_LOAD = serialization.load  # Before any patch.
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -116,10 +116,11 @@ def require_stand_in(path: str, ours: Any) -> None:
 
 def called_as_in_megatron(ours: _Function) -> _Function:
     """Takes the arguments in the order that this release's function of the same name does."""
-    names = parameters_of(getattr(serialization, ours.__name__, ours))
+    stock = getattr(serialization, ours.__name__, ours)
 
     @functools.wraps(ours)
     def call(*arguments: Any, **options: Any) -> Any:
+        names = parameters_of(stock)
         placed = dict(zip(names, arguments, strict=False))
         if len(arguments) > len(names) or placed.keys() & options.keys():
             raise TypeError(f"{ours.__name__}() takes each of {', '.join(names)} at most once")
@@ -130,7 +131,7 @@ def called_as_in_megatron(ours: _Function) -> _Function:
 
 def lists_common_state() -> bool:
     """Before 0.19 that has a file of its own, and is no ShardedObject."""
-    return "common_strategy" not in _LOAD_PARAMETERS
+    return "common_strategy" not in parameters_of(_STOCK_LOAD)
 
 
 def reads_back_end_from_checkpoint() -> bool:
