@@ -129,7 +129,7 @@ def resume_with_fsdp(run):
     model = fully_shard(Net())
     optimizer = model.optimizer()
     state = {"model": model, "optimizer": optimizer}
-    shardkeep.load(state, run, rename={r"^(?!optimizer\.)": "model."}, strict=False)
+    shardkeep.load(state, run, rename={r"^(?!optimizer|deepspeed)": "model."})
     weight = model.conv.weight
     moment = optimizer.state[weight]["exp_avg"]
     return weight.full_tensor().tolist(), moment.full_tensor().tolist()
