@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from ranks import describe, on_ranks
 from safetensors.torch import load_file, save_file
-from tools import DATA, convert, inspect
+from tools import DATA, convert, inspect, peak_mebibytes
 
 import shardkeep
 
@@ -229,3 +229,18 @@ def test_an_average_loads_with_the_counters_and_values_of_the_source(tmp_path):
     assert {float(each["step"]) for each in loaded["optimizer"].state.values()} == {3}
     assert loaded["epoch"] == 3
     assert torch.equal(loaded["rng"], state["rng"])
+
+
+def test_an_averages_memory_does_not_grow_with_the_size_or_number_of_checkpoints(tmp_path):
+    source, out = tmp_path / "source.safetensors", tmp_path / "out"
+    save_file({"w": torch.ones(4096, 4096, dtype=torch.bfloat16)}, source)
+    convert(source, tmp_path / "ours", "--ranks", 2, "--shard", "*=1")
+    others = [tmp_path / f"other-{number}" for number in range(12)]
+    for other in others[:6]:
+        other.hardlink_to(source)
+    for other in others[6:]:
+        convert(tmp_path / "ours", other)
+    for mebibytes in [8, 64]:
+        options = ["--overwrite", "--memory", f"{mebibytes}MiB"]
+        assert peak_mebibytes(source, out, "--average", *others, *options) <= mebibytes + 32
+    assert inspect("diff", source, out).stdout == "identical\n"

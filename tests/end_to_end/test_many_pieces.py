@@ -41,13 +41,13 @@ def test_diff_reads_each_side_about_once(cut):
 @pytest.mark.parametrize(
     "options", [[], ["--to", "safetensors"], ["--to", "safetensors", "--max-file-size", "40KB"]]
 )
-def test_a_conversion_reads_the_bytes_about_once_in_the_least_memory(cut, out, options):
+def test_a_conversion_reads_the_bytes_about_once_in_the_least_memory(cut, path, options):
     def work():
-        assert peak_mebibytes(cut, out, "--memory", "8MiB", *options) <= 8 + 32
+        assert peak_mebibytes(cut, path, "--memory", "8MiB", *options) <= 8 + 32
 
     assert 0.9 < times_read(cut, work) <= 2
     if options:
-        assert read(out) == read(cut.parent / "whole.safetensors")
+        assert read(path) == read(cut.parent / "whole.safetensors")
 
 
 def test_verify_finds_damage_in_the_first_and_the_last_of_many_files(cut, tmp_path):
