@@ -7,6 +7,7 @@
 #include <aws/io/channel_bootstrap.h>
 #include <aws/io/tls_channel_handler.h>
 #include <aws/s3/s3_client.h>
+#include <netdb.h>
 
 #include <atomic>
 #include <random>
@@ -21,6 +22,7 @@ namespace {
 
 constexpr std::size_t kSchemeLength = std::string_view("s3://").size();
 constexpr int kMostEventLoops = 4;
+constexpr int kMostCrowdedAttempts = 16;
 constexpr Duration kFirstBackoff(50);
 constexpr std::chrono::seconds kLongestBackoff(20);
 
@@ -191,6 +193,7 @@ class Call::Attempt {
     if (aws_uri_init_parse(&endpoint, allocator(), &url) != AWS_OP_SUCCESS)
       fail_to(fmt::format("use the S3 endpoint {}", quote(origin_.url)));
     const Owned<aws_uri, aws_uri_clean_up> cleanup(&endpoint);
+    host_ = view_of(*aws_uri_host_name(&endpoint));
     aws_signing_config_aws signing;
     aws_s3_init_default_signing_config(&signing, cursor_of(region_), client.credentials.get());
     const auto message = make_message();
@@ -221,6 +224,16 @@ class Call::Attempt {
   }
 
   const std::string& region() const { return region_; }
+
+  /// After `finish`: whether it was never sent, since another had just failed to connect. The
+  /// library then withholds the host's address for a moment, and calls that a failure of DNS.
+  bool was_crowded_out() const {
+    if (error_ != AWS_IO_DNS_QUERY_FAILED) return false;
+    addrinfo* found = nullptr;
+    if (::getaddrinfo(host_.c_str(), nullptr, nullptr, &found) != 0) return false;
+    ::freeaddrinfo(found);
+    return true;
+  }
 
   /// Waits until it has finished, or else returns true as soon as a handshake fails.
   bool meets_failed_handshake() {
@@ -306,6 +319,7 @@ class Call::Attempt {
   const Request& request_;
   const std::string region_;
   const Origin origin_;
+  std::string host_;
   const int failed_before_ = failed_handshakes;
   bool deletes_itself_ = false;
   Owned<aws_s3_meta_request, aws_s3_meta_request_release> running_;
@@ -349,7 +363,7 @@ const Response& Call::wait() {
       const Duration most =
           std::min<Duration>(kFirstBackoff * (1 << std::min(attempts, 16)), kLongestBackoff);
       std::this_thread::sleep_for(Duration(std::random_device()() % most.count()));
-    } else {
+    } else if (attempts >= kMostCrowdedAttempts || !last->was_crowded_out()) {
       break;
     }
     attempt_ = std::make_unique<Attempt>(client_, request_);
