@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,11 +25,25 @@ _PING, _PONG, _VERDICT, _NEVER_SENT = range(CHANNELS, CHANNELS + 4)
 _CONNECT_SECONDS = 30
 
 
+@contextlib.contextmanager
+def _batch_policy() -> Iterator[None]:
+    """For this thread, and for good for those that it starts meanwhile. It is only a hint."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def make_device(address: str) -> Any:
     """A listening socket and a thread, which all links of a rank share."""
     # TORCH_GLOO_LAZY_INIT would make it unfit for sharing.
     options = {"lazy_init": False} if "TORCH_GLOO_LAZY_INIT" in os.environ else {}
-    return dist.ProcessGroupGloo.create_device(hostname=address, **options)
+    # Gloo's thread spins while another has a link's lock. If it took the core from that one on
+    # waking, it would spin for a whole time slice. With the batch policy it waits its turn.
+    with _batch_policy():
+        return dist.ProcessGroupGloo.create_device(hostname=address, **options)
 
 
 def require_descriptors(count: int) -> None:
