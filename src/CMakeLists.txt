@@ -68,7 +68,8 @@ if(NVTX_INCLUDE_DIR)
 endif()
 
 # Highway includes each of these files again for every instruction set.
-set(alone codec/cascade_level.cc codec/planes.cc tensor/cast.cc tensor/copy_kernels.cc)
+set(alone codec/cascade_level.cc codec/checksum_copy.cc codec/planes.cc tensor/cast.cc
+    tensor/copy_kernels.cc)
 # These set macros before they include a header.
 list(APPEND alone codec/chunk_codec.cc codec/decompress.cc)
 # The fuzzer and the scale benchmark link objects of their own in place of these.

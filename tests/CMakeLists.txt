@@ -34,7 +34,8 @@ add_test_program(unit_tests
   formats/native_test.cc device/host_memory_test.cc engine/async_test.cc engine/manager_test.cc
   engine/observer_test.cc engine/opening_test.cc engine/pipeline_test.cc
   engine/single_process_test.cc convert/convert_test.cc formats/stored_array_test.cc
-  engine/best_steps_test.cc engine/incremental_test.cc engine/rename_test.cc)
+  engine/best_steps_test.cc engine/incremental_test.cc engine/rename_test.cc
+  codec/checksum_copy_test.cc engine/mapped_read_test.cc)
 target_include_directories(unit_tests SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
 target_link_libraries(unit_tests PRIVATE shardkeep_convert hwy::hwy GTest::gtest_main)
 add_test(NAME unit COMMAND unit_tests)

@@ -31,12 +31,14 @@ struct Block {
   std::int64_t file_offset = 0;
   std::uint64_t checksum = 0;
   Encoding encoding = {};
+  /// The Source delivers it itself, so it has no room in the buffer. See Scan::allow_in_place.
+  bool is_in_place = false;
 };
 
 struct Batch {
   /// Appends `block`, unless the batch has others and would then exceed `target_bytes`.
   bool add(Block block, std::int64_t target_bytes) {
-    const std::int64_t end = block.offset + block.size();
+    const std::int64_t end = block.is_in_place ? size : block.offset + block.size();
     if (end > target_bytes && !blocks.empty()) return false;
     size = end;
     blocks.push_back(std::move(block));
@@ -63,6 +65,7 @@ struct Batch {
   std::vector<Block> blocks;  ///< By ascending offset.
   std::int64_t size = 0;
   std::span<std::byte> buffer;  ///< `size` bytes of the pool, on a page boundary.
+  bool is_aligned = false;      ///< Whether the Batcher has laid it out for direct I/O.
 };
 
 class Batcher {

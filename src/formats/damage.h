@@ -6,18 +6,25 @@
 
 namespace shardkeep {
 
-/// Runs `work`, which parses the file at `path`, so that whatever it rejects blames that file.
-template <typename Work>
-auto parsing(const Path& path, const Work& work) {
+/// Runs `work`, which parses a file, so that whatever it rejects blames the file at `path_of()`.
+template <typename PathOf, typename Work>
+  requires std::is_invocable_r_v<Path, PathOf>
+auto parsing(const PathOf& path_of, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
+    const Path path = path_of();
     if (error.code() == ErrorCode::kUnsupported) {
       fail(ErrorCode::kUnsupported, "cannot read {}: {}", quote(path), error);
     }
     if (error.code() != ErrorCode::kCorrupt && error.code() != ErrorCode::kInvalidArgument) throw;
     fail(ErrorCode::kCorrupt, "{} is damaged: {}", quote(path), error);
   }
+}
+
+template <typename Work>
+auto parsing(const Path& path, const Work& work) {
+  return parsing([&] { return path; }, work);
 }
 
 /// The first 32 bytes, or all if there are fewer. They tell one format from another.

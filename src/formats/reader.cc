@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "formats/memory/in_place.h"
 #include "formats/memory/memory.h"
 
 namespace shardkeep {
@@ -14,16 +15,8 @@ constexpr std::int64_t kLongBlockBytes = 64 << 10;
 
 /// Where `block` belongs, if that is one place that has its dtype and layout.
 std::byte* sole_place(const Block& block, const Fetch& fetch) {
-  const BoxView* sole = nullptr;
-  for (const BoxView& target : fetch.targets) {
-    if (!intersect(block.box, target.box)) continue;
-    if (std::exchange(sole, &target) != nullptr) return nullptr;
-  }
-  if (sole == nullptr || intersect(block.box, sole->box) != block.box) return nullptr;
-  if (sole->view.dtype != block.dtype || group_size(block.dtype) > 1) return nullptr;
-  const View place = sole->view_of(block.box);
-  return strides_of(place) == row_major_strides(place.shape) ? static_cast<std::byte*>(place.data)
-                                                             : nullptr;
+  const auto plan = plan_in_place(block, fetch);
+  return plan && plan->loops.empty() ? plan->to : nullptr;
 }
 
 }  // namespace

@@ -11,6 +11,8 @@
 
 namespace shardkeep {
 
+class MemoryLease;
+
 /// A stored piece, and the memory that wants parts of it. The piece of a value is read as a run of
 /// U8, with Reader::bytes_of_value in place of its box.
 struct Fetch {
@@ -24,9 +26,20 @@ struct Fetch {
 /// Block::item is a position in the list.
 class Scan : public Batcher, public Source {
  public:
+  /// Where the bytes of a scan through mappings are.
+  enum class Residence : std::uint8_t { kInCache, kOnDisk };
+
   /// Before the first batch: turns to reading past the cache, if that promises to be faster, and
   /// says whether it did. Batches are then worth making long, and `fill` may return fences.
   virtual bool try_direct_io() { return false; }
+
+  /// In place of that: turns to reading through mappings, on the same terms. If it
+  /// `may_go_direct`, it does so where the cache does not keep up with the disk.
+  virtual std::optional<Residence> try_mapping(bool /*may_go_direct*/) { return std::nullopt; }
+
+  /// Before the first batch, and after those two: lets `fill` copy blocks straight to their targets
+  /// while it checks them. So when it throws for a wrong checksum, a target may hold damaged bytes.
+  virtual void allow_in_place(MemoryLease& /*lease*/) {}
 };
 
 /// The data of an open checkpoint, in any format. Thread-safe.

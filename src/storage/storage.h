@@ -71,6 +71,22 @@ class WritableFile {
   virtual void finish() = 0;
 };
 
+/// A mapping reads a file in multiples of this, which is the size of a huge page.
+inline constexpr std::int64_t kMappingUnit = 2 << 20;
+
+/// A range of a file, where it lies in the cache. It is for the thread that made it, and offsets
+/// are those of the file. If the file is written to or cannot be read, the bytes may change or turn
+/// to zeros at any time, with no error. So read each only once, and check it.
+class Mapping {
+ public:
+  virtual ~Mapping() = default;
+
+  /// Waits for the disk, so that reading these bytes will not.
+  virtual void page_in(std::int64_t offset, std::int64_t length) const = 0;
+
+  virtual ByteSpan bytes(std::int64_t offset, std::int64_t length) const = 0;
+};
+
 /// Thread-safe.
 class ReadableFile {
  public:
@@ -93,6 +109,14 @@ class ReadableFile {
   virtual std::unique_ptr<Fence> read_direct(std::int64_t offset,
                                              std::span<std::byte> buffer) const {
     read(offset, buffer);
+    return nullptr;
+  }
+
+  /// Whether `map` is faster than `read`. To find out, it may read a little of the file.
+  virtual bool maps_well() const { return false; }
+
+  /// Null if it cannot be done now. What is paged in stays in the cache for later reads.
+  virtual std::unique_ptr<Mapping> map(std::int64_t /*offset*/, std::int64_t /*length*/) const {
     return nullptr;
   }
 };

@@ -11,6 +11,9 @@
 namespace shardkeep {
 namespace {
 
+/// For less, it is not worth asking how much memory is free.
+constexpr std::int64_t kSurelyFits = 32 << 20;
+
 std::string describe(const LoadOptions& options) {
   std::string text;
   if (!options.strict) text += ", not strictly";
@@ -219,7 +222,7 @@ void Load::check_findings(const State& asked) {
   if (!findings_.missing.empty() && group_.sum(has_found_ || is_redirected ? 1 : 0) == 0) {
     group_.attempt([&] { refuse_for_nothing_found(findings_); }, ProcessGroup::Blame::kNobody);
   }
-  if (!options_.strict || findings_.unused.empty()) return;
+  if (!options_.strict || std::ranges::all_of(findings_.unused, is_note)) return;
   group_.attempt(
       [&] {
         std::set<Key> tops;
@@ -268,6 +271,7 @@ void Load::add_value(const Reading& reading) {
 /// still as they were.
 void Load::check_files(Monitor& monitor) {
   reader_->open_ahead([&] { monitor.advance(); });
+  fetches_.reserve(readings_.size());
   for (const Reading& reading : readings_) {
     if (reading.twin) {
       check_tie(layout(), reading, readings_[*reading.twin], *reader_,
@@ -300,6 +304,16 @@ bool Load::seems_sole_reader() const {
   return own * ranks_ <= 1.25 * whole;
 }
 
+/// What fits in the page cache is read through it, where the next load then finds it.
+Staging Load::choose_access(Scan& scan) {
+  const bool is_sole = seems_sole_reader();
+  const bool fits = bytes_to_read_ < kSurelyFits || workspace_->fits_page_cache(bytes_to_read_);
+  if (is_sole && !fits && scan.try_direct_io()) return workspace_->staging(true);
+  const auto residence = scan.try_mapping(is_sole);
+  if (residence == Scan::Residence::kOnDisk) return workspace_->staging_to_page_in();
+  return workspace_->staging(is_sole && fits && !residence && scan.try_direct_io());
+}
+
 void Load::read_values(Monitor& monitor) {
   check_files(monitor);
   run_fetches(monitor);
@@ -307,8 +321,8 @@ void Load::read_values(Monitor& monitor) {
 
 void Load::run_fetches(Monitor& monitor) {
   const std::unique_ptr<Scan> scan = reader_->scan(fetches_);
-  const Staging staging =
-      staging_to_read(workspace_->staging(seems_sole_reader() && scan->try_direct_io()));
+  const Staging staging = staging_to_read(choose_access(*scan));
+  scan->allow_in_place(lease_);
   MemorySink sink(fetches_, workspace_->devices(), lease_);
   pool_peak_ = run_pipeline(*scan, *scan, sink, staging, monitor);
 

@@ -53,6 +53,7 @@ class Load final : public Opening {
   void prepare_destinations();
   bool shares_chunks() const;
   bool seems_sole_reader() const;
+  Staging choose_access(Scan& scan);
   void add_tensor(const Reading& reading);
   void add_value(const Reading& reading);
   void run_fetches(Monitor& monitor);

@@ -14,6 +14,9 @@ constexpr std::int64_t kStreamingPool = 64 * kMiB;
 /// Disks and copy engines like long requests, and gain little beyond this.
 constexpr std::int64_t kLargestBatch = 4 * kMiB;
 
+/// A page fault has two reads in flight, and a disk wants many.
+constexpr int kPagingThreads = 6;
+
 /// One connection to an object store is slow, so a pool that the user has sized is put to use.
 constexpr std::int64_t kUsualRequests = 7;
 constexpr std::int64_t kMostRequests = 32;
@@ -53,6 +56,7 @@ std::int64_t pool_to_hold(std::int64_t bytes, int threads) {
 
 Workspace::Workspace(std::shared_ptr<Storage> storage, const Options& options, int ranks_on_host)
     : storage_(std::move(storage)),
+      chooses_threads_(options.threads == 0),
       options_(resolve(options)),
       ranks_on_host_(ranks_on_host),
       devices_(options_.timeout) {}
@@ -134,6 +138,18 @@ Staging Workspace::staging(bool direct_io) const {
   const std::int64_t most = std::max(kStreamingPool, direct_io ? for_requests_ : 0);
   return stream_through(pool_.memory().first(std::min(std::ssize(pool_.memory()), most)),
                         direct_io);
+}
+
+Staging Workspace::staging_to_page_in() const {
+  Staging result = staging(true);
+  if (chooses_threads_) result.threads = kPagingThreads;
+  return result;
+}
+
+bool Workspace::fits_page_cache(std::int64_t bytes) const {
+  bool fits = false;  // If the system does not say.
+  error_from([&] { fits = bytes <= host_memory().free / ranks_on_host_ / 2; });
+  return fits;
 }
 
 /// Where the pool is too small for both, requests get up to half of it.

@@ -48,11 +48,18 @@ class Workspace {
   /// To stream through a small part of the pool.
   Staging staging(bool direct_io) const;
 
+  /// Likewise, where each thread waits for the disk in turn.
+  Staging staging_to_page_in() const;
+
   /// Likewise, into a file.
   Staging staging_to_write(bool direct_io) const;
 
   /// To get `bytes` out of the caller's memory as soon as can be.
   Staging staging_to_hold(std::int64_t bytes) const;
+
+  /// Whether the page cache could keep `bytes` for each rank of this host, and have as much to
+  /// spare.
+  bool fits_page_cache(std::int64_t bytes) const;
 
   // Tests put others in the place of these.
   std::function<MemoryInfo()> host_memory = [] { return memory_info(); };
@@ -65,6 +72,7 @@ class Workspace {
   std::int64_t room_for_requests(std::int64_t rest_wanted) const;
 
   std::shared_ptr<Storage> storage_;
+  bool chooses_threads_;
   Options options_;
   int ranks_on_host_;
   Devices devices_;

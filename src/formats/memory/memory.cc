@@ -83,6 +83,7 @@ Fences MemorySink::take(Batch& batch, std::span<std::byte> scratch) {
   const auto use = lease_.use();
   Transfer transfer(devices_, scratch);
   for (const Block& block : batch.blocks) {
+    if (block.is_in_place) continue;
     const Fetch& fetch = fetches_[block.item];
     for (const BoxView& target : fetch.targets) {
       const auto part = intersect(block.box, target.box);

@@ -40,6 +40,7 @@ Index read_bucket(Storage& storage, const Path& folder, const Manifest& manifest
   const auto [first, last] = owners.parts_for(owner, static_cast<int>(manifest.index.size()));
   for (int part = first; part < last; ++part) {
     Index index = read_part(storage, folder, manifest, part);
+    if (part == first) bucket.records.reserve(index.records.size());
     for (Record& record : index.records) {
       if (is_mine(RecordName(record).route_hash())) bucket.records.push_back(std::move(record));
     }

@@ -237,6 +237,7 @@ Index decode_index(ByteSpan bytes) {
   check_rows(stored.records()->size(), stored.files()->size());
   refuse_sharing(stored, bytes.size());
   Index index;
+  index.records.reserve(stored.records()->size());
   for (const fb::Record* stored_record : *stored.records()) {
     Record& record = index.records.emplace_back();
     record.entry.key = decode_key(stored_record->key());

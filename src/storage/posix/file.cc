@@ -22,6 +22,7 @@
 #include "base/errors.h"
 #include "storage/posix/descriptor.h"
 #include "storage/posix/huge_pages.h"
+#include "storage/posix/mapping.h"
 
 namespace shardkeep {
 namespace {
@@ -241,6 +242,12 @@ class PosixReadableFile final : public ReadableFile {
     }
     read(offset + got, buffer.subspan(got));
     return nullptr;
+  }
+
+  bool maps_well() const override { return suits_mapping(file_.get(), size_); }
+
+  std::unique_ptr<Mapping> map(std::int64_t offset, std::int64_t length) const override {
+    return map_posix_file(file_.get(), offset, length);
   }
 
  private:
