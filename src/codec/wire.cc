@@ -54,9 +54,9 @@ void Reader::get(std::string& text) {
 }
 
 void Reader::get(Key& key) {
-  std::string encoded;
-  get(encoded);
-  key = KeyCodec::decode(encoded);
+  const std::size_t size = get_count();
+  key = KeyCodec::decode(text_of(rest_.first(size)));
+  rest_ = rest_.subspan(size);
 }
 
 void Reader::get(Box& box) {

@@ -106,6 +106,7 @@ class Reader {
 template <typename T>
 Bytes encode(const T& item) {
   Bytes bytes;
+  bytes.reserve(128);
   Writer(bytes).put(item);
   return bytes;
 }

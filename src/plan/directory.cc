@@ -34,28 +34,41 @@ struct Wanted {
   std::size_t runs = 0;
 };
 
-Directory::Answer narrow(const Record& record, std::size_t runs, const Wanted& wanted) {
-  if (runs <= kFewRuns) return {record, runs};
+/// An Answer on its way. Most pass unchanged, so the record stays encoded.
+struct Reply {
+  static auto fields(auto& self) { return std::tie(self.record, self.runs); }
+
+  static Reply of(const Record& record, std::size_t runs) {
+    return {std::string(text_of(wire::encode(record))), runs};
+  }
+  Record decoded() const { return wire::decode<Record>(bytes_of(record)); }
+
+  std::string record;  ///< Empty if there is none.
+  std::size_t runs = 0;
+};
+
+Reply narrow(const Record& record, std::size_t runs, const Wanted& wanted) {
+  if (runs <= kFewRuns) return Reply::of(record, runs);
   Record part = {record.entry.without_runs(), record.zone, record.cell};
   if (!wanted.boxes.empty()) {
     const BoxIndex index(pointers_to(wanted.boxes));
     std::ranges::copy_if(record.entry.runs, std::back_inserter(part.entry.runs),
                          [&](const Run& run) { return !index.overlapping(run.hull()).empty(); });
   }
-  return {std::move(part), runs};
+  return Reply::of(part, runs);
 }
 
 }  // namespace
 
 Directory::Directory(const Router& router, const Owners& owners, std::vector<Record> records)
-    : router_(router), owners_(owners) {
-  for (Record& record : records) {
-    const Address address = address_of(RecordName(record));
-    const auto [place, is_new] = held_.emplace(address, Held{std::move(record)});
-    if (!is_new) {
-      fail(ErrorCode::kCorrupt, "{} is listed twice", quote(place->second.record.entry.key));
-    }
-  }
+    : router_(router), owners_(owners), records_(std::move(records)) {
+  held_.reserve(records_.size());
+  for (const Record& record : records_)
+    held_.push_back({address_of(RecordName(record)), held_.size()});
+  std::ranges::sort(held_, {}, &Held::address);
+  const auto twice = std::ranges::adjacent_find(held_, {}, &Held::address);
+  if (twice != held_.end())
+    fail(ErrorCode::kCorrupt, "{} is listed twice", quote(records_[twice->record].entry.key));
 }
 
 Address Directory::address_of(const RecordName& name) const {
@@ -69,25 +82,31 @@ std::vector<std::optional<Directory::Answer>> Directory::ask(std::vector<Questio
     packets.push_back({address_of(name), {std::move(boxes), runs}});
     packets.back().body.shorten();
   }
-  return router_.ask(
+  const std::vector<Reply> replies = router_.ask(
       packets,
-      [&](const Address& address, const Wanted& wanted) -> std::optional<Answer> {
-        const auto found = held_.find(address);
-        if (found == held_.end()) return std::nullopt;
-        auto& [record, asked] = found->second;
-        asked = true;
+      [&](const Address& address, const Wanted& wanted) {
+        const auto found = std::ranges::lower_bound(held_, address, {}, &Held::address);
+        if (found == held_.end() || found->address != address) return Reply();
+        found->asked = true;
+        const Record& record = records_[found->record];
         return narrow(record, record.entry.runs.size(), wanted);
       },
-      [](const std::optional<Answer>& all, const Wanted& wanted) {
-        return all ? narrow(all->record, all->runs, wanted) : all;
+      [](const Reply& all, const Wanted& wanted) {
+        return all.runs <= kFewRuns ? all : narrow(all.decoded(), all.runs, wanted);
       });
+  packets = decltype(packets)();
+  std::vector<std::optional<Answer>> answers(replies.size());
+  for (std::size_t i = 0; i < replies.size(); ++i) {
+    if (!replies[i].record.empty()) answers[i] = {replies[i].decoded(), replies[i].runs};
+  }
+  return answers;
 }
 
 std::vector<Entry> Directory::rank_copies() const {
   std::vector<Entry> entries;
-  for (const auto& [address, held] : held_) {
-    const Entry& entry = held.record.entry;
-    if (!held.record.zone && !entry.shape.empty() && RankCopiesKey::parse(entry.key)) {
+  for (const Record& record : records_) {
+    const Entry& entry = record.entry;
+    if (!record.zone && !entry.shape.empty() && RankCopiesKey::parse(entry.key)) {
       entries.push_back(entry.without_runs());
     }
   }
@@ -96,8 +115,9 @@ std::vector<Entry> Directory::rank_copies() const {
 
 std::vector<Key> Directory::unasked() const {
   std::vector<Key> keys;
-  for (const auto& [address, held] : held_) {
-    if (!held.asked && !held.record.zone) keys.push_back(held.record.entry.key);
+  for (const Held& held : held_) {
+    const Record& record = records_[held.record];
+    if (!held.asked && !record.zone) keys.push_back(record.entry.key);
   }
   return keys;
 }

@@ -19,8 +19,6 @@ class Directory {
   };
 
   struct Answer {
-    static auto fields(auto& self) { return std::tie(self.record, self.runs); }
-
     Record record;         ///< With at least the runs that were asked for, and all if they are few.
     std::size_t runs = 0;  ///< How many it has in all.
   };
@@ -39,7 +37,8 @@ class Directory {
 
  private:
   struct Held {
-    Record record;
+    Address address;
+    std::size_t record = 0;  ///< A position in `records_`.
     bool asked = false;
   };
 
@@ -47,7 +46,8 @@ class Directory {
 
   const Router& router_;
   const Owners owners_;
-  std::map<Address, Held> held_;
+  const std::vector<Record> records_;
+  std::vector<Held> held_;  ///< By address.
 };
 
 }  // namespace shardkeep

@@ -56,6 +56,22 @@ PacketMap<Interest> find_interest(const std::vector<Entry>& held, const std::vec
   return found;
 }
 
+/// Collective.
+bool all_claim_the_same(const std::vector<Key>& claims, Peers& peers) {
+  const Digest own = wire::digest(claims);
+  return peers.sum(peers.broadcast(own, 0) == own ? 0 : 1) == 0;
+}
+
+/// Collective. What all ranks pass, on all.
+std::vector<Entry> share_entries(std::vector<Entry> entries, const Router& router) {
+  const int last = router.peers().size() - 1;
+  PacketMap<EntryList> packets;
+  if (!entries.empty()) packets.post(router.address_at(last, {}), {std::move(entries)});
+  packets = router.deliver(std::move(packets));
+  if (packets.empty()) packets.post({}, {});
+  return router.peers().broadcast(packets.begin()->second.entries, last);
+}
+
 }  // namespace
 
 // What all ranks get is broadcast, which is cheaper than if each asked for it.
@@ -63,8 +79,9 @@ Inventory share_inventory(std::vector<Entry> held, const std::vector<Key>& claim
                           const Router& router) {
   Peers& peers = router.peers();
   if (peers.size() == 1) return {.entries = std::move(held)};
+  if (all_claim_the_same(claims, peers)) return {.entries = share_entries(std::move(held), router)};
   const PacketMap<Interest> interest = find_interest(held, claims, router);
-  PacketMap<Sole<Entry>> for_all;
+  std::vector<Entry> for_all;
   PacketMap<EntryList> for_some;
   for (Entry& entry : std::exchange(held, {})) {
     std::vector<Address> claimed;
@@ -77,16 +94,14 @@ Inventory share_inventory(std::vector<Entry> held, const std::vector<Key>& claim
       is_common = is_common || count == peers.size();
     }
     if (is_common || !is_owned) {
-      const Address address = wire::digest(entry.key);
-      for_all.post(address, {std::move(entry)});
+      for_all.push_back(std::move(entry));
     } else {
       for (const Address& address : claimed) for_some.post(address, {{entry}});
     }
   }
 
   Inventory inventory = {.is_whole = peers.sum(for_some.size()) == 0};
-  for (auto& [entry] : router.share_all(std::move(for_all)))
-    inventory.entries.push_back(std::move(entry));
+  inventory.entries = share_entries(std::move(for_all), router);
   if (inventory.is_whole) return inventory;
   for_some = router.deliver(std::move(for_some));
   std::vector<Address> asked;

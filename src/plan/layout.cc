@@ -1,7 +1,7 @@
 #include "plan/layout.h"
 
 #include <algorithm>
-#include <map>
+#include <span>
 
 #include "base/errors.h"
 #include "tensor/key_codec.h"
@@ -73,8 +73,7 @@ void add_box_views(const State::Shard& shard, std::vector<BoxView>& box_views) {
 }
 
 /// Fills `local` from all the shards of its key, and returns their views.
-std::vector<View> describe_tensor(const std::vector<const State::Shard*>& shards,
-                                  LocalEntry& local) {
+std::vector<View> describe_tensor(std::span<const State::Shard* const> shards, LocalEntry& local) {
   local.dtype = shards[0]->view.dtype;
   local.shape = global_shape_of(*shards[0]);
   local.padded = shards[0]->placement.padded;
@@ -90,7 +89,7 @@ std::vector<View> describe_tensor(const std::vector<const State::Shard*>& shards
       fail(ErrorCode::kInvalidArgument, "only some of its shards are marked as padded");
     }
   }
-  std::ranges::stable_sort(box_views, {}, &BoxView::box);
+  if (box_views.size() > 1) std::ranges::stable_sort(box_views, {}, &BoxView::box);
   std::vector<View> views;
   for (BoxView& box_view : box_views) {
     local.boxes.push_back(std::move(box_view.box));
@@ -117,34 +116,45 @@ bool LocalEntry::may_differ() const {
 }
 
 Layout::Layout(const State& state, int rank, int ranks) {
-  std::map<Key, std::vector<const State::Shard*>> shards_by_key;
-  for (const State::Shard& shard : state.shards()) shards_by_key[shard.key].push_back(&shard);
+  const auto key_of = [](const State::Shard* shard) -> const Key& { return shard->key; };
+  std::vector<const State::Shard*> shards;
+  shards.reserve(state.shards().size());
+  for (const State::Shard& shard : state.shards()) shards.push_back(&shard);
+  std::ranges::stable_sort(shards, {}, key_of);
   for (const auto& [key, item] : state.values()) {
-    if (!shards_by_key.try_emplace(key).second) {
+    if (std::ranges::binary_search(shards, key, {}, key_of))
       fail(ErrorCode::kInvalidArgument, "{} is both a tensor and a value", quote(key));
-    }
   }
-  if (shards_by_key.contains(Key())) fail(ErrorCode::kInvalidArgument, "a key has no steps");
 
-  entries_.reserve(shards_by_key.size());
-  views_.resize(shards_by_key.size());
-  for (const auto& keyed : shards_by_key) {
-    LocalEntry& local = entries_.emplace_back();
-    local.key = keyed.first;
-    about([&] { return abbreviate(quote(local.key)); },
-          [&] {
-            check_limit("bytes in a key", std::ssize(KeyCodec::encode(local.key)), kMaxKeyBytes);
-          });
-    local.number = entries_.size() - 1;
-    local.is_buffer = state.buffers().contains(local.key);
-    if (keyed.second.empty()) {
-      describe_value(state.values().at(local.key).per_rank, rank, ranks, local);
-    } else {
-      views_[local.number] = about([&] { return quote(local.key); },
-                                   [&] { return describe_tensor(keyed.second, local); });
+  entries_.reserve(shards.size() + state.values().size());
+  views_.reserve(entries_.capacity());
+  std::span rest(shards);
+  for (auto value = state.values().begin(); !rest.empty() || value != state.values().end();) {
+    if (rest.empty() || (value != state.values().end() && value->first < rest[0]->key)) {
+      describe_value(value->second.per_rank, rank, ranks, add_entry(value->first, state));
+      ++value;
+      continue;
     }
+    LocalEntry& local = add_entry(rest[0]->key, state);
+    std::size_t count = 1;
+    while (count < rest.size() && rest[count]->key == local.key) ++count;
+    views_.back() = about([&] { return quote(local.key); },
+                          [&] { return describe_tensor(rest.first(count), local); });
+    rest = rest.subspan(count);
   }
   find_ties();
+}
+
+LocalEntry& Layout::add_entry(const Key& key, const State& state) {
+  if (key == Key()) fail(ErrorCode::kInvalidArgument, "a key has no steps");
+  about([&] { return abbreviate(quote(key)); },
+        [&] { check_limit("bytes in a key", std::ssize(KeyCodec::encode(key)), kMaxKeyBytes); });
+  LocalEntry& local = entries_.emplace_back();
+  local.key = key;
+  local.number = views_.size();
+  local.is_buffer = state.buffers().contains(key);
+  views_.emplace_back();
+  return local;
 }
 
 const LocalEntry* Layout::find(const Key& key) const {
@@ -153,10 +163,16 @@ const LocalEntry* Layout::find(const Key& key) const {
 }
 
 void Layout::find_ties() {
-  std::map<const void*, std::vector<const LocalEntry*>> untied_by_address;
-  for (LocalEntry& local : entries_) {
+  std::vector<std::pair<std::uintptr_t, std::size_t>> by_address;
+  for (const LocalEntry& local : entries_) {
     if (views(local).empty()) continue;
-    auto& candidates = untied_by_address[views(local)[0].data];
+    by_address.emplace_back(reinterpret_cast<std::uintptr_t>(views(local)[0].data), local.number);
+  }
+  std::ranges::sort(by_address);
+  std::vector<const LocalEntry*> candidates;  // The untied ones at one address.
+  for (std::size_t i = 0; i < by_address.size(); ++i) {
+    if (i > 0 && by_address[i].first != by_address[i - 1].first) candidates.clear();
+    LocalEntry& local = entries_[by_address[i].second];
     const auto twin = std::ranges::find_if(candidates, [&](const LocalEntry* other) {
       return other->shape == local.shape && other->boxes == local.boxes &&
              std::ranges::equal(views(*other), views(local), same_elements);

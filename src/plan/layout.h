@@ -83,6 +83,7 @@ class Layout {
   Bytes fingerprint() const { return wire::encode(entries_); }
 
  private:
+  LocalEntry& add_entry(const Key& key, const State& state);
   void find_ties();
 
   std::vector<LocalEntry> entries_;

@@ -18,18 +18,19 @@ Box ranks_to_read(const LocalEntry& local, const Box& stored, LoadOptions::PerRa
 /// Each match that has to be filled, with all that is stored of its shards as its targets.
 void begin_readings(const Layout& layout, const LoadOptions& options, std::vector<Match> matches,
                     LoadPlan& plan) {
-  std::map<Key, std::size_t> filled;  // By the least of the keys that share the memory.
+  // The reading that fills some memory, by the first local entry that has it.
+  std::vector<std::optional<std::size_t>> filled(layout.entries().size());
   plan.readings.reserve(matches.size());
   for (Match& match : matches) {
     const LocalEntry& local = layout.entries()[match.local];
-    const auto [first, is_first] =
-        filled.emplace(local.tied_to.value_or(local.key), plan.readings.size());
-    if (!is_first) {
-      const Entry& twin = plan.readings[first->second].match.stored;
+    auto& first = filled[local.tied_to ? layout.find(*local.tied_to)->number : local.number];
+    if (first) {
+      const Entry& twin = plan.readings[*first].match.stored;
       if (origin_of(twin) == origin_of(match.stored)) continue;
-      plan.readings.push_back({.match = std::move(match), .twin = first->second});
+      plan.readings.push_back({.match = std::move(match), .twin = first});
       continue;
     }
+    first = plan.readings.size();
     const Box stored = Box::whole(match.stored.shape);
     Reading& reading = plan.readings.emplace_back(Reading{std::move(match)});
     if (local.kind == EntryKind::kPerRankValue) {
@@ -87,6 +88,12 @@ void search_cells(const Search& search, const Grid& cells, std::vector<Search>& 
 }
 
 void add_reads(const Search& search, const std::vector<Run>& runs) {
+  if (runs.size() == 1 && search.targets.size() == 1) {  // As for most tensors.
+    runs[0].find(search.reading->targets[search.targets[0]].box, [&](const Piece& piece) {
+      search.reading->reads.push_back({piece, search.targets});
+    });
+    return;
+  }
   const RunIndex index(runs);
   std::map<Piece, std::vector<std::size_t>> by_piece;
   for (const std::size_t i : search.targets) {

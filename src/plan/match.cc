@@ -38,7 +38,7 @@ struct Remark {
 };
 
 Remark judge(const Entry* entry, const LocalEntry& wanted, int rank, const LoadOptions& options) {
-  Remark remark = {wanted.key};
+  Remark remark;
   const auto contrast = [&] {
     return fmt::format("is stored as {}, but rank {} asks for {}",
                        describe(entry->kind, entry->dtype, entry->shape), rank,
@@ -189,6 +189,7 @@ Matches match_keys(const Layout& layout, const LoadOptions& options, const Findi
     matches.has_found = matches.has_found || (stored != nullptr && !is_note(local.key));
     if (fits) matches.own.push_back(match_of(local, std::move(*answer)));
     if (fits && !remark.cast && !remark.padded) continue;
+    remark.key = local.key;
     remarks.post(RecordName(local.key).digest(), std::move(remark));
   }
   answers = decltype(answers)();

@@ -39,14 +39,15 @@ std::uint64_t Record::stored_bytes() const {
 }
 
 RecordName::RecordName(const Key& key, const std::optional<Box>& zone) {
-  std::string name = KeyCodec::encode(key);
+  std::string with_zone;
   if (zone) {
-    name += '\xff';  // No step of a key begins so.
-    name += text_of(std::as_bytes(std::span(zone->offset)));
-    name += text_of(std::as_bytes(std::span(zone->extent)));
+    with_zone = KeyCodec::encode(key) + '\xff';  // No step of a key begins so.
+    with_zone += text_of(std::as_bytes(std::span(zone->offset)));
+    with_zone += text_of(std::as_bytes(std::span(zone->extent)));
   }
-  route_hash_ = checksum(bytes_of(name));
-  digest_ = digest_of(bytes_of(name));
+  const ByteSpan name = zone ? bytes_of(with_zone) : bytes_of(KeyCodec::encode(key));
+  route_hash_ = checksum(name);
+  digest_ = digest_of(name);
 }
 
 void check_supplier(const Entry& entry, const Record* record, int divisions) {

@@ -121,12 +121,13 @@ class Router {
   auto ask(const std::vector<Packet<Question>>& questions, const Respond& respond,
            const Narrow& narrow) const {
     using Answer = std::invoke_result_t<Respond, const Address&, Question>;
-    PacketMap<Question> packets;
-    for (const auto& [address, question] : questions) packets.post(address, question);
+    std::vector<Packet<Question>> packets = questions;
+    std::ranges::stable_sort(packets, {}, &Packet<Question>::address);
+    merge_neighbours(packets);
     std::vector<std::vector<Address>> held = {addresses_of(packets)};
     std::vector<std::vector<Message>> arrived;
     for (const int blocks : blocks_) {
-      packets = open<Question>(arrived.emplace_back(forward(blocks, std::move(packets))));
+      packets = open_sorted<Question>(arrived.emplace_back(forward(blocks, std::move(packets))));
       held.push_back(addresses_of(packets));
     }
 
@@ -135,7 +136,7 @@ class Router {
     answers.reserve(packets.size());
     for (auto& [address, question] : packets)
       answers.push_back(respond(address, std::move(question)));
-    packets.clear();
+    packets = decltype(packets)();
     const auto answer = [&](const Packet<Question>& packet) -> Answer {
       const auto place = std::ranges::lower_bound(held.back(), packet.address);
       return narrow(answers[place - held.back().begin()], packet.body);
@@ -145,7 +146,10 @@ class Router {
       wire::for_each<Packet<Question>>(
           arrived.back(), [&](int peer, const auto& packet) { outbox.send(peer, answer(packet)); });
       answers = std::vector<Answer>();
-      answers = wire::decode_all<Answer>(peers_.exchange(outbox.take()));
+      const std::vector<Message> replies = peers_.exchange(outbox.take());
+      answers.reserve(held[held.size() - 2].size());
+      wire::for_each<Answer>(replies,
+                             [&](int /*peer*/, Answer one) { answers.push_back(std::move(one)); });
     }
     std::vector<Answer> own;
     own.reserve(questions.size());
@@ -195,6 +199,41 @@ class Router {
   }
 
   template <typename T>
+  std::vector<Message> forward(int blocks, std::vector<Packet<T>> packets) const {
+    wire::Outbox outbox;
+    for (const Packet<T>& packet : std::exchange(packets, {}))
+      outbox.send(stop_for(packet.address, blocks), packet);
+    return peers_.exchange(outbox.take());
+  }
+
+  /// Merges those that have one address, and are next to each other.
+  template <typename T>
+  static void merge_neighbours(std::vector<Packet<T>>& packets) {
+    std::size_t kept = 0;
+    for (std::size_t i = 0; i < packets.size(); ++i) {
+      if (kept > 0 && packets[kept - 1].address == packets[i].address) {
+        packets[kept - 1].body.merge(std::move(packets[i].body));
+      } else if (kept++ != i) {
+        packets[kept - 1] = std::move(packets[i]);
+      }
+    }
+    packets.resize(kept);
+  }
+
+  /// The packets of each message are sorted by address, and so is the result.
+  template <typename T>
+  static std::vector<Packet<T>> open_sorted(const std::vector<Message>& messages) {
+    std::vector<Packet<T>> packets;
+    for (const Message& message : messages) {
+      const auto earlier = std::ssize(packets);
+      for (wire::Reader reader(message.bytes); !reader.done();) reader.get(packets.emplace_back());
+      std::ranges::inplace_merge(packets, packets.begin() + earlier, {}, &Packet<T>::address);
+      merge_neighbours(packets);
+    }
+    return packets;
+  }
+
+  template <typename T>
   static PacketMap<T> open(const std::vector<Message>& messages) {
     PacketMap<T> packets;
     wire::for_each<Packet<T>>(messages, [&](int /*sender*/, Packet<T> packet) {
@@ -204,7 +243,7 @@ class Router {
   }
 
   template <typename T>
-  static std::vector<Address> addresses_of(const PacketMap<T>& packets) {
+  static std::vector<Address> addresses_of(const std::vector<Packet<T>>& packets) {
     std::vector<Address> addresses;
     addresses.reserve(packets.size());
     for (const auto& [address, body] : packets) addresses.push_back(address);

@@ -25,6 +25,7 @@ Box Grid::cell(std::int64_t number) const {
 }
 
 std::vector<std::int64_t> Grid::overlapping(const Box& box) const {
+  if (volume(counts_) == 1 && overlap(box, box_)) return {0};
   const auto common = intersect(box, box_);
   if (!common) return {};
   Box range = common->relative_to(box_);  // In elements, then in cells.

@@ -31,17 +31,33 @@ T take(std::string_view& rest) {
   return number;
 }
 
-}  // namespace
-
-Key::Key(std::string_view text) {
-  append(encoded_, Step::Kind::kText);
-  append(encoded_, static_cast<std::uint32_t>(text.size()));
-  encoded_ += text;
+/// Throws if `rest` is malformed.
+template <typename Visit>
+void for_each_step(std::string_view rest, const Visit& visit) {
+  using Kind = Key::Step::Kind;
+  while (!rest.empty()) {
+    const auto kind = take<Kind>(rest);
+    if (kind > Kind::kTupleIndex) fail(ErrorCode::kCorrupt, "a key has an unknown step");
+    if (kind == Kind::kText) {
+      const auto length = take<std::uint32_t>(rest);
+      visit(kind, take_bytes(rest, length), 0);
+    } else {
+      visit(kind, std::string_view(), take<std::int64_t>(rest));
+    }
+  }
 }
 
+}  // namespace
+
+Key::Key(std::string_view text) : Key(Key().child(text)) {}
+
 Key Key::child(std::string_view text) const {
-  Key key = *this;
-  key.encoded_ += Key(text).encoded_;
+  Key key;
+  key.encoded_.reserve(encoded_.size() + sizeof(Step::Kind) + sizeof(std::uint32_t) + text.size());
+  key.encoded_ = encoded_;
+  append(key.encoded_, Step::Kind::kText);
+  append(key.encoded_, static_cast<std::uint32_t>(text.size()));
+  key.encoded_ += text;
   return key;
 }
 
@@ -55,16 +71,9 @@ Key Key::child(std::int64_t number, Step::Kind kind) const {
 
 std::vector<Key::Step> Key::steps() const {
   std::vector<Step> steps;
-  for (std::string_view rest = encoded_; !rest.empty();) {
-    Step& step = steps.emplace_back(Step{.kind = take<Step::Kind>(rest)});
-    if (step.kind > Step::Kind::kTupleIndex) fail(ErrorCode::kCorrupt, "a key has an unknown step");
-    if (step.kind == Step::Kind::kText) {
-      const auto length = take<std::uint32_t>(rest);
-      step.text = take_bytes(rest, length);
-    } else {
-      step.number = take<std::int64_t>(rest);
-    }
-  }
+  for_each_step(encoded_, [&](Step::Kind kind, std::string_view text, std::int64_t number) {
+    steps.push_back({kind, std::string(text), number});
+  });
   return steps;
 }
 
@@ -81,7 +90,7 @@ std::string Key::to_string() const {
 Key KeyCodec::decode(std::string_view bytes) {
   Key key;
   key.encoded_ = bytes;
-  key.steps();  // Throws if malformed.
+  for_each_step(bytes, [](auto... /*step*/) {});
   return key;
 }
 

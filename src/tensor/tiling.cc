@@ -50,7 +50,7 @@ Box widen_gap(const Box& region, const std::vector<const Box*>& boxes, Box gap) 
 
 std::optional<TilingFault> find_tiling_fault(const Box& region,
                                              const std::vector<const Box*>& boxes) {
-  if (region.empty()) return std::nullopt;
+  if (region.empty() || (boxes.size() == 1 && *boxes[0] == region)) return std::nullopt;
   Dims corner = region.offset;
   Corners corners = {{corner, -1}};
   for (const Box* box : boxes) {

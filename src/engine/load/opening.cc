@@ -51,8 +51,10 @@ Inventory Opening::take_inventory(const Path& path, const std::vector<Key>& clai
   begin(call);
   open({});
   std::vector<Entry> held;
-  for (const Record& record : std::exchange(records_, {})) {
-    if (!record.zone) held.push_back(record.entry.without_runs());
+  held.reserve(records_.size());
+  for (Record& record : std::exchange(records_, {})) {
+    record.entry.runs = std::vector<Run>();
+    if (!record.zone) held.push_back(std::move(record.entry));
   }
   Inventory inventory = share_inventory(std::move(held), claims, router_);
   inventory.version = manifest_.save_id;

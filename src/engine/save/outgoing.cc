@@ -36,6 +36,8 @@ Outgoing::Outgoing(const State& state, const Layout& layout,
                    const std::vector<Assignment>& assignments, bool lazy, bool compress) {
   const std::vector<bool> early =
       lazy ? find_early(state, layout) : std::vector(layout.entries().size(), true);
+  pieces.reserve(assignments.size());
+  box_views.reserve(assignments.size());
   const auto add_those = [&](bool are_early) {
     for (const Assignment& assignment : assignments) {
       const Part& part = assignment.part;
