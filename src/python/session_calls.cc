@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
+
 #include "engine/load/retry.h"
 #include "python/calls.h"
 #include "python/values.h"
@@ -23,9 +25,14 @@ nb::object take_inventory(Session& session, const Path& path, const nb::list& cl
   const Inventory found =
       session.call([&](Engine& engine) { return engine.take_inventory(path, claims); });
   nb::list entries;
+  std::map<DType, nb::object> codes;
+  std::map<Dims, nb::object> shapes;  // Entries share these lists, which nobody changes.
   for (const Entry& entry : found.entries) {
-    entries.append(nb::make_tuple(from_key(entry.key), static_cast<int>(entry.kind),
-                                  from_text(to_string(entry.dtype)), entry.shape));
+    nb::object& code = codes[entry.dtype];
+    nb::object& shape = shapes[entry.shape];
+    if (!code) code = from_text(to_string(entry.dtype));
+    if (!shape) shape = nb::cast(entry.shape);
+    entries.append(nb::make_tuple(from_key(entry.key), static_cast<int>(entry.kind), code, shape));
   }
   return nb::make_tuple(found.version, entries, found.is_whole);
 }

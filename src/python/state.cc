@@ -30,29 +30,38 @@ void add_view(HeldState& held, nb::handle path, View view, std::string_view dtyp
   held.state.add(to_key(path), std::move(view), std::move(placement));
 }
 
-/// `array` comes by DLPack or the buffer protocol, with any dtype of the right width.
-void add(HeldState& held, nb::handle path, nb::ndarray<nb::ro> array, std::uintptr_t stream,
+/// `array` is NumPy's, with any dtype of the right width.
+void add(HeldState& held, nb::handle path, nb::ndarray<nb::ro, nb::device::cpu> array,
          std::string_view dtype, const Placement& placement) {
   View view = {.data = const_cast<void*>(array.data())};
   for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
     view.shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
     view.strides.push_back(array.stride(axis));
   }
-  if (array.device_type() == nb::device::cuda::value) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    view.location = Location::cuda(array.device_id(), reinterpret_cast<void*>(stream));
-  } else if (array.device_type() != nb::device::cpu::value &&
-             array.device_type() != nb::device::cuda_host::value &&
-             array.device_type() != nb::device::rocm_host::value) {
-    fail(ErrorCode::kUnsupported, "DLPack's device type {} is unknown", array.device_type());
-  }
-  held.arrays.push_back(std::move(array));
+  held.arrays.emplace_back(array);
   add_view(held, path, std::move(view), dtype, placement);
+}
+
+void* to_pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// `owner` keeps the memory alive.
+void add_at(HeldState& held, nb::handle path, nb::handle owner, std::uintptr_t address,
+            const Location& location, Dims shape, Dims strides, std::string_view dtype,
+            const Placement& placement) {
+  held.owners.push_back(nb::borrow(owner));
+  add_view(held, path,
+           {.data = to_pointer(address),
+            .shape = std::move(shape),
+            .strides = std::move(strides),
+            .location = location},
+           dtype, placement);
 }
 
 void add_lent(HeldState& held, nb::handle path, nb::handle region, std::int64_t offset, Dims shape,
               Dims strides, std::string_view dtype, const Placement& placement) {
-  held.regions.push_back(nb::borrow(region));
+  held.owners.push_back(nb::borrow(region));
   add_view(held, path,
            {.data = nb::cast<const Region&>(region).at(offset),
             .shape = std::move(shape),
@@ -78,13 +87,19 @@ nb::list asked_keys(const HeldState& held) {
 
 void bind_state(nb::module_& module) {
   nb::class_<Region>(module, "Region").def(nb::init<std::int64_t, nb::object>());
+  nb::class_<Location>(module, "Location")
+      .def(nb::init())
+      .def_static("cuda", [](int device, std::uintptr_t stream) {
+        return Location::cuda(device, to_pointer(stream));
+      });
   nb::class_<Placement>(module, "Placement")
       .def("__init__", [](Placement* self, Dims shape, Dims offset, bool padded, bool early) {
         new (self) Placement{std::move(shape), std::move(offset), {}, padded, early};
       });
   nb::class_<HeldState>(module, "State")
       .def(nb::init())
-      .def("add", add, nb::arg(), nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg())
+      .def("add", add, nb::arg(), nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def("add_at", add_at)
       .def("add_lent", add_lent)
       .def("set", set, nb::arg(), nb::arg().none(), nb::arg())
       .def("mark_as_buffer",
@@ -97,7 +112,7 @@ void bind_state(nb::module_& module) {
       .def("release_tensors",
            [](HeldState& held) {
              held.arrays.clear();
-             held.regions.clear();
+             held.owners.clear();
            })
       .def("value", [](const HeldState& held, nb::handle path) {
         return from_value(held.state.value(to_key(path)));

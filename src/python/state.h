@@ -14,7 +14,7 @@ namespace shardkeep::python {
 struct HeldState {
   State state;
   std::vector<nb::ndarray<nb::ro>> arrays;
-  std::vector<nb::object> regions;
+  std::vector<nb::object> owners;
 };
 
 void bind_state(nb::module_& module);

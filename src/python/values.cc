@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "codec/value_codec.h"
@@ -25,6 +26,7 @@ Bytes to_bytes(nb::handle bytes) {
 }
 
 std::string to_text(nb::handle text) {
+  if (PyUnicode_IS_ASCII(text.ptr()) != 0) return std::string(nb::cast<std::string_view>(text));
   return std::string(
       text_in(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogateescape"))));
 }
@@ -144,7 +146,7 @@ nb::object from_error(const Error& error) {
 
 Key to_key(nb::handle path) {
   Key key;
-  for (const nb::handle step : path) {
+  for (const nb::handle step : nb::tuple(path)) {
     if (nb::isinstance<nb::str>(step)) {
       key = key.child(to_text(step));
     } else if (nb::isinstance<nb::tuple>(step)) {

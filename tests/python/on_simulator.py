@@ -1,7 +1,7 @@
 """Saves and loads a stand-in for a CUDA tensor, whose memory is on the simulated driver.
 
-PyTorch cannot use that driver. So the tensor is a CPU one, and its DLPack capsule is made to point
-at device 3, where work that has not run yet fills it on a stream.
+PyTorch cannot use that driver. So the tensor is a CPU one, which is said to be at an address
+on device 3, where work that has not run yet fills it on a stream.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 import torch
 
 import shardkeep
+from shardkeep import _core
 from shardkeep._torch import _tensors
 
 DEVICE, SHAPE, BYTES = 3, (300, 200), 300 * 200
@@ -21,10 +22,6 @@ def cuda(name, *arguments):
     assert getattr(driver, name)(*arguments) == 0, name
 
 
-class Capsule(ctypes.Structure):
-    _fields_ = (("data", c_uint64), ("device_type", c_int), ("device", c_int))
-
-
 def main(path):
     context, stream, address = c_void_p(), c_void_p(), c_uint64()
     cuda("cuInit", 0)
@@ -33,18 +30,8 @@ def main(path):
     cuda("cuStreamCreate", byref(stream), 1)
     cuda("cuMemAlloc_v2", byref(address), c_size_t(BYTES))
 
-    export = torch.utils.dlpack.to_dlpack
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.POINTER(Capsule), ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-
-    def export_from_device(tensor):
-        capsule = export(tensor)
-        pointer_in(capsule, b"dltensor")[0] = Capsule(address, 2, DEVICE)
-        return capsule
-
-    torch.utils.dlpack.to_dlpack = export_from_device
-    _tensors.stream_of = lambda device: stream.value
+    torch.Tensor.data_ptr = lambda tensor: address.value
+    _tensors.location_of = lambda device: _core.Location.cuda(DEVICE, stream.value)
     state = {"w": torch.zeros(SHAPE, dtype=torch.uint8)}
 
     cuda("cuMemsetD8Async", address, 7, c_size_t(BYTES), stream)

@@ -94,8 +94,24 @@ class Placement:
         self, shape: Sequence[int], offset: Sequence[int], padded: bool, changes_early: bool, /
     ) -> None: ...
 
+class Location:
+    @staticmethod
+    def cuda(device: int, stream: int, /) -> Location: ...
+
 class State:
-    def add(self, key: Key, array: object, stream: int, dtype: str, at: Placement, /) -> None: ...
+    def add(self, key: Key, array: object, dtype: str, at: Placement, /) -> None: ...
+    def add_at(
+        self,
+        key: Key,
+        owner: object,
+        address: int,
+        location: Location,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: str,
+        at: Placement,
+        /,
+    ) -> None: ...
     def add_lent(
         self,
         key: Key,

@@ -31,31 +31,33 @@ ALL = Claims([()], [])
 
 class _Claimer:
     def __init__(self) -> None:
+        self.keys: list[Key] = []
         self.optimizers: list[tuple[Key, Any]] = []
         self._names = ParameterNames()
 
-    def of_item(self, key: Key, item: Any) -> Iterator[Key]:
+    def add(self, key: Key, item: Any) -> None:
         kind = kind_of(item)
-        if kind is Kind.OPTIMIZER:
+        if kind is Kind.TENSOR:
+            self._names.add_tensor(item, key)
+            self.keys.append(key)
+        elif kind is Kind.OPTIMIZER:
             self.optimizers.append((key, item))
         elif kind is Kind.MODULE:
-            yield from list(self._of_module(key, item)) or [key]
+            self.keys += list(self._of_module(key, item)) or [key]
         elif (
             kind is Kind.DICT
             and all(type(name) is str for name in item)
             and not (key and is_plain(item))
         ):
             for name, part in item.items():
-                yield from self.of_item((*key, name), part)
+                self.add((*key, name), part)
         elif kind is Kind.INSTANCE and not may_grow(item):
-            yield from self.of_item(key, _instances.contents_of(item))
+            self.add(key, _instances.contents_of(item))
         elif kind is Kind.SEQUENCE and not may_grow(item):
             for index, part in enumerate(item):
-                yield from self.of_item((*key, index_step(item, index)), part)
+                self.add((*key, index_step(item, index)), part)
         else:
-            if kind is Kind.TENSOR:
-                self._names.add_tensor(item, key)
-            yield key
+            self.keys.append(key)
 
     def of_optimizer(self, key: Key, optimizer: Any) -> list[Key]:
         """Empty unless all its parameters have names."""
@@ -80,7 +82,8 @@ class _Claimer:
 
 def claims_of(state: object) -> Claims:
     claimer = _Claimer()
-    claims = Claims(list(claimer.of_item((), state)), [])
+    claimer.add((), state)
+    claims = Claims(claimer.keys, [])
     for key, optimizer in claimer.optimizers:  # When all parameters have their names.
         keys = claimer.of_optimizer(key, optimizer)
         claims.keys.extend(keys or [key])

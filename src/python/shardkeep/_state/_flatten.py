@@ -164,6 +164,9 @@ class Flattened:
             self._add_dict(key, contents, in_object, role)
 
     def _add_tensor(self, key: Key, item: Any, role: _Role) -> None:
+        if role is _Role.ORDINARY and self._views.add_ordinary(key, item):
+            self._names.add_tensor(item, key)
+            return
         self._views.add_to_save(key, item, role is not _Role.ORDINARY, role is _Role.BUFFER)
         if is_numpy(item):
             self._notes.arrays.add(key)

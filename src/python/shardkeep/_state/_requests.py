@@ -25,6 +25,18 @@ from shardkeep._wrappers import PerRank, PerRankMode
 Finish = Callable[[], Any]
 
 
+class Filled:
+    """The Finish of a tensor that the engine fills in place."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __call__(self) -> Any:
+        return self.item
+
+
 def _of_rank(item: Any, rank: int) -> Any:
     """`item`, with that rank's value in place of each PerRank in it."""
     kind = kind_of(item)
@@ -88,9 +100,11 @@ class Requests:
             )
 
     def tensor(self, node: Node, item: Any) -> Finish:
-        if node.differs and self._policy == "all":
+        if self._policy == "all" and node.differs:
             return self.per_rank(node, PerRank())
         self._has_dtensors = self._has_dtensors or is_dtensor(item) or is_sharded_tensor(item)
+        if not node.children and self._views.add_ordinary(node.key, item):
+            return Filled(item)
         inner = item
         if node.children or _subclasses.is_subclass(item):
             inner = _subclasses.unwrapped(item)
@@ -98,7 +112,7 @@ class Requests:
                 filled = plan_subclass(node, inner, self.tensor, self.value)
                 return lambda: filled(item)
         self._views.add(node.key, inner)
-        return lambda: item
+        return Filled(item)
 
     def value(self, node: Node, old: Any) -> Finish:
         """If it is not stored, the engine refuses or reports that for all ranks."""
@@ -172,6 +186,7 @@ class Requests:
 
     def settle(self) -> None:
         """The last step of planning. It asks for none of each key that was passed over."""
+        self._views.count_changes()
         asked = set(self.state.asked_keys()) if self._passed_over else set()
         for node in (each for top in self._passed_over for each in top.walk()):
             if node.entry is None or node.key in asked:

@@ -108,10 +108,12 @@ def tree_of(entries: Iterable[tuple[Key, int, str, list[int]]]) -> Tree:
         if "param_groups" in key:
             root.optimizers.add(key[: key.index("param_groups")])
         is_plain = entry is Entry.VALUE
-        for step in key:
+        for step in key[:-1]:
             node.is_plain &= is_plain
             child = node.children[step] = node[step]
             node = child
+        node.is_plain &= is_plain
+        node = node.children.setdefault(key[-1], Node(key))
         node.is_plain &= is_plain
         node.entry, node.code, node.shape = entry, code, shape
     for each in copies:

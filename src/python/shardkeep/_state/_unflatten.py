@@ -8,7 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from shardkeep._core import ErrorCode
-from shardkeep._errors import Error, UnfitError, naming
+from shardkeep._errors import Error, UnfitError, as_error, naming
 from shardkeep._paths import Step, dotted, index_step, integers_as_text, is_step, quoted
 from shardkeep._state import _values
 from shardkeep._state._absorb import copy_containers
@@ -16,7 +16,7 @@ from shardkeep._state._flatten import check_root, check_steps
 from shardkeep._state._loader_plan import if_as_many_ranks
 from shardkeep._state._module_plan import ModulePlan
 from shardkeep._state._optimizer_plan import OptimizerPlan
-from shardkeep._state._requests import Finish, Requests
+from shardkeep._state._requests import Filled, Finish, Requests
 from shardkeep._state._stored import Node
 from shardkeep._state._types import is_called
 from shardkeep._torch import _dtypes, _instances, _optimizers, _partitions, _subclasses
@@ -69,8 +69,13 @@ class Unflattener:
 
     def _plan(self, node: Node, item: Any, in_object: bool) -> Finish:
         """`in_object`: it goes to a `load_state_dict`, which should get just what was saved."""
-        finish = naming(node.key, lambda: self._plan_by_kind(node, item, in_object))
-        return lambda: naming(node.key, finish)
+        try:  # Not `naming`, since this runs for every tensor.
+            finish = self._plan_by_kind(node, item, in_object)
+        except Error:
+            raise
+        except Exception as cause:
+            raise as_error(cause, node.key) from cause
+        return finish if type(finish) is Filled else functools.partial(naming, node.key, finish)
 
     def _plan_by_kind(self, node: Node, item: Any, in_object: bool) -> Finish:
         kind = kind_of(item)
@@ -133,12 +138,12 @@ class Unflattener:
         if texts := integers_as_text(item, node.children):
             node.children = {number: node.children[text] for number, text in texts.items()}
         renamed = find_renamed(item, node.children)
-        parts = {}
+        parts, has_own_steps = {}, node.own_steps is not None
         for name, part in item.items():
             child = node[renamed.get(name, name)]
-            if self._requests.is_only_others(node, name) and is_plain(part):
+            if has_own_steps and self._requests.is_only_others(node, name) and is_plain(part):
                 self._refuse_unless_dropped(child, in_object)
-            elif child.exists or not in_object or not is_plain(part):
+            elif not in_object or child.exists or not is_plain(part):
                 parts[name] = self._plan(child, part, in_object)
         further = self._further_keys(node, item, in_object) - set(renamed.values())
         if further:

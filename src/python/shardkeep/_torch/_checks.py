@@ -8,6 +8,7 @@ import numpy as np
 
 from shardkeep import _core
 from shardkeep._errors import UnfitError, name_of
+from shardkeep._torch._kinds import cached, derives
 
 
 def check_gathered(parameter: Any) -> None:
@@ -19,35 +20,29 @@ def check_gathered(parameter: Any) -> None:
         )
 
 
-def _check_storage(tensor: Any) -> None:
-    if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    if (
-        span
-        and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes()
-    ):
-        raise UnfitError(
-            "its storage has been freed or cut short, as offloading does; bring it back first",
-            _core.ErrorCode.INVALID_ARGUMENT,
-        )
+def _span_of(tensor: Any) -> int:
+    """How many elements of its storage lie from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + int(sum((length - 1) * step for length, step in steps))
 
 
-def check_dense(tensor: Any) -> None:
-    """Refuses the tensors whose elements are not simply those in their storage."""
+@cached
+def _check_class(kind: Any) -> None:
+    if derives(kind, "torch.nn.parameter", "UninitializedTensorMixin"):
+        raise UnfitError("it belongs to a lazy module that has not run yet")
+    if any("__torch_dispatch__" in vars(base) for base in kind.__mro__[:-3]):
+        name = name_of(kind)
+        if hasattr(kind, "__tensor_flatten__"):
+            raise UnfitError(f"a {name} cannot be in a value, a PerRank, Shards or a gather")
+        raise UnfitError(f"a {name} cannot be stored, since it has no __tensor_flatten__")
+
+
+def check_dense(tensor: Any) -> Any:
+    """Refuses a tensor whose elements are not simply those in its storage, and returns that."""
     import torch
 
     if type(tensor) is not torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UnfitError("it belongs to a lazy module that has not run yet")
-        if any("__torch_dispatch__" in vars(base) for base in type(tensor).__mro__[:-3]):
-            kind = name_of(type(tensor))
-            if hasattr(tensor, "__tensor_flatten__"):
-                raise UnfitError(f"a {kind} cannot be in a value, a PerRank, Shards or a gather")
-            raise UnfitError(f"a {kind} cannot be stored, since it has no __tensor_flatten__")
+        _check_class(type(tensor))
         check_gathered(tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnfitError("a sparse, quantized or nested tensor cannot be stored")
@@ -57,7 +52,14 @@ def check_dense(tensor: Any) -> None:
             "again any buffer that is not persistent, such as a rotary embedding's inv_freq, since "
             "no checkpoint has those"
         )
-    _check_storage(tensor)
+    span = tensor.numel() if tensor.is_contiguous() else _span_of(tensor)
+    storage = tensor.untyped_storage()
+    if span and (tensor.storage_offset() + span) * tensor.itemsize > storage.nbytes():
+        raise UnfitError(
+            "its storage has been freed or cut short, as offloading does; bring it back first",
+            _core.ErrorCode.INVALID_ARGUMENT,
+        )
+    return storage
 
 
 def check_array(array: Any) -> None:

@@ -78,16 +78,17 @@ def local_of(tensor: Any) -> Any:
 
 
 def cut_of(tensor: Any) -> Hashable:
-    """All that its boxes depend on. Some PyTorch versions take a strided Shard for a plain one."""
+    """All that its boxes depend on, while its mesh lives.
+
+    Placements and meshes are slow to compare, and some PyTorch versions take a strided Shard for a
+    plain one.
+    """
     spec = tensor._spec
-    return (
-        spec.mesh,
-        spec.placements,
-        tuple(map(type, spec.placements)),
-        getattr(spec, "shard_order", None),
-        tensor.shape,
-        tensor._local_tensor.shape,
-    )
+    order = getattr(spec, "shard_order", None)
+    cut: tuple[object, ...] = (id(spec.mesh), order, tensor.shape, tensor._local_tensor.shape)
+    for each in spec.placements:
+        cut += type(each), getattr(each, "dim", None), getattr(each, "split_factor", None)
+    return cut
 
 
 def shard_sizes(tensor: Any) -> set[int]:

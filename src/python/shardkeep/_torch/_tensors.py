@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from shardkeep._paths import Key
 from shardkeep._torch import _dtensor, _dtypes, _flat_range, _subclasses
 from shardkeep._torch._checks import check_array, check_dense
 from shardkeep._torch._computed import LatestComputed
-from shardkeep._torch._kinds import cached, is_dtensor, is_sharded_tensor, is_torch_tensor
+from shardkeep._torch._kinds import cached, derives, is_dtensor, is_sharded_tensor, is_torch_tensor
 from shardkeep._torch._lazy import LateTensors
 from shardkeep._wrappers import Computed, FlatShard, LocalShard, Shard, Shards
 
@@ -28,10 +28,15 @@ def is_native(device: Any) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
 
 
-def stream_of(device: Any) -> int:
+def location_of(device: Any) -> _core.Location | None:
+    """None unless the engine can reach its memory."""
     import torch
 
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+    if not is_native(device):
+        return None
+    if device.type == "cpu":
+        return _core.Location()
+    return _core.Location.cuda(device.index, torch.cuda.current_stream(device).cuda_stream)
 
 
 def _copy_rows(
@@ -87,13 +92,25 @@ def _boxes_of(item: Any) -> Sequence[Shard] | None:
     return parts
 
 
+_ORDINARY, _DTENSOR, _OTHER = range(3)
+
+
 @cached
-def _is_ordinary(kind: Any) -> bool:
-    """Most of a state's tensors are, so they are told apart first."""
-    return name_of(kind) in ("torch.Tensor", "torch.nn.parameter.Parameter")
+def _class_of(kind: Any) -> int:
+    """Most of a state's tensors are of the first two, so they are told apart first."""
+    if name_of(kind) in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+        return _ORDINARY
+    return _DTENSOR if derives(kind, "torch.distributed.tensor", "DTensor") else _OTHER
 
 
 _WHOLE = {early: _core.Placement((), (), False, early) for early in (False, True)}
+
+
+class _Cut(NamedTuple):
+    """The boxes that DTensors of one shape and placement have here."""
+
+    mesh: object  # It is kept alive, since the cut is known by its id.
+    boxes: list[tuple[Callable[[Any], Any], _core.Placement]]
 
 
 class Views:
@@ -108,22 +125,37 @@ class Views:
         self._late_tensors = late_tensors
         if late_tensors is not None:
             late_tensors.state = self.state
+        self._to_change: list[Any] = []
         self._regions: dict[int, _core.Region] = {}
         self._waited_for: set[object] = set()
         self._computed = LatestComputed()
         # These are slow to find out, and many tensors have the same.
-        self._stream_of = functools.cache(stream_of)
-        self._boxes: dict[Hashable, list[tuple[Callable[[Any], Any], _core.Placement]]] = {}
+        self._location_of = functools.cache(location_of)
+        self._cuts: dict[bool, dict[Hashable, _Cut]] = {False: {}, True: {}}  # By `changes_early`.
+
+    def add_ordinary(self, key: Key, item: Any, changes_early: bool = False) -> bool:
+        """A short cut for a Tensor, a Parameter or a DTensor of one. False for anything else."""
+        if self._late_tensors is not None:
+            return False
+        found = _class_of(type(item))
+        if found == _ORDINARY:
+            self._add_tensor(key, item, _WHOLE[changes_early])
+        elif found == _DTENSOR and _class_of(type(local := item._local_tensor)) == _ORDINARY:
+            self._add_dtensor(key, item, local, changes_early)
+        else:
+            return False
+        return True
 
     def add_to_save(self, key: Key, item: Any, changes_early: bool, is_buffer: bool) -> None:
         """As `add`, but it takes a tensor subclass too."""
-        if not _is_ordinary(type(item)) and _subclasses.is_subclass(item):
-            changes_early = self._is_captured_early(key, item, changes_early)
-            item = _subclasses.unwrapped(item)
+        if not self.add_ordinary(key, item, changes_early):
             if _subclasses.is_subclass(item):
-                self._add_subclass(key, item, changes_early, is_buffer)
-                return
-        self.add(key, item, changes_early)
+                changes_early = self._is_captured_early(key, item, changes_early)
+                item = _subclasses.unwrapped(item)
+                if _subclasses.is_subclass(item):
+                    self._add_subclass(key, item, changes_early, is_buffer)
+                    return
+            self.add(key, item, changes_early)
         if is_buffer:
             self.state.mark_as_buffer(key)
 
@@ -147,10 +179,9 @@ class Views:
         return bool(is_small)
 
     def add(self, key: Key, item: Any, changes_early: bool = False) -> None:
-        if _is_ordinary(type(item)) and self._late_tensors is None:
-            self._add_tensor(key, item, _WHOLE[changes_early])
+        if self.add_ordinary(key, item, changes_early):
             return
-        early = changes_early or (isinstance(item, Shard) and item.changes_early)
+        early = bool(changes_early or (isinstance(item, Shard) and item.changes_early))
         if (boxes := _boxes_of(item)) is not None:
             for box in boxes:
                 self.add(key, box, early)
@@ -166,26 +197,27 @@ class Views:
         elif is_dtensor(item):
             self._add_dtensor(key, item, _dtensor.local_of(item), early)
         else:
-            self._add_local(key, item, _WHOLE[bool(early)])
+            self._add_local(key, item, _WHOLE[early])
 
     def add_blank(self, key: Key, code: str, shape: Sequence[int]) -> Any:
         memory = _dtypes.blank(code, shape)
-        self.state.add(key, memory, 0, code, _WHOLE[False])
+        self.state.add(key, memory, code, _WHOLE[False])
         return memory
 
     def add_nothing(self, key: Key, code: str, shape: Sequence[int]) -> None:
         """None of the elements of a tensor, unless it is a scalar."""
         at = _core.Placement(_dtypes.counted_shape(code, shape), (), False, False)
-        self.state.add(key, _dtypes.blank(code, [0] * bool(shape)), 0, code, at)
+        self.state.add(key, _dtypes.blank(code, [0] * bool(shape)), code, at)
 
     def _add_dtensor(self, key: Key, tensor: Any, local: Any, early: bool) -> None:
-        cut = (_dtensor.cut_of(tensor), early)
-        if (boxes := self._boxes.get(cut)) is None:
-            boxes = self._boxes[cut] = [
+        name, cuts = _dtensor.cut_of(tensor), self._cuts[early]
+        if (cut := cuts.get(name)) is None:
+            boxes = [
                 (view, _core.Placement(tensor.shape, offset, False, early))
                 for view, offset in _dtensor.boxes_of(tensor)
             ]
-        for view, placement in boxes:
+            cut = cuts[name] = _Cut(tensor.device_mesh, boxes)
+        for view, placement in cut.boxes:
             self._add_tensor(key, view(local), placement)
 
     def _add_local(self, key: Key, item: Any, placement: _core.Placement) -> None:
@@ -207,30 +239,34 @@ class Views:
             if self._writable:
                 raise UnfitError("the array's strides are not whole elements")
             array = array.copy()
-        self.state.add(key, np.asarray(array).view(f"u{array.itemsize}"), 0, code, placement)
+        self.state.add(key, np.asarray(array).view(f"u{array.itemsize}"), code, placement)
 
     def _add_tensor(self, key: Key, tensor: Any, placement: _core.Placement) -> None:
-        import torch
-
-        check_dense(tensor)
+        storage = check_dense(tensor)
         code = _dtypes.code_of(tensor.dtype)
-        if self._writable and not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)  # So that a stale graph is noticed.
-        tensor = tensor.detach()
         if tensor.is_conj() or tensor.is_neg():
             if self._writable:
                 raise UnfitError("it is a conjugated or negated view of another tensor")
-            tensor = tensor.resolve_conj().resolve_neg()
-        device = tensor.device
-        if not is_native(device):
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+            storage = tensor.untyped_storage()
+        if self._writable:
+            self._to_change.append(tensor)
+        shape, strides = tensor.shape, tensor.stride()
+        if location := self._location_of(tensor.device):
+            address = tensor.data_ptr()
+            self.state.add_at(key, storage, address, location, shape, strides, code, placement)
+        else:
             offset = tensor.storage_offset() * tensor.element_size()
             region = self._region_of(tensor)
-            self.state.add_lent(key, region, offset, tensor.shape, tensor.stride(), code, placement)
-            return
-        if code.startswith(("F8", "F4")):  # DLPack has these only in some versions of PyTorch.
-            tensor = tensor.view(torch.uint8)
-        capsule = torch.utils.dlpack.to_dlpack(tensor)
-        self.state.add(key, capsule, self._stream_of(device), code, placement)
+            self.state.add_lent(key, region, offset, shape, strides, code, placement)
+
+    def count_changes(self) -> None:
+        """Call it before the tensors are filled, so that autograd notices a stale graph."""
+        if tensors := [tensor for tensor in self._to_change if not tensor.is_inference()]:
+            import torch
+
+            torch.autograd.graph.increment_version(tensors)
+        self._to_change.clear()
 
     def _add_computed(self, key: Key, item: Computed, placement: _core.Placement) -> None:
         import torch
