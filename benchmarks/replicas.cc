@@ -47,12 +47,10 @@ void measure(const Run& run) {
   }
   Workload whole(run.gibibytes, 0, 1);
   const auto load = [&](Replicas replicas) {
-    checkpointer.load(whole.state, path, {.replicas = replicas});
+    return checkpointer.load(whole.state, path, {.replicas = replicas});
   };
   for (const Replicas replicas : {Replicas::kReadEach, Replicas::kReadOnce}) {
-    const std::int64_t before = kernel_figure("/proc/self/io", "rchar");
-    load(replicas);
-    double read = static_cast<double>(kernel_figure("/proc/self/io", "rchar") - before);
+    auto read = static_cast<double>(load(replicas).bytes);
     MPI_Allreduce(MPI_IN_PLACE, &read, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     if (run.rank != 0) continue;
     fmt::print("{}: all replicas together read {:.3f}x the state\n",

@@ -153,6 +153,18 @@ install_megatron() {
   } 8>"$SHARDKEEP_CACHE/lock"
 }
 
+# A peer that only the benchmark needs. It is young, so it stays out of the shared environment.
+install_torch_checkpointing() {
+  local folder=$SHARDKEEP_CACHE/peers release=0.1.1
+  {
+    flock 8
+    [[ ! -d $folder/torch_checkpointing-$release.dist-info ]] || return 0
+    rm -rf "$folder"
+    pip install -q --disable-pip-version-check --no-deps --target "$folder" \
+      "torch_checkpointing==$release"
+  } 8>"$SHARDKEEP_CACHE/lock"
+}
+
 llvm_tool() { type -P "$1-${2:-19}" || type -P "$1"; }
 
 # Configures and builds a preset of CMakePresets.json, into build/PRESET. Any other arguments are for

@@ -1,4 +1,4 @@
-"""Races Shardkeep against PyTorch DCP, safetensors, Orbax and plain I/O, on the same data."""
+"""Races Shardkeep against other checkpoint libraries and plain I/O, on the same data."""
 
 from __future__ import annotations
 
@@ -20,8 +20,14 @@ import torch.distributed as dist
 from compare import conversion, incremental, megatron_job, report, scenarios, shapes, zero
 from compare.scenarios import Setup
 
-PACKAGES = {"dcp": "torch", "safetensors": "safetensors", "orbax": "orbax-checkpoint"}
+PACKAGES = {
+    "dcp": "torch",
+    "safetensors": "safetensors",
+    "orbax": "orbax-checkpoint",
+    "torch_checkpointing": "torch_checkpointing",
+}
 FAMILIES = ["plain", "shardkeep", *PACKAGES]
+STATES = ["model", "large"]
 USUAL = scenarios.ALL | {"convert": conversion.convert, "incremental": incremental.incremental}
 # Importing DeepSpeed or Megatron changes PyTorch, so they are raced last, and only on request.
 SCENARIOS = USUAL | {"zero": zero.convert, "megatron": megatron_job.save_and_load}
@@ -33,6 +39,7 @@ def parse() -> argparse.Namespace:
     add("--disk", type=Path, default=Path("/var/tmp"), help="the storage to measure (/var/tmp)")
     add("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in memory (/dev/shm)")
     add("--gib", type=float, default=2, help="the size of the state (2); growth takes 5 times it")
+    add("--states", nargs="+", choices=STATES, default=STATES, help="for saves and loads (both)")
     add("--mlperf", choices=shapes.MLPERF, help="MLPerf Storage's shapes, scaled down to --gib")
     add("--small-tensors", type=int, default=20000, metavar="N", help="of 4 KiB each (20000)")
     add("--ranks", type=int, default=2, help="processes on this host (2)")
@@ -65,8 +72,9 @@ def run(rank: int, given: argparse.Namespace, setup: Setup, store: Path) -> None
         from compare.jax_library import join_ranks
 
         join_ranks()
-    for _ in scenarios.load(dataclasses.replace(setup, gib=0.01, mlperf=None, rounds=1)):
-        pass  # So that what a library imports on first use is not counted as its memory.
+    # So that what a library imports on first use is not counted as its memory.
+    tiny = dataclasses.replace(setup, gib=0.01, mlperf=None, rounds=1, states=["model"])
+    next(scenarios.load(tiny))
     gc.freeze()  # Or the collection before each call would go through all of those modules.
     races = []
     for scenario in (SCENARIOS[name] for name in SCENARIOS if name in given.scenarios):
@@ -97,7 +105,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as other,
     ):
         sizes = (given.gib, given.mlperf, given.small_tensors, given.rounds)
-        setup = Setup(Path(disk), Path(tmpfs), *sizes, given.contenders, given.megatron_flags)
+        choices = (given.contenders, given.megatron_flags, given.states)
+        setup = Setup(Path(disk), Path(tmpfs), *sizes, *choices)
         torch.multiprocessing.start_processes(
             run, (given, setup, Path(other, "store")), given.ranks, start_method="fork"
         )

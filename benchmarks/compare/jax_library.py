@@ -45,7 +45,7 @@ class Orbax(Library):
         return self._trees[state]
 
     def _array_of(self, state: State, name: str) -> Any:
-        cut = jax.sharding.PartitionSpec(*[None] * state.axes[name], "ranks")
+        cut = jax.sharding.PartitionSpec(*[None] * (state.axes[name] or 0), "ranks")
         return jax.make_array_from_single_device_arrays(
             tuple(state.tensors[name].shape),
             jax.sharding.NamedSharding(self._mesh, cut),

@@ -36,6 +36,7 @@ class Library:
     family: str
     name: str
     loads_in_place = True
+    reshards = True
 
     def save(self, state: State, path: Path) -> None:
         raise NotImplementedError
@@ -98,16 +99,17 @@ class Memcpy(Library):
 class Shardkeep(Library):
     family = "shardkeep"
 
-    def __init__(self, compress: bool = False) -> None:
+    def __init__(self, compress: bool = False, replicas: Any = "auto") -> None:
         self.name = "Shardkeep, compressed" if compress else "Shardkeep"
-        self._compress = compress
+        self.name += "" if replicas == "auto" else f", {replicas}"
+        self._compress, self._replicas = compress, replicas
         self._checkpointer = shardkeep.Checkpointer()
 
     def save(self, state: State, path: Path) -> None:
         self._checkpointer.save(state.tensors, path, compress=self._compress)
 
     def load(self, state: State, path: Path) -> None:
-        self._checkpointer.load(state.tensors, path)
+        self._checkpointer.load(state.tensors, path, replicas=self._replicas)
 
     def save_async(self, state: State, path: Path) -> Wait:
         return self._checkpointer.save_async(state.tensors, path, compress=self._compress).wait
@@ -170,10 +172,35 @@ class Dcp(Library):
         return lambda: future.result()
 
 
+class TorchCheckpointing(Library):
+    """PyTorch's newer library. It has no sync, so one is added. Its resharding needs a GPU."""
+
+    family = name = "torch_checkpointing"
+    reshards = False
+
+    def __init__(self) -> None:
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        config = CheckpointManager.Config.with_sync_save()
+        # Its direct writes are not aligned, and ext4 refuses them.
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        self._manager = config.build()
+
+    def save(self, state: State, path: Path) -> None:
+        self._manager.save(str(path), {"state": state.tensors})
+        dist.barrier()  # One rank renames the folder.
+        sync(*path.iterdir(), path)
+
+    def load(self, state: State, path: Path) -> None:
+        self._manager.load(str(path), into={"state": state.tensors})
+
+
 class Safetensors(Library):
     """One file a rank. It knows nothing of sharding, and has no checksum."""
 
     family = name = "safetensors"
+    reshards = False
 
     def save(self, state: State, path: Path) -> None:
         safetensors.torch.save_file(state.shards, own_file(path))

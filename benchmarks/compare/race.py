@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import mmap
 import random
 import re
 import statistics
@@ -16,6 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from compare.state import page_aligned
+
 Row = dict[str, Any]
 
 
@@ -24,8 +27,13 @@ def kernel_figure(file: str, name: str) -> int:
 
 
 def touch_memory(size: int) -> None:
-    """A virtual machine gives back what is free for a while, and is then slow to use it again."""
-    torch.ones(size, dtype=torch.uint8)
+    """A virtual machine gives back what is free for a while, and is then slow to use it again.
+
+    Small and huge pages come from different free lists, and the contenders use both.
+    """
+    mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    with page_aligned(size) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 
 
 def measure(work: Callable[[], object]) -> tuple[float, float, int]:

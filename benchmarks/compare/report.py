@@ -11,6 +11,7 @@ CHARTED = {
     "Shardkeep": "#1f6fb2",
     "DCP": "#d9822b",
     "DCP, tuned": "#f0bd86",
+    "torch_checkpointing": "#b5533c",
     "Orbax, uncompressed": "#8a62b0",
     "safetensors": "#8c8c8c",
 }
@@ -49,12 +50,14 @@ def draw(races: list[list[Row]], caption: str, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     races = [rows for rows in races if sum(row["contender"] in CHARTED for row in rows) > 1]
-    races = [rows for rows in races if not re.search("BF16|interface", rows[0]["scenario"])]
+    races = [
+        rows for rows in races if not re.search("BF16|interface|48 large", rows[0]["scenario"])
+    ]
     if not races:
         return
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "bench", "font.size": 9})
     lines = -(-len(races) // 2)
-    figure = plt.figure(figsize=(9.5, 1.35 * lines + 0.4), layout="constrained")
+    figure = plt.figure(figsize=(9.5, 1.5 * lines + 0.4), layout="constrained")
     for number, rows in enumerate(races):
         axes = figure.add_subplot(lines, 2, number + 1)
         seconds = {row["contender"]: row["seconds"] for row in rows}
@@ -66,7 +69,7 @@ def draw(races: list[list[Row]], caption: str, path: Path) -> None:
             limit = rows[0]["seconds"] / rows[0]["over_limit"]
             axes.axvline(limit, color="black", linestyle=":", linewidth=1)
         axes.set_title(rows[0]["scenario"], loc="left", fontweight="bold", fontsize=9)
-        axes.set(xticks=[], xlim=(0, 1.2 * max(times)), ylim=(4.5, -0.5))
+        axes.set(xticks=[], xlim=(0, 1.2 * max(times)), ylim=(len(CHARTED) - 0.5, -0.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel(f"{caption} The dotted line is plain I/O, or memcpy.", fontsize=9)
     figure.savefig(path, metadata={"Date": None})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from compare.libraries import (
     Safetensors,
     Shardkeep,
     ShardkeepDcp,
+    TorchCheckpointing,
     Wait,
 )
 from compare.race import Contender, Row, race, touch_memory
@@ -38,9 +40,25 @@ class Setup:
     rounds: int
     families: list[str]
     megatron_flags: str
+    states: list[str]
 
     def state(self) -> shapes.Shapes:
         return shapes.mlperf(self.mlperf, self.gib) if self.mlperf else shapes.llama(self.gib)
+
+    def each_state(self) -> Iterator[tuple[str, shapes.Shapes]]:
+        """Each with the ending of its titles."""
+        if "model" in self.states:
+            yield "", self.state()
+        if "large" in self.states and not self.mlperf:
+            yield ", 48 large tensors", shapes.large(self.gib)
+
+
+class Cache(enum.Enum):
+    """What the page cache has when a load begins."""
+
+    WARM = enum.auto()
+    COLD = enum.auto()
+    AGAIN = enum.auto()  # What a cold load by the same library has left there.
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -79,16 +97,18 @@ def warm(folder: Path) -> None:
                 pass
 
 
-def libraries(setup: Setup, folder: Path, saving: bool) -> list[Library]:
+def libraries(setup: Setup, folder: Path, saving: bool, compressing: bool = False) -> list[Library]:
     """New ones, so that none has a pool or a plan yet."""
     made: list[Library] = [Plain(direct=False), Shardkeep(), Dcp(), Safetensors()]
     if folder == setup.disk and Plain.can_go_direct(folder):
         made.insert(1, Plain(direct=True))
-    made += [Shardkeep(compress=True)] + [Dcp(tuned=True)] * saving
+    made += [Shardkeep(compress=True)] * compressing + [Dcp(tuned=True)] * saving
+    if "torch_checkpointing" in setup.families:
+        made.append(TorchCheckpointing())
     if "orbax" in setup.families:
         from compare.jax_library import Orbax
 
-        made += [Orbax(compress=True), Orbax(compress=False)]
+        made += [Orbax(compress=False)] + ([Orbax(compress=True)] if compressing else [])
     return [library for library in made if library.family in setup.families]
 
 
@@ -121,11 +141,13 @@ def loads(
     folder: Path,
     field: list[Library],
     rounds: int,
-    cold: bool = False,
+    cache: Cache = Cache.WARM,
 ) -> list[Row]:
-    def before(path: Path) -> None:
+    def before(path: Path, work: Callable[[], None]) -> None:
+        on_one_rank(partial(warm if cache is Cache.WARM else evict, path))
+        if cache is Cache.AGAIN:
+            work()
         target.bytes.zero_()
-        on_one_rank(partial(evict if cold else warm, path))
         touch_memory(min(len(target.memory) * 3 // 2, 2 << 30))
 
     def check(library: Library) -> Row:
@@ -142,7 +164,7 @@ def loads(
         library.save(source, path)
         work = partial(library.load, target, path)
         contenders.append(
-            Contender(library.name, work, partial(before, path), partial(check, library))
+            Contender(library.name, work, partial(before, path, work), partial(check, library))
         )
     return labelled(title, source, race(contenders, rounds))
 
@@ -166,31 +188,59 @@ def stalls(title: str, state: State, folder: Path, field: list[Library], rounds:
 
 
 def save(setup: Setup) -> Iterator[list[Row]]:
-    state = State(setup.state()).randomize()
-    for title, folder in [("Save to disk", setup.disk), ("Save to tmpfs", setup.tmpfs)]:
-        yield saves(title, state, folder, libraries(setup, folder, saving=True), setup.rounds)
-        clear(folder)
+    for ending, tensors in setup.each_state():
+        state = State(tensors).randomize()
+        for title, folder in [("Save to disk", setup.disk), ("Save to tmpfs", setup.tmpfs)]:
+            field = libraries(
+                setup, folder, saving=True, compressing=title + ending == "Save to disk"
+            )
+            yield saves(title + ending, state, folder, field, setup.rounds)
+            clear(folder)
 
 
 def compress(setup: Setup) -> Iterator[list[Row]]:
     state = State(shapes.llama(setup.gib, shapes.WEIGHTS)).randomize()
-    field = libraries(setup, setup.disk, saving=True)
+    field = libraries(setup, setup.disk, saving=True, compressing=True)
     field = [each for each in field if each.family in ("plain", "shardkeep") or each.name == "DCP"]
     yield saves("Save to disk, BF16 alone", state, setup.disk, field, setup.rounds)
 
 
 def load(setup: Setup) -> Iterator[list[Row]]:
-    source, target = State(setup.state()).randomize(), State(setup.state())
-    for title, cold in [("Warm load", False), ("Cold load", True)]:
-        field = libraries(setup, setup.disk, saving=False)
-        yield loads(title, source, target, setup.disk, field, setup.rounds, cold)
+    for ending, tensors in setup.each_state():
+        source, target = State(tensors).randomize(), State(tensors)
+        for title, folder, cache in [
+            ("Warm load", setup.disk, Cache.WARM),
+            ("Load from tmpfs", setup.tmpfs, Cache.WARM),
+            ("Cold load", setup.disk, Cache.COLD),
+            ("The same load again", setup.disk, Cache.AGAIN),
+        ]:
+            field = libraries(
+                setup, folder, saving=False, compressing=title + ending == "Cold load"
+            )
+            yield loads(title + ending, source, target, folder, field, setup.rounds, cache)
+            clear(folder)
 
 
 def reshard(setup: Setup) -> Iterator[list[Row]]:
-    source, target = State(setup.state()).randomize(), State(setup.state(), axis=1)
-    field = libraries(setup, setup.disk, saving=False)
-    field = [each for each in field if each.family != "safetensors"]
-    yield loads("Warm load, axis 0 to 1", source, target, setup.disk, field, setup.rounds)
+    for ending, tensors in setup.each_state():
+        source, target = State(tensors).randomize(), State(tensors, axis=1)
+        for title, cache in [("Warm", Cache.WARM), ("Cold", Cache.COLD)]:
+            field = libraries(setup, setup.disk, saving=False)
+            field = [each for each in field if each.reshards]
+            title = f"{title} load, axis 0 to 1{ending}"
+            yield loads(title, source, target, setup.disk, field, setup.rounds, cache)
+
+
+def replicas(setup: Setup) -> Iterator[list[Row]]:
+    """Every rank loads all of the state. The default should be the faster of the two ways."""
+    for ending, tensors in setup.each_state():
+        source, target = State(tensors).randomize(), State(tensors, axis=None)
+        for title, cache in [("Warm", Cache.WARM), ("Cold", Cache.COLD)]:
+            field: list[Library] = [
+                Shardkeep(replicas=x) for x in ("auto", "read_each", "read_once")
+            ]
+            title = f"{title} load of replicas{ending}"
+            yield loads(title, source, target, setup.disk, field, setup.rounds, cache)
 
 
 def stall(setup: Setup) -> Iterator[list[Row]]:
@@ -227,6 +277,8 @@ def small(setup: Setup) -> Iterator[list[Row]]:
 
     yield saves("Save of small tensors", source, setup.disk, field(True), rounds)
     yield loads("Warm load of small tensors", source, target, setup.disk, field(False), rounds)
+    field_of_stall = [Memcpy(len(source.memory)), Shardkeep()]
+    yield stalls("Stall with small tensors", source, setup.disk, field_of_stall, setup.rounds)
 
 
 def growth(setup: Setup) -> Iterator[list[Row]]:
@@ -237,9 +289,12 @@ def growth(setup: Setup) -> Iterator[list[Row]]:
     for name, tensors in states.items():
         state, rounds = State(tensors).randomize(), min(setup.rounds, 3)
         yield saves(f"Save, {name}", state, setup.disk, [Shardkeep()], rounds)
-        yield loads(f"Cold load, {name}", state, state, setup.disk, [Shardkeep()], rounds, True)
+        yield loads(
+            f"Cold load, {name}", state, state, setup.disk, [Shardkeep()], rounds, Cache.COLD
+        )
 
 
 ALL = {
-    each.__name__: each for each in (save, compress, load, reshard, stall, switch, small, growth)
+    each.__name__: each
+    for each in (save, compress, load, reshard, replicas, stall, switch, small, growth)
 }

@@ -70,6 +70,15 @@ def mlperf(model: str, gib: float) -> Shapes:
     }
 
 
+def large(gib: float) -> Shapes:
+    """48 matrices. For a `gib` of 2 they have 16 or 22 MiB each, and 0.89 GiB in all."""
+    kinds = [(torch.float32, 2048), (torch.bfloat16, 5632)] * 24
+    return {
+        f"layers.{number}.weight": (dtype, [2 * math.ceil(rows * gib / 4), 2048])
+        for number, (dtype, rows) in enumerate(kinds)
+    }
+
+
 def small(count: int) -> Shapes:
     """Tensors of 4 KiB."""
     return {f"experts.{number}.weight": (torch.float32, [32, 32]) for number in range(count)}

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from tools import BIN, DATA, ROOT, mpirun, run
+from tools import BIN, CACHE, DATA, ROOT, mpirun, run
 
 
 def test_the_benchmarks_on_mpi_run(tmp_path):
@@ -28,7 +28,7 @@ def test_the_inner_loops_run_on_random_and_on_given_weights():
 
 
 def environment():
-    paths = {"PYTHONPATH": f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}"}
+    paths = {"PYTHONPATH": f"{ROOT}/benchmarks:{os.environ['PYTHONPATH']}:{CACHE}/peers"}
     return os.environ | paths | {"PATH": f"{BIN}:{os.environ['PATH']}"}
 
 
@@ -54,8 +54,9 @@ def test_every_contender_runs_in_the_comparison(in_memory):
     rows = compare(in_memory, "--gib", "0.01", "--small-tensors", "20")
     saves = {row["contender"]: row for row in rows if row["scenario"] == "Save to disk"}
     assert {"Plain, buffered", "Shardkeep", "DCP, tuned", "safetensors", "Orbax"} <= saves.keys()
-    for name in ["Shardkeep", "DCP", "safetensors", "Orbax, uncompressed"]:
+    for name in ["Shardkeep", "DCP", "safetensors", "Orbax, uncompressed", "torch_checkpointing"]:
         assert saves[name]["stored_bytes"] >= saves[name]["bytes"]
+    assert {row["tensors"] for row in rows if row["scenario"].endswith("large tensors")} == {48}
     assert sum(row["contender"] == "shardkeep.dcp" for row in rows) == 3
     lora, dense = (row for row in rows if row["contender"] == "Incremental")
     assert lora["stored_bytes"] < lora["bytes"]

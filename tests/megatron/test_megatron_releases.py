@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from importlib import import_module
-from pathlib import Path
 from queue import SimpleQueue
 
 import pytest
@@ -27,12 +26,11 @@ from megatron_on_cpu import (
     release,
 )
 from ranks import on_ranks, refusal
-from tools import ROOT, entries
+from tools import CACHE, ROOT, entries
 
 import shardkeep.megatron as ours
 
 FORM = "distrib_optim_sharding_type"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardkeep"
 OLDEST = str(CACHE / "megatron-0.15.0")  # scripts/test installs it.
 
 

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 BUILD = Path(os.environ.get("SHARDKEEP_BUILD", ROOT / "build/release"))
 BIN = BUILD / "bin"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardkeep"
 
 
 def run(*command, status=0, **options):
