@@ -170,9 +170,11 @@ HWY_AFTER_NAMESPACE();
 namespace shardkeep {
 namespace {
 
-/// For so few bytes, the fence after streaming costs more than streaming saves.
+/// For fewer bytes, the fence after streaming costs more than streaming saves.
+constexpr std::int64_t kShortestStream = 16 << 10;
+
 bool is_short_copy(const CopyPlan& plan, std::int64_t run_bytes) {
-  return plan.loops.empty() && run_bytes < 16 << 10;
+  return plan.loops.empty() && run_bytes < kShortestStream;
 }
 
 }  // namespace
@@ -192,8 +194,10 @@ bool can_copy_with_checksum(const CopyPlan& plan, std::int64_t run_bytes) {
 
 std::uint64_t copy_with_checksum(CopyPlan plan, std::int64_t run_bytes) {
   if (is_short_copy(plan, run_bytes)) {
-    std::memcpy(plan.to, plan.from, run_bytes);
-    return checksum(ByteSpan(plan.to, run_bytes));
+    std::array<std::byte, kShortestStream> kept;  // Another thread may write to the destination.
+    std::memcpy(kept.data(), plan.from, run_bytes);
+    std::memcpy(plan.to, kept.data(), run_bytes);
+    return checksum(ByteSpan(kept.data(), run_bytes));
   }
   std::ranges::sort(plan.loops, std::greater(), &Loop::from_step);
   std::int64_t length = run_bytes;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <csignal>
 #include <fstream>
+#include <mutex>
 #include <random>
 
 #include "engine/engine.h"
@@ -229,6 +230,21 @@ TEST_F(MappedRead, TheProgramsHandlerGetsOtherBusErrorsAndIsPutBack) {
   EXPECT_EQ(own.sa_handler, count_bus_error);
   EXPECT_GT(raised, 0);
   EXPECT_EQ(bus_errors, raised);
+}
+
+TEST_F(MappedRead, AHandlerThatIsPutInMeanwhileStaysAndEndsTheMapping) {
+  struct sigaction own = {};
+  struct sigaction displaced = {};
+  own.sa_handler = count_bus_error;
+  std::once_flag once;
+  cache_.on_map = [&] { std::call_once(once, [&] { ::sigaction(SIGBUS, &own, &displaced); }); };
+  expect_load();
+  expect_load();
+  EXPECT_GE(cache_.read_bytes, kBytes);
+  ::sigaction(SIGBUS, &displaced, &own);
+  EXPECT_EQ(own.sa_handler, count_bus_error);
+  expect_load();
+  EXPECT_LT(cache_.read_bytes, 64 << 10);
 }
 
 TEST_F(MappedRead, AThreadThatBlocksBusErrorsReadsInstead) {

@@ -184,3 +184,19 @@ def test_the_numbers_of_a_subclass_come_back_with_it_at_any_depth(path):
     assert (nested.inner.inner.tolist(), nested.inner.scale, nested.scale) == ([1, 1], 2, 3)
     own = {"own": shardkeep.PerRank(nested)}
     assert "PerRank" in refusal("UNSUPPORTED", shardkeep.save, own, path, overwrite=True)
+
+
+class Packed(torch.Tensor):
+    """It claims two elements for each byte."""
+
+    @property
+    def shape(self):
+        return torch.Size([2 * self.size(0)])
+
+
+def test_a_subclass_that_claims_another_shape_is_stored_as_its_memory_is(tmp_path):
+    memory = torch.arange(8, dtype=torch.uint8)
+    shardkeep.save({"w": memory[:4].as_subclass(Packed)}, tmp_path / "a")
+    assert shardkeep.read(tmp_path / "a")["w"].tolist() == [0, 1, 2, 3]
+    shardkeep.load({"w": memory[2:6].as_subclass(Packed)}, tmp_path / "a")
+    assert memory.tolist() == [0, 1, 0, 1, 2, 3, 6, 7]

@@ -188,7 +188,7 @@ class ChunkScan final : public Scan {
     return mapping;
   }
 
-  // All waiting for the disk is done without the lease, so that a call can give up on it.
+  // The lease is taken only once the bytes are in memory, so that a call can give up on a disk.
   void fill_in_place(const Batch& batch, const Mapping* mapping,
                      std::span<std::byte> scratch) const {
     const auto file = files_.file(file_of(batch.blocks[0]));

@@ -9,6 +9,7 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <utility>
 
 #include "base/mutex.h"
 #include "tensor/box.h"
@@ -27,6 +28,9 @@ struct sigaction outer_action = {};  ///< What the process did on SIGBUS before.
 
 Mutex guard_mutex;
 int guards GUARDED_BY(guard_mutex) = 0;
+/// Whether ours was put in and never taken out. A handler that has since replaced it may pass
+/// faults on to ours, which must not then pass them back.
+bool is_installed GUARDED_BY(guard_mutex) = false;
 
 void on_bus_error(int signal, siginfo_t* info, void* context) {
   const bool is_fault = info->si_code > 0;
@@ -40,6 +44,7 @@ void on_bus_error(int signal, siginfo_t* info, void* context) {
     if (::mmap(begin, length, PROT_READ, kZeros, -1, 0) != MAP_FAILED) return;
   }
   if (outer_action.sa_handler == SIG_IGN && !is_fault) return;
+  if ((outer_action.sa_flags & SA_RESETHAND) != 0) ::signal(signal, SIG_DFL);
   if (outer_action.sa_handler == SIG_DFL || outer_action.sa_handler == SIG_IGN) {
     ::sigaction(signal, &outer_action, nullptr);
     if (!is_fault) ::raise(signal);  // A fault comes again by itself.
@@ -65,7 +70,7 @@ GuardedRange* guard(std::span<std::byte> memory) {
       guarded_ranges, [](const GuardedRange& each) { return each.begin == nullptr; });
   if (range == guarded_ranges.end() || ::sigismember(&blocked, SIGBUS) != 0) return nullptr;
   if (!is_handling()) {
-    if (guards > 0) return nullptr;  // The program has put in a handler of its own meanwhile.
+    if (std::exchange(is_installed, true)) return nullptr;
     struct sigaction ours = {};
     ours.sa_sigaction = on_bus_error;
     ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
@@ -80,7 +85,9 @@ GuardedRange* guard(std::span<std::byte> memory) {
 void unguard(GuardedRange& range) {
   const MutexLock lock(guard_mutex);
   range.begin = nullptr;
-  if (--guards == 0 && is_handling()) ::sigaction(SIGBUS, &outer_action, nullptr);
+  if (--guards > 0 || !is_handling()) return;
+  ::sigaction(SIGBUS, &outer_action, nullptr);
+  is_installed = false;
 }
 
 std::int64_t faults_of_this_thread() {

@@ -345,7 +345,7 @@ Call::~Call() = default;
 // The library knows neither that a bucket may be in another region, nor that R2 and GCS throttle
 // with 429.
 const Response& Call::wait() {
-  for (int attempts = 1; attempt_; ++attempts) {
+  for (int attempts = 1, crowded_out = 0; attempt_; ++attempts) {
     std::unique_ptr<Attempt> last = std::move(attempt_);
     // Once the server has answered, a failed handshake is a passing fault like any other.
     const bool has_spans = !request_.body.empty() || !request_.destination.empty();
@@ -363,7 +363,9 @@ const Response& Call::wait() {
       const Duration most =
           std::min<Duration>(kFirstBackoff * (1 << std::min(attempts, 16)), kLongestBackoff);
       std::this_thread::sleep_for(Duration(std::random_device()() % most.count()));
-    } else if (attempts >= kMostCrowdedAttempts || !last->was_crowded_out()) {
+    } else if (last->was_crowded_out() && ++crowded_out < kMostCrowdedAttempts) {
+      --attempts;  // It was none.
+    } else {
       break;
     }
     attempt_ = std::make_unique<Attempt>(client_, request_);

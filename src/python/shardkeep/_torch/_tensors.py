@@ -103,6 +103,13 @@ def _class_of(kind: Any) -> int:
     return _DTENSOR if derives(kind, "torch.distributed.tensor", "DTensor") else _OTHER
 
 
+def _as_plain(tensor: Any) -> Any:
+    """A subclass may say that it has another shape or dtype than its memory has."""
+    import torch
+
+    return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 _WHOLE = {early: _core.Placement((), (), False, early) for early in (False, True)}
 
 
@@ -243,6 +250,9 @@ class Views:
 
     def _add_tensor(self, key: Key, tensor: Any, placement: _core.Placement) -> None:
         storage = check_dense(tensor)
+        if _class_of(type(tensor)) != _ORDINARY:
+            tensor = _as_plain(tensor)
+            storage = check_dense(tensor)
         code = _dtypes.code_of(tensor.dtype)
         if tensor.is_conj() or tensor.is_neg():
             if self._writable:
