@@ -31,7 +31,7 @@ void add_view(HeldState& held, nb::handle path, View view, std::string_view dtyp
 }
 
 /// `array` is NumPy's, with any dtype of the right width.
-void add(HeldState& held, nb::handle path, nb::ndarray<nb::ro, nb::device::cpu> array,
+void add(HeldState& held, nb::handle path, const nb::ndarray<nb::ro, nb::device::cpu>& array,
          std::string_view dtype, const Placement& placement) {
   View view = {.data = const_cast<void*>(array.data())};
   for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
