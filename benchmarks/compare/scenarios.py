@@ -217,6 +217,8 @@ def load(setup: Setup) -> Iterator[list[Row]]:
             field = libraries(
                 setup, folder, saving=False, compressing=title + ending == "Cold load"
             )
+            if folder == setup.tmpfs:  # Each one's checkpoint stays in memory.
+                field = [each for each in field if each.family in ("plain", "shardkeep", "dcp")]
             yield loads(title + ending, source, target, folder, field, setup.rounds, cache)
             clear(folder)
 
